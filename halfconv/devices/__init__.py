@@ -1,0 +1,1 @@
+"""Things that run PTX, behind one interface."""

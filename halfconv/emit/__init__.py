@@ -1,0 +1,1 @@
+"""From IR to source text."""

@@ -1,0 +1,1 @@
+"""IR to IR. The pipeline module lists the passes in order."""

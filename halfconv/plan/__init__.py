@@ -1,0 +1,1 @@
+"""What to do with each kernel, as plain data."""

@@ -1,0 +1,1 @@
+"""Runs original and converted side by side."""
