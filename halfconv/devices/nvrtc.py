@@ -73,15 +73,16 @@ def _compiled(source: str, arch: str, names: Sequence[str], options: Sequence[st
     flags = [f"--gpu-architecture={arch}", f"-I{include}", f"-I{include / 'cccl'}", *options]
     if not any(option.startswith(("-std", "--std")) for option in options):
         flags.append("--std=c++17")
-    # NVRTC takes a C string. Compilers read a NUL in a source file as white space.
-    program = _call("nvrtcCreateProgram", _bytes(source.replace("\0", " ")), b"source.cu", 0, [], [])
+    # NVRTC silently ends the source at either of these bytes, even inside a comment.
+    text = _bytes(source).replace(b"\0", b" ").replace(b"\xff", rb"\377")
+    program = _call("nvrtcCreateProgram", text, b"source.cu", 0, [], [])
     try:
         for name in names:
             _call("nvrtcAddNameExpression", program, _bytes(name))
         (status,) = _bindings().nvrtcCompileProgram(program, len(flags), [_bytes(flag) for flag in flags])
         if status != 0:
             log = _text(_output(program, "ProgramLog"))
-            if "invalid value for --gpu-architecture" in log:
+            if re.search(r"invalid .*(--gpu-architecture|--nv_arch)", log):
                 raise _unsupported(arch.replace("compute_", "sm_"))
             raise CompileError(log or status.name)
         yield program
