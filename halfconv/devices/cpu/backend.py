@@ -1,0 +1,37 @@
+"""The CPU device in a worker: every launch gets fresh memory."""
+
+import functools
+
+from halfconv.devices.cpu.engine import Library, Module
+from halfconv.devices.cpu.memory import Memory
+from halfconv.devices.ptx_syntax import parser
+from halfconv.devices.requests import Identity, Reply, Request, argument_bytes, check_symbol
+
+
+class CpuBackend:
+    identity = Identity("cpu", "cpu", None)
+
+    def __init__(self) -> None:
+        self._library = functools.lru_cache(maxsize=32)(Library)
+        parser()  # Now, while the caller is still busy with other things.
+
+    def run(self, ptx: str, request: Request) -> Reply:
+        memory = Memory()
+        module = Module(self._library(ptx), memory)
+        addresses = []
+        for index, content in enumerate(request.buffers):
+            addresses.append(memory.allocate(len(content), f"buffer {index}"))
+            memory.write(addresses[-1], content)
+        for name, content in request.symbols.items():
+            check_symbol(name, module.library.ptx.variable(name).size, content)
+            memory.write(module.address(name), content)
+        run = module.launch(
+            request.entry,
+            request.grid,
+            request.block,
+            argument_bytes(request.arguments, addresses),
+            shared_bytes=request.shared_bytes,
+            count=request.count,
+            instruction_limit=request.instruction_limit,
+        )
+        return Reply(tuple(memory.view(address).tobytes() for address in addresses), run.counts, run.seconds)
