@@ -47,6 +47,9 @@ class PtxModule:
             self._parsed_variables.update({variable.name: variable for variable in declared})
         return self._parsed_variables[name]
 
+    def has_device_variables(self) -> bool:
+        return any(".shared" not in text for text in self.variables.values())
+
     def text_used_by(self, entry: str) -> str:
         """The entry with every function and variable it can reach: all that its translation depends on."""
         texts = {entry: self.functions[entry]}

@@ -8,14 +8,19 @@ from halfconv.devices.cpu.opcodes import Opcode, rule
 
 
 def _sum(opcode: Opcode, a: Value, b: Value, carry: Value | None) -> tuple[Value, Value]:
-    """The result and the carry; for a subtraction, the borrow."""
-    operation = "sub" if opcode.base.startswith("sub") else "add"
-    partial = a.intrinsic(f"s{operation}.sat", b) if "sat" in opcode else a.apply(operation, b)
-    total = partial if carry is None else partial.apply(operation, carry.resize(a.bits))
-    if "cc" not in opcode:
-        return total, a.code.constant("i1", 0)
-    wrapped = "ugt" if operation == "sub" else "ult"
-    return total, partial.test(wrapped, a) | total.test(wrapped, partial)
+    """The result and the carry.
+
+    A subtraction adds the complement, so its flag means "no borrow". PTX's manual says the opposite,
+    but NVIDIA's 128-bit division reads that flag with addc and needs it this way round.
+    """
+    subtracts = opcode.base.startswith("sub")
+    if "sat" in opcode:
+        return a.intrinsic("ssub.sat" if subtracts else "sadd.sat", b), a.code.constant("i1", 0)
+    if carry is None and "cc" not in opcode:
+        return a - b if subtracts else a + b, a.code.constant("i1", 0)
+    partial = a + (~b if subtracts else b)
+    total = partial + (int(subtracts) if carry is None else carry.resize(a.bits))
+    return total, partial.test("ult", a) | total.test("ult", partial)
 
 
 @rule("add sub addc subc", "integer", "cc sat")

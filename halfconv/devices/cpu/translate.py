@@ -189,8 +189,11 @@ class _Translator:
     def _instruction(self, instruction: Instruction, opcode: Opcode) -> None:
         if opcode.base == "call":
             self._call(*_call_parts(instruction))
-        else:
+            return
+        try:
             _EFFECTS.get(opcode.base, _computation)(self.thread, opcode, *instruction.operands)
+        except (TypeError, ValueError, IndexError) as error:  # Its operands are not those that we know.
+            raise opcode.unsupported() from error
 
     def _call(self, results: tuple[Operand, ...], name: str, arguments: tuple[Operand, ...]) -> None:
         code, thread = self.code, self.thread
