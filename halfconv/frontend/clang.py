@@ -1,0 +1,401 @@
+"""The one adapter over libclang. Nothing else imports it."""
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from clang import cindex
+
+from halfconv.diagnostics import Error, Span
+from halfconv.files import cache_path, cuda_root, replacing
+from halfconv.ir.types import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT,
+    LONG,
+    UNSIGNED,
+    VOID,
+    Array,
+    Opaque,
+    Pointer,
+    Scalar,
+    Type,
+)
+
+_INCLUDE = Path(__file__).parent / "include"
+_RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
+_RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
+
+_SCALARS: dict[str, Type] = {
+    "VOID": VOID,
+    "BOOL": BOOL,
+    "CHAR_S": Scalar("char", "signed", 8),
+    "CHAR_U": Scalar("char", "unsigned", 8),
+    "SCHAR": Scalar("signed char", "signed", 8),
+    "UCHAR": Scalar("unsigned char", "unsigned", 8),
+    "SHORT": Scalar("short", "signed", 16),
+    "USHORT": Scalar("unsigned short", "unsigned", 16),
+    "INT": INT,
+    "UINT": UNSIGNED,
+    "LONG": LONG,
+    "ULONG": Scalar("unsigned long", "unsigned", 64),
+    "LONGLONG": Scalar("long long", "signed", 64),
+    "ULONGLONG": Scalar("unsigned long long", "unsigned", 64),
+    "FLOAT": FLOAT,
+    "DOUBLE": DOUBLE,
+}
+_UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
+
+
+class _RangeList(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_uint), ("ranges", ctypes.POINTER(cindex.SourceRange)))
+
+
+@cache
+def _function(name: str, result: Any, *parameters: Any) -> Any:
+    """A libclang function that the Python bindings leave out."""
+    function = cindex.conf.lib[f"clang_{name}"]
+    function.restype, function.argtypes = result, parameters
+    return function
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where text that the user wrote stands. Inside a macro expansion, that is the invocation."""
+
+    file: str
+    start: int
+    end: int
+
+    def __contains__(self, other: "Place") -> bool:
+        return self.file == other.file and self.start <= other.start and other.end <= self.end
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An error that clang reported."""
+
+    message: str
+    span: Span
+    place: Place
+    is_syntax: bool
+    in_system_header: bool
+
+
+class Cursor:
+    """A node of clang's tree."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+        try:
+            self.kind: str = raw.kind.name
+        except ValueError:  # The bindings do not name every kind that the library has.
+            self.kind = "UNKNOWN"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Cursor) and bool(self._raw == other._raw)
+
+    def __hash__(self) -> int:
+        return int(self._raw.hash)
+
+    @cached_property
+    def children(self) -> list["Cursor"]:
+        return [Cursor(child) for child in self._raw.get_children()]
+
+    @property
+    def expressions(self) -> list["Cursor"]:
+        return [child for child in self.children if child.is_expression]
+
+    @property
+    def arguments(self) -> list["Cursor"]:
+        """A function's parameters, or a call's arguments."""
+        return [Cursor(argument) for argument in self._raw.get_arguments()]
+
+    def walk(self) -> Iterator["Cursor"]:
+        stack = [self]
+        while stack:
+            yield (cursor := stack.pop())
+            stack += reversed(cursor.children)
+
+    def has(self, kind: str) -> bool:
+        return any(child.kind == kind for child in self.children)
+
+    @property
+    def is_expression(self) -> bool:
+        return self.kind != "UNKNOWN" and bool(self._raw.kind.is_expression())
+
+    @cached_property
+    def name(self) -> str:
+        return str(self._raw.spelling)
+
+    @property
+    def link_name(self) -> str:
+        return str(self._raw.mangled_name)
+
+    @property
+    def scopes(self) -> list["Cursor"]:
+        """The namespaces, classes and functions around a declaration, outermost first."""
+        parent = self._raw.semantic_parent
+        if parent is None or (scope := Cursor(parent)).kind == "TRANSLATION_UNIT":
+            return []
+        return scope.scopes if scope.kind == "LINKAGE_SPEC" else [*scope.scopes, scope]
+
+    @property
+    def qualified_name(self) -> str:
+        return "::".join([*(scope.name for scope in self.scopes if not scope._raw.is_anonymous()), self.name])
+
+    @property
+    def is_out_of_line(self) -> bool:
+        return bool(self._raw.semantic_parent != self._raw.lexical_parent)
+
+    @cached_property
+    def place(self) -> Place:
+        start, end = self._raw.extent.start, self._raw.extent.end
+        return Place(start.file.name if start.file else "", start.offset, end.offset)
+
+    @property
+    def span(self) -> Span:
+        return _span(self._raw.location)
+
+    @property
+    def spelled_at(self) -> Place:
+        """Where the first token really stands, which may be in a macro's definition."""
+        file, offset = cindex.c_object_p(), ctypes.c_uint()
+        locate = _function("getSpellingLocation", None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
+        locate(self._raw.location, ctypes.byref(file), None, None, ctypes.byref(offset))
+        return Place(cindex.File(file).name if file else "", offset.value, offset.value)
+
+    @property
+    def is_users(self) -> bool:
+        location = self._raw.location
+        return not location.is_in_system_header and location.file is not None
+
+    @property
+    def is_definition(self) -> bool:
+        return bool(self._raw.is_definition())
+
+    @property
+    def is_invalid(self) -> bool:
+        return bool(_function("isInvalidDeclaration", ctypes.c_uint, cindex.Cursor)(self._raw))
+
+    @property
+    def is_instantiation(self) -> bool:
+        return self._raw.get_num_template_arguments() > 0 or self._raw.specialized_template is not None
+
+    @property
+    def is_implicit_instantiation(self) -> bool:
+        template = self._raw.specialized_template if self.kind == "FUNCTION_DECL" else None
+        return template is not None and Cursor(template.get_definition() or template).span == self.span
+
+    @property
+    def storage(self) -> str:
+        return str(self._raw.storage_class.name)
+
+    @cached_property
+    def referenced(self) -> "Cursor | None":
+        """The declaration that this names; the definition, where there is one."""
+        target = self._raw.referenced
+        return None if target is None else Cursor(target.get_definition() or target)
+
+    @property
+    def initialiser(self) -> "Cursor | None":
+        raw = _function("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor)(self._raw)
+        raw._tu = self._raw._tu
+        return None if raw.is_null() else Cursor(raw)
+
+    @property
+    def included_file(self) -> str | None:
+        file = _function("getIncludedFile", cindex.c_object_p, cindex.Cursor)(self._raw)
+        return str(cindex.File(file).name) if file else None
+
+    @property
+    def unary_operator(self) -> str:
+        kind = _function("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor)(self._raw)
+        return _UNARY_OPERATORS[kind] if kind < len(_UNARY_OPERATORS) else ""
+
+    @property
+    def constant(self) -> int | float | None:
+        """The value, if the compiler can work it out."""
+        if self.kind == "ENUM_CONSTANT_DECL":
+            return int(self._raw.enum_value)
+        result = _function("Cursor_Evaluate", ctypes.c_void_p, cindex.Cursor)(self._raw)
+        if not result:
+            return None
+
+        def ask(question: str, answer: Any) -> Any:
+            return _function(f"EvalResult_{question}", answer, ctypes.c_void_p)(result)
+
+        kind, value = ask("getKind", ctypes.c_int), None
+        if kind == 1 and ask("isUnsignedInt", ctypes.c_uint):
+            value = ask("getAsUnsigned", ctypes.c_ulonglong)
+        elif kind == 1:
+            value = ask("getAsLongLong", ctypes.c_longlong)
+        elif kind == 2:
+            value = ask("getAsDouble", ctypes.c_double)
+        ask("dispose", None)
+        return value
+
+    @cached_property
+    def type(self) -> Type:
+        """A reference counts as a pointer, and so does an array that is a parameter."""
+        type_ = _type(self._raw.type)
+        if isinstance(type_, Array) and (self.kind == "PARM_DECL" or type_.length < 0):
+            return Pointer(type_.element, self.holds_const)
+        return type_
+
+    @property
+    def result_type(self) -> Type:
+        result = self._raw.result_type
+        return Opaque(result.spelling) if "REFERENCE" in _kind(result.get_canonical()) else _type(result)
+
+    @property
+    def _written_type(self) -> Any:
+        """The type under any pointers and arrays, with typedefs kept."""
+        type_ = self._raw.type
+        while _kind(type_) in ("POINTER", "LVALUEREFERENCE", "CONSTANTARRAY", "INCOMPLETEARRAY"):
+            type_ = type_.element_type if "ARRAY" in _kind(type_) else type_.get_pointee()
+        return type_
+
+    @property
+    def type_spelling(self) -> str:
+        return " ".join(word for word in self._written_type.spelling.split() if word != "const")
+
+    @property
+    def names_scalar_globally(self) -> bool:
+        """Whether `type_spelling` is a scalar's name that code outside this function can use."""
+        scopes = Cursor(self._written_type.get_declaration())
+        is_local = scopes.kind != "NO_DECL_FOUND" and any(
+            scope.kind != "NAMESPACE" for scope in scopes.scopes
+        )
+        return isinstance(_type(self._written_type), Scalar) and not is_local
+
+    @property
+    def is_reference(self) -> bool:
+        return "REFERENCE" in _kind(self._raw.type.get_canonical())
+
+    @property
+    def holds_const(self) -> bool:
+        return bool(self._raw.type.get_canonical().is_const_qualified())
+
+    @property
+    def is_restrict(self) -> bool:
+        return bool(self._raw.type.get_canonical().is_restrict_qualified())
+
+
+def _kind(type_: Any) -> str:
+    try:
+        return str(type_.kind.name)
+    except ValueError:
+        return "UNKNOWN"
+
+
+def _type(raw: Any) -> Type:
+    raw = raw.get_canonical()
+    kind = _kind(raw)
+    if raw.is_volatile_qualified():
+        return Opaque(raw.spelling)
+    if kind in ("POINTER", "LVALUEREFERENCE"):
+        return Pointer(_type(raw.get_pointee()), raw.get_pointee().is_const_qualified())
+    if kind in ("CONSTANTARRAY", "INCOMPLETEARRAY"):
+        return Array(_type(raw.element_type), raw.get_array_size())
+    if kind == "ENUM" and not raw.get_declaration().is_scoped_enum() and raw.get_declaration().is_anonymous():
+        return INT
+    return _SCALARS.get(kind) or Opaque(raw.spelling.removeprefix("const "))
+
+
+def _span(location: Any) -> Span:
+    return Span(location.file.name if location.file else "<command line>", location.line, location.column)
+
+
+class TranslationUnit:
+    """One parsed file. `texts` are used in place of the files of those names."""
+
+    def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
+        common = _arguments(arch)
+        header = cache_path("headers", *common, str(cindex.__file__), (_INCLUDE / "prelude.h").read_text())
+
+        def parse(*prelude: str) -> Any:
+            index = cindex.Index.create(excludeDecls=True)
+            flags = [*common, *prelude, *arguments]
+            return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
+
+        if header.exists():
+            # Clang refuses a precompiled header once a system header has changed.
+            with suppress(cindex.TranslationUnitLoadError):
+                self._raw = parse("-include-pch", str(header))
+                return
+        try:
+            precompiled = _precompile(common, header)
+            self._raw = parse("-include-pch", str(header)) if precompiled else parse("-include", "prelude.h")
+        except cindex.TranslationUnitLoadError:
+            raise Error(
+                "bad-option", None, "clang rejects the options; check --arch and --extra-arg"
+            ) from None
+
+    @cached_property
+    def cursors(self) -> list[Cursor]:
+        """Top-level declarations, macros and includes outside system headers."""
+        return [cursor for cursor in Cursor(self._raw.cursor).children if cursor.is_users]
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        found = []
+        for diagnostic in self._raw.diagnostics:
+            if diagnostic.severity >= cindex.Diagnostic.Error:
+                at = diagnostic.location
+                span = _span(at)
+                is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
+                place = Place(span.file, at.offset, at.offset)
+                found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
+        return found
+
+    @cached_property
+    def entered(self) -> dict[tuple[str, int], str]:
+        """The header that each `#include` brought in, by file and line; none where a guard stopped it."""
+        includes = (entry for entry in self._raw.get_includes() if entry.source is not None)
+        return {(entry.source.name, entry.location.line): entry.include.name for entry in includes}
+
+    def inactive(self, file: str) -> list[Place]:
+        """The branches of conditionals that the preprocessor skipped."""
+        ask = _function("getSkippedRanges", ctypes.POINTER(_RangeList), cindex.TranslationUnit, cindex.File)
+        answer = ask(self._raw, self._raw.get_file(file))
+        ranges = answer.contents.ranges[: answer.contents.count]
+        places = [Place(file, skipped.start.offset, skipped.end.offset) for skipped in ranges]
+        _function("disposeSourceRangeList", None, ctypes.POINTER(_RangeList))(answer)
+        return places
+
+
+def _arguments(arch: str) -> list[str]:
+    cuda = cuda_root() / "include"
+    folders = [_RESOURCES / "include" / "cuda_wrappers", cuda, cuda / "cccl", _INCLUDE]
+    return [
+        *("-x", "cuda", "-std=c++17", "--cuda-device-only", f"--cuda-gpu-arch={arch}"),
+        *("-nocudainc", "-nocudalib", f"--cuda-path={os.devnull}", "--cuda-feature=+ptx80"),
+        *("-Xclang", "-target-sdk-version=12.0", "-resource-dir", str(_RESOURCES)),
+        *("-ferror-limit=0", "-Wno-everything", "-fno-spell-checking"),
+        # Unless `-isystem` is a word of its own, the bindings add a second C++ library beside the host's.
+        *(word for folder in folders for word in ("-isystem", str(folder))),
+    ]
+
+
+def _precompile(arguments: list[str], header: Path) -> bool:
+    """Saves the CUDA headers parsed, which takes three quarters off each later parse."""
+    options = _INCOMPLETE | _FOR_SERIALISATION
+    unit = cindex.Index.create().parse(str(_INCLUDE / "prelude.h"), arguments, options=options)
+    for diagnostic in unit.diagnostics:
+        if "file not found" in diagnostic.spelling:
+            advice = "install the C and C++ library headers (the g++ package)"
+            raise Error("missing-system-headers", None, f"CUDA's headers: {diagnostic.spelling}; {advice}")
+    try:
+        header.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(header) as temporary:
+            unit.save(str(temporary))
+    except (OSError, cindex.TranslationUnitSaveError):
+        return False
+    return True

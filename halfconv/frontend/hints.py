@@ -1,0 +1,167 @@
+"""What users state about a kernel, in `#pragma halfconv` or in `halfconv.toml`."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from halfconv.diagnostics import Error, Span, listed
+from halfconv.frontend.formula import Formula, Number
+from halfconv.frontend.macros import Macros
+from halfconv.frontend.text import decode
+from halfconv.ir.nodes import Symbol
+from halfconv.ir.types import Pointer
+
+CONFIGURATION = "halfconv.toml"
+_USAGE = {
+    "size": "size(buffer, elements)",
+    "range": "range(name, least, greatest)",
+    "value": "value(name, number)",
+    "grid": "grid(x, y, z)",
+    "block": "block(x, y, z)",
+    "keep": "keep(buffer, ...)",
+    "width": "width(1, 2, 4 or 8)",
+}
+
+
+@dataclass(frozen=True)
+class Clause:
+    name: str
+    arguments: tuple[str, ...]
+    span: Span
+
+
+@dataclass
+class Hints:
+    sizes: dict[str, Formula] = field(default_factory=dict)
+    ranges: dict[str, tuple[Formula, Formula]] = field(default_factory=dict)
+    values: dict[str, Formula] = field(default_factory=dict)
+    geometry: dict[str, tuple[Formula, ...]] = field(default_factory=dict)  # By "grid" and "block".
+    keep: set[str] = field(default_factory=set)
+    width: int | None = None
+    constants: dict[str, Number] = field(default_factory=dict)  # The macros that the formulas name.
+
+    def fixed_ranges(self) -> dict[str, tuple[float, float]]:
+        """The declared ranges that do not depend on other arguments."""
+        return {
+            name: (low.evaluate(self.constants.__getitem__), high.evaluate(self.constants.__getitem__))
+            for name, (low, high) in self.ranges.items()
+            if low.names | high.names <= self.constants.keys()
+        }
+
+
+@cache
+def _grammar() -> Any:
+    from lark import Lark  # Most files have no pragmas, and should not wait for this.
+
+    grammar = files("halfconv.grammars").joinpath("pragma.lark").read_text()
+    return Lark(grammar, parser="lalr", propagate_positions=True)
+
+
+def parse_pragma(text: str, span: Span) -> list[Clause]:
+    from lark import UnexpectedInput
+
+    try:
+        tree = _grammar().parse(text)
+    except UnexpectedInput:
+        advice = "write clauses such as size(x, n * m) range(x, -1, 1)"
+        raise Error("bad-hint", span, f"cannot read `#pragma halfconv {text}`; {advice}") from None
+    return [
+        Clause(
+            str(name), tuple(text[part.meta.start_pos : part.meta.end_pos].strip() for part in parts), span
+        )
+        for name, *parts in (clause.children for clause in tree.children)
+    ]
+
+
+def read_configuration(source: Path) -> dict[str, list[Clause]]:
+    """The clauses for each kernel name, from the nearest `halfconv.toml` at or above `source`."""
+    candidates = (folder / CONFIGURATION for folder in source.absolute().parents)
+    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+    if path is None:
+        return {}
+    try:
+        text = decode(path.read_bytes()).removeprefix("\ufeff")
+        settings = tomllib.loads(text)
+    except (OSError, tomllib.TOMLDecodeError) as error:
+        at = re.search(r"line (\d+), column (\d+)", str(error))
+        raise Error("bad-hint", Span(str(path), *map(int, at.groups() if at else ())), str(error)) from None
+
+    def span_of(word: str) -> Span:
+        return Span(str(path), text.count("\n", 0, max(text.find(word), 0)) + 1)
+
+    kernels = settings.pop("kernels", {})
+    for key in settings:
+        raise Error("bad-hint", span_of(key), f"unknown key `{key}`; hints go under [kernels.NAME]")
+    if not isinstance(kernels, dict) or not all(isinstance(table, dict) for table in kernels.values()):
+        raise Error("bad-hint", span_of("kernels"), "hints go in tables named [kernels.NAME]")
+    return {name: list(_clauses(table, span_of(name))) for name, table in kernels.items()}
+
+
+def _clauses(table: dict[str, Any], span: Span) -> Iterator[Clause]:
+    def words(value: Any) -> tuple[str, ...]:
+        return tuple(map(str, value)) if isinstance(value, list) else (str(value),)
+
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from (Clause(name, (subject, *words(rest)), span) for subject, rest in value.items())
+        else:
+            yield Clause(name, words(value), span)
+
+
+def gather(clauses: Sequence[Clause], parameters: Sequence[Symbol], macros: Macros) -> Hints:
+    """Checks the clauses against a kernel's parameters. A later clause overrides an earlier one."""
+    hints = Hints()
+    buffers = [symbol.name for symbol in parameters if isinstance(symbol.type, Pointer)]
+    scalars = [symbol.name for symbol in parameters if symbol.name not in buffers]
+
+    def constant(name: str, span: Span, inside: tuple[str, ...] = ()) -> Number:
+        macro = macros.definitions.get(name)
+        if macro is None or macro.takes_arguments or name in inside:
+            raise Error("bad-hint", span, f"`{name}` is neither a scalar parameter nor a numeric macro")
+        return Formula(macro.body, span).evaluate(lambda inner: constant(inner, span, (*inside, name)))
+
+    def formula(text: str, span: Span) -> Formula:
+        result = Formula(text, span)
+        hints.constants |= {name: constant(name, span) for name in result.names if name not in scalars}
+        result.check()
+        return result
+
+    def subject(name: str, allowed: list[str], clause: Clause) -> str:
+        if name not in allowed:
+            choices = f"choose from {listed(allowed)}" if allowed else "the kernel has none"
+            raise Error(
+                "bad-hint", clause.span, f"`{name}` is not a parameter that {clause.name} fits; {choices}"
+            )
+        return name
+
+    for clause in clauses:
+        span = clause.span
+        match clause.name, clause.arguments:
+            case "size", (name, size):
+                hints.sizes[subject(name, buffers, clause)] = formula(size, span)
+            case "range", (name, low, high):
+                hints.ranges[subject(name, buffers + scalars, clause)] = (
+                    formula(low, span),
+                    formula(high, span),
+                )
+                least, greatest = hints.fixed_ranges().get(name, (0, 0))
+                if not least <= greatest:
+                    raise Error("bad-hint", span, f"the range of {name} is empty; write {_USAGE['range']}")
+            case "value", (name, value):
+                hints.values[subject(name, scalars, clause)] = formula(value, span)
+            case "grid" | "block", extents if 1 <= len(extents) <= 3:
+                hints.geometry[clause.name] = tuple(formula(extent, span) for extent in extents)
+            case "keep", names if names:
+                hints.keep |= {subject(name, buffers + scalars, clause) for name in names}
+            case "width", ("1" | "2" | "4" | "8" as width,):
+                hints.width = int(width)
+            case name, _ if name in _USAGE:
+                raise Error("bad-hint", span, f"wrong arguments for {name}; write {_USAGE[name]}")
+            case name, _:
+                raise Error("bad-hint", span, f"unknown hint `{name}`; the hints are {listed(list(_USAGE))}")
+    return hints

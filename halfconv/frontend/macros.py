@@ -1,0 +1,190 @@
+"""What the preprocessor did, so that converted code keeps macro names and states what it relies on."""
+
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.text import Directive, Text, identifiers
+
+_NUMBER = re.compile(rb"\.?\d(?:[eEpP][+-]|[\w.'])*|'(?:\\.|[^'\\])+'|true|false")
+_OPENS_WITH_OPERAND = ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR", "CONDITIONAL_OPERATOR")
+_CLOSES_WITH_TOKEN = ("PAREN_EXPR", "CALL_EXPR", "ARRAY_SUBSCRIPT_EXPR", "INIT_LIST_EXPR")
+
+
+@dataclass(frozen=True)
+class Macro:
+    name: str
+    body: str
+    takes_arguments: bool
+    place: Place
+
+
+class Macros:
+    def __init__(self, cursors: Iterable[Cursor], text_of: Callable[[str], Text]) -> None:
+        self._text_of = text_of
+        self.definitions: dict[str, Macro] = {}
+        self._in_file: dict[str, list[Macro]] = {}
+        self._invocations: dict[tuple[str, int], Place] = {}
+        self._redefined: set[str] = set()
+        for cursor in cursors:
+            if cursor.kind == "MACRO_INSTANTIATION":
+                self._invocations[cursor.place.file, cursor.place.start] = cursor.place
+            elif cursor.kind == "MACRO_DEFINITION":
+                self._define(cursor.name, cursor.place)
+        for file in self._in_file:
+            self._redefined |= {line.rest for line in text_of(file).directives if line.word == "undef"}
+
+    def _define(self, name: str, place: Place) -> None:
+        text, after = self._text_of(place.file), place.start + len(name.encode())
+        takes_arguments = text.code[after : after + 1] == b"("
+        body = text.snippet(after, place.end)
+        macro = Macro(
+            name, body.partition(")")[2].strip() if takes_arguments else body, takes_arguments, place
+        )
+        if self.definitions.get(name, macro).body != macro.body:
+            self._redefined.add(name)
+        self.definitions[name] = macro
+        self._in_file.setdefault(place.file, []).append(macro)
+
+    def used_by(self, code: str) -> list[Macro]:
+        """The user's macros that `code` expands, at any depth."""
+        found: dict[str, Macro] = {}
+        pending = identifiers(code)
+        while pending:
+            macro = self.definitions.get(pending.pop())
+            if macro and macro.name not in found:
+                found[macro.name] = macro
+                pending += identifiers(macro.body)
+        return list(found.values())
+
+    def is_stable(self, code: str) -> bool:
+        """Whether `code` means the same further down the file."""
+        return not any(macro.name in self._redefined for macro in self.used_by(code))
+
+    def is_constant(self, name: str) -> bool:
+        """Whether `name` is a macro made of numbers alone."""
+        if name not in self.definitions:
+            return False
+        macro, used = self.definitions[name], self.used_by(name)
+        words = {word for inner in used for word in identifiers(inner.body)}
+        plain = not any(inner.takes_arguments for inner in used) and words <= self.definitions.keys()
+        return plain and bool(re.fullmatch(r"[-+(\s]*[\w.].*[\w.)]|[\w.]", macro.body))
+
+    def name_for_type(self, declaration: Cursor, spelling: str) -> str:
+        """The macro by which a declaration names the type `spelling`, or else that spelling."""
+        at = declaration.place
+        head = self._text_of(at.file).snippet(at.start, at.end).partition("=")[0]
+        macros = (self.definitions.get(word) for word in identifiers(head))
+        return next((m.name for m in macros if m and m.body == spelling and self.is_stable(m.name)), spelling)
+
+    def invocation_of(self, cursor: Cursor) -> Place | None:
+        """The macro invocation that all of `cursor` came from."""
+        invocation = self._invocations.get((cursor.place.file, cursor.place.start))
+        return invocation if invocation and cursor.place in invocation else None
+
+    def whole_expansions(self, function: Cursor) -> dict[int, str]:
+        """The text of each invocation that expands to exactly one expression, by the `id` of its cursor.
+
+        `#define M N+1` is one in `i < M` and is not in `2*M`.
+        """
+        pieces: list[tuple[Place, Cursor, Cursor]] = []
+        pending = [function]
+        while pending:
+            parent = pending.pop()
+            for child in parent.children:
+                invocation = self.invocation_of(child)
+                if not invocation:
+                    pending.append(child)
+                elif not child.kind.endswith("_ATTR"):
+                    pieces.append((invocation, parent, child))
+        counts = Counter(invocation for invocation, _, _ in pieces)
+        return {
+            id(child): self._text_of(at.file).snippet(at.start, at.end)
+            for at, parent, child in pieces
+            if counts[at] == 1 and child.is_expression and self._owns_every_token(at, parent)
+        }
+
+    def _owns_every_token(self, at: Place, parent: Cursor) -> bool:
+        """Whether no operator, bracket or keyword of `parent` came from the invocation as well."""
+        text = self._text_of(at.file)
+        code = text.snippet(at.start, at.end)
+        if parent.place.start == at.start and parent.kind not in _OPENS_WITH_OPERAND:
+            return False
+        if parent.place.end <= at.end and parent.kind in _CLOSES_WITH_TOKEN:
+            return False
+        before = text.snippet(parent.place.start, at.start)
+        if parent.kind in _OPENS_WITH_OPERAND and re.search(r"[\w)\].]$", before):
+            return False
+        if parent.kind == "VAR_DECL" and not before.endswith(("=", "[", "(")):
+            return False
+        balanced = all(re.search(r"[\w)\].']$", macro.body) for macro in self.used_by(code))
+        return balanced and self.is_stable(code)
+
+    def spelling_of(self, literal: Cursor) -> tuple[str | None, str | None, str | None]:
+        """A literal's own text, the macro that is just that literal, and what its text relies on."""
+        at = literal.spelled_at
+        if at.file not in self._in_file and at.file != literal.place.file:
+            return None, None, None
+        token = _NUMBER.match(self._text_of(at.file).code, at.start)
+        text = token[0].decode() if token else None
+        macros = self._in_file.get(at.file, [])
+        position = bisect_right(macros, at.start, key=lambda macro: macro.place.start)
+        macro = macros[position - 1] if position else None
+        if (
+            not macro
+            or at not in macro.place
+            or not self.is_stable(macro.name)
+            or not self.is_constant(macro.name)
+        ):
+            return text, None, None
+        if macro.body.strip("() ") == text:
+            return text, macro.name, None
+        return text, None, f"({macro.name}) == ({macro.body})"
+
+    def switches(self, kernel: Place, helpers: Iterable[Place]) -> list[str]:
+        """Preprocessor conditions under which a kernel and its inlined helpers would not be what was parsed.
+
+        Inactive branches are not in clang's tree, so converted code is right only for the branches taken.
+        """
+        lines: list[Directive] = []
+        for place in (kernel, *helpers):
+            text = self._text_of(place.file)
+            lines += self._conditions_around(place) if place != kernel else []
+            lines += text.directives_in(place.start, place.end)
+            for macro in self.used_by(text.snippet(place.start, place.end)):
+                if not self.is_constant(macro.name):  # A constant keeps its name, and so follows the build.
+                    lines += self._conditions_around(macro.place)
+        tests = [line.rest for line in lines if line.word.startswith(("if", "elif"))]
+        names = {name for test in tests for name in identifiers(test)} - {"defined", "true", "false"}
+        # Names such as __CUDA_ARCH__ are the compiler's, and choose between ways to get one result.
+        chosen = (name for name in sorted(names) if not re.match("_[_A-Z]", name) and self.is_stable(name))
+        return [self._differs(name) for name in chosen]
+
+    def _differs(self, name: str) -> str:
+        macro = self.definitions.get(name)
+        if macro is None:
+            return f"defined({name})"
+        if re.fullmatch(r"\d+", macro.body) and macro.body != "1":
+            return f"!defined({name}) || {name} != {macro.body}"
+        # `-DNAME` and an empty `#define NAME` both mean "on".
+        return f"!defined({name})" if macro.body != "1" else f"!defined({name}) || {name} + 0 != 1"
+
+    def _conditions_around(self, place: Place) -> list[Directive]:
+        """The open conditionals at `place`, other than include guards and `#ifndef X` before `#define X`."""
+        lines = self._text_of(place.file).directives
+        open_tests: list[list[Directive]] = []
+        for line, following in zip(lines, [*lines[1:], None], strict=False):
+            if line.start >= place.start:
+                break
+            if line.word.startswith("if"):
+                defines = identifiers(following.rest)[:1] if following and following.word == "define" else []
+                is_guard = [name for name in identifiers(line.rest) if name != "defined"] == defines
+                open_tests.append([] if is_guard else [line])
+            elif line.word.startswith("elif") and open_tests:
+                open_tests[-1].append(line)
+            elif line.word == "endif" and open_tests:
+                open_tests.pop()
+        return [line for tests in open_tests for line in tests]

@@ -1,0 +1,250 @@
+"""Reads a source file and finds its kernels."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported
+from halfconv.frontend.clang import Cursor, Place, Problem, TranslationUnit
+from halfconv.frontend.expressions import checked_type, cooperation
+from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
+from halfconv.frontend.macros import Macros
+from halfconv.frontend.statements import lower_function, symbol_for
+from halfconv.frontend.text import BOM, Directive, Text, encode
+from halfconv.ir.nodes import Function, Symbol
+from halfconv.ir.verify import verify
+
+# `-D` options become this header, so that their macros have a place like any other.
+DEFINITIONS = "/halfconv/command-line.h"
+_SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
+_PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
+
+
+@dataclass
+class Kernel:
+    cursor: Cursor
+    parameters: tuple[Symbol, ...]
+    place: Place  # With any `extern "C"` of its own.
+    function: Function | None = None
+    refusal: Unsupported | None = None  # Why there is no `function`.
+    hints: Hints = field(default_factory=Hints)
+    pragmas: list[Directive] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.cursor.name
+
+    @property
+    def span(self) -> Span:
+        return self.cursor.span
+
+
+class Program:
+    """One file, parsed. Raises Error when none of it can be used."""
+
+    def __init__(
+        self,
+        path: str,
+        content: bytes,
+        arch: str,
+        include_dirs: Sequence[str] = (),
+        defines: Sequence[str] = (),
+        extra_args: Sequence[str] = (),
+    ) -> None:
+        _check_is_text(path, content)
+        defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
+        arguments = [f"-I{folder}" for folder in include_dirs]
+        arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
+        texts = {path: content, DEFINITIONS: encode("".join(map(_definition, defines)))}
+        self.path, self.arch = path, arch
+        self._texts = {name: Text(name, text) for name, text in texts.items()}
+        self.unit = TranslationUnit(path, texts, arch, ["-include", DEFINITIONS, *arguments])
+        self.macros = Macros(self.unit.cursors, self.text_of)
+        self.diagnostics: list[Diagnostic] = []
+        self.module_variables: dict[Cursor, Symbol] = {}
+        self._functions: dict[Cursor, Function | None] = {}
+        self._dependencies: dict[Cursor, set[Cursor]] = {}
+        self.kernels = list(self._find_kernels())
+        self._report_problems()
+        self._attach_hints()
+
+    @property
+    def text(self) -> Text:
+        return self._texts[self.path]
+
+    def text_of(self, file: str) -> Text:
+        if file not in self._texts:
+            self._texts[file] = Text(file, Path(file).read_bytes())
+        return self._texts[file]
+
+    @cached_property
+    def declarations(self) -> list[Cursor]:
+        """The user's declarations at namespace scope, in order."""
+
+        def inside(cursors: list[Cursor]) -> Iterator[Cursor]:
+            for cursor in cursors:
+                if cursor.kind in _SCOPES:
+                    yield from inside(cursor.children)
+                elif cursor.kind not in _PREPROCESSOR and not cursor.is_implicit_instantiation:
+                    yield cursor
+
+        return list(inside(self.unit.cursors))
+
+    @cached_property
+    def declared_names(self) -> set[str]:
+        return {cursor.qualified_name for cursor in self.declarations}
+
+    def dependencies(self, declaration: Cursor) -> set[Cursor]:
+        """The user's declarations that this one needs, at any depth, and itself."""
+        found, pending = {declaration}, [declaration]
+        while pending:
+            cursor = pending.pop()
+            if cursor not in self._dependencies:
+                named = (inner.referenced for inner in cursor.walk() if "REF" in inner.kind)
+                outside = (target for target in named if target and target.place not in cursor.place)
+                self._dependencies[cursor] = {t for t in outside if t.is_users and t.kind != "NAMESPACE"}
+            pending += self._dependencies[cursor] - found
+            found |= self._dependencies[cursor]
+        return found
+
+    def function(self, definition: Cursor) -> Function:
+        if definition in self._functions:
+            function = self._functions[definition]
+            if function is None:
+                raise Unsupported(f"{definition.name} is recursive", definition.span)
+            return function
+        self._functions[definition] = None
+        try:
+            self._functions[definition] = function = lower_function(self, definition)
+        except Unsupported:
+            del self._functions[definition]
+            raise
+        return function
+
+    def module_variable(self, declaration: Cursor) -> Symbol:
+        if declaration.has("CUDASHARED_ATTR"):
+            raise cooperation(declaration, "shared memory")
+        if declaration not in self.module_variables:
+            symbol = Symbol(
+                declaration.qualified_name, checked_type(declaration), "module", span=declaration.span
+            )
+            self.module_variables[declaration] = symbol
+        return self.module_variables[declaration]
+
+    def _find_kernels(self) -> Iterator[Kernel]:
+        cursors = [
+            cursor
+            for cursor in self.declarations
+            if cursor.kind in ("FUNCTION_DECL", "FUNCTION_TEMPLATE")
+            and cursor.is_definition
+            and cursor.has("CUDAGLOBAL_ATTR")
+        ]
+        uses = Counter(cursor.qualified_name for cursor in cursors)
+        for cursor in cursors:
+            parameters = tuple(
+                symbol_for(child, self.macros, True) for child in cursor.children if child.kind == "PARM_DECL"
+            )
+            kernel = Kernel(cursor, parameters, self._with_linkage(cursor.place))
+            try:
+                self._check_compiles(cursor)
+                if cursor.kind == "FUNCTION_TEMPLATE" or cursor.is_instantiation:
+                    raise Unsupported("it is a template, which halfconv does not convert", cursor.span)
+                if uses[cursor.qualified_name] > 1 or cursor.is_out_of_line:
+                    raise Unsupported("it is overloaded, or defined outside its namespace", cursor.span)
+                kernel.function = verify(self.function(cursor), "lowering")
+                kernel.parameters = kernel.function.parameters
+            except Unsupported as refusal:
+                kernel.refusal = refusal
+            yield kernel
+
+    def _with_linkage(self, place: Place) -> Place:
+        window = max(place.start - 200, 0)
+        prefix = re.search(rb'extern\s*"C"\s*$', self.text_of(place.file).code[window : place.start])
+        return Place(place.file, window + prefix.start(), place.end) if prefix else place
+
+    def _check_compiles(self, kernel: Cursor) -> None:
+        """Clang recovers from errors silently, so a tree with one in it is not the user's program."""
+        if not self.unit.problems:
+            return
+        used = self.dependencies(kernel)
+        for problem in self.unit.problems:
+            if any(problem.place in cursor.place for cursor in used):
+                reason = f"it does not compile: {problem.message}; check -I and -D"
+                raise Unsupported(reason, problem.span, "does-not-compile")
+        for cursor in used:
+            if cursor.is_invalid:
+                raise Unsupported(f"{cursor.name} does not compile", cursor.span, "does-not-compile")
+
+    def _report_problems(self) -> None:
+        missing = [problem for problem in self.unit.problems if "file not found" in problem.message]
+        others = [p for p in self.unit.problems if p not in missing and not p.in_system_header]
+        for problem in missing:
+            message = f"{problem.message}; pass its folder with -I if the kernels depend on it"
+            self.diagnostics.append(Diagnostic("warning", "missing-header", problem.span, message))
+        broken = [k.refusal for k in self.kernels if k.refusal and k.refusal.name == "does-not-compile"]
+        syntax = [problem for problem in others if problem.is_syntax and not missing]
+        if syntax:
+            raise _ill_formed(syntax[0])
+        if (others or (missing and not self.kernels)) and len(broken) == len(self.kernels):
+            at_kernels = [problem for problem in others if any(problem.span == one.span for one in broken)]
+            raise _ill_formed((missing or at_kernels or others)[0])
+        elsewhere = [p for p in others if not any(p.place in kernel.place for kernel in self.kernels)]
+        if elsewhere and not missing:
+            message = f"{elsewhere[0].message}; kernels that do not depend on this are converted"
+            self.diagnostics.append(Diagnostic("warning", "does-not-compile", elsewhere[0].span, message))
+
+    def _attach_hints(self) -> None:
+        configured = read_configuration(Path(self.path))
+        stated: dict[int, list[Clause]] = {id(kernel): [] for kernel in self.kernels}
+        for file in dict.fromkeys([self.path, *(kernel.place.file for kernel in self.kernels)]):
+            text, inactive = self.text_of(file), self.unit.inactive(file)
+            for line in text.directives:
+                word, _, rest = line.rest.partition(" ")
+                at = Place(file, line.start, line.start)
+                if (line.word, word) != ("pragma", "halfconv") or any(at in skipped for skipped in inactive):
+                    continue
+                clauses = parse_pragma(rest, text.span(line.start))
+                later = (c for c in self.declarations if c.place.file == file and c.place.end > line.start)
+                following = next(later, None)
+                kernel = next((kernel for kernel in self.kernels if kernel.cursor == following), None)
+                if kernel is None:
+                    advice = "put it directly above a kernel's definition"
+                    raise Error(
+                        "bad-hint", text.span(line.start), f"this pragma belongs to no kernel; {advice}"
+                    )
+                stated[id(kernel)] += clauses
+                kernel.pragmas.append(line)
+        for kernel in self.kernels:
+            clauses = configured.get(kernel.name, []) + stated[id(kernel)]
+            kernel.hints = gather(clauses, kernel.parameters, self.macros)
+
+
+def read_source(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise Error("unreadable-input", Span(path), f"cannot read it: {error.strerror}") from None
+
+
+def _check_is_text(path: str, content: bytes) -> None:
+    if not content.removeprefix(BOM).strip():
+        raise Error("empty-input", Span(path), "the file is empty")
+    if b"\0" in content:
+        raise Error("binary-input", Span(path), "this is not source text; if it is UTF-16, save it as UTF-8")
+    if os.fsencode(path).decode(errors="replace") != path:
+        raise Error("unreadable-input", None, f"the file name {path!a} is not UTF-8; rename the file")
+
+
+def _definition(option: str) -> str:
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*(\([\w\s,.]*\))?", name) or re.search(r"[\r\n]|\\$", value):
+        raise Error("bad-option", None, f"-D {option!r} is not NAME or NAME=VALUE on one line")
+    return f"#define {name} {value if equals else 1}\n"
+
+
+def _ill_formed(problem: Problem) -> Error:
+    return Error("ill-formed-input", problem.span, f"{problem.message}; fix it, or check -I and -D")

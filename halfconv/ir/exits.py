@@ -1,0 +1,129 @@
+"""Turns early exits into structure, so that every thread reaches the end of a body.
+
+    if (i >= n) return;             if (i < n) {
+    y[i] = x[i];             ->       y[i] = x[i];
+                                    }
+
+An exit that cannot be an `else`, such as a return inside a loop, sets a flag that the rest tests.
+"""
+
+from dataclasses import replace
+
+from halfconv.ir.nodes import (
+    FALSE,
+    TRUE,
+    Assign,
+    Block,
+    Body,
+    Break,
+    Comment,
+    Continue,
+    Declare,
+    If,
+    Loop,
+    Return,
+    Stmt,
+    Symbol,
+    negation,
+    read,
+)
+from halfconv.ir.traverse import contains, declared, map_bodies
+from halfconv.ir.types import BOOL
+
+
+def without_returns(body: Body, result: Symbol | None = None) -> Body:
+    """Returned values are assigned to `result`."""
+    return _Structurer(Return, result).run(body)
+
+
+def without_continues(body: Body) -> Body:
+    def in_statement(stmt: Stmt) -> Stmt:
+        stmt = map_bodies(stmt, without_continues)
+        if isinstance(stmt, Loop) and contains(stmt.body, Continue, into_loops=False):
+            return replace(stmt, body=_Structurer(Continue, None).run(stmt.body))
+        return stmt
+
+    return tuple(in_statement(stmt) for stmt in body)
+
+
+def always_exits(body: Body, kinds: tuple[type[Stmt], ...] = (Return, Break, Continue)) -> bool:
+    for stmt in body:
+        match stmt:
+            case If(_, then, otherwise) if always_exits(then, kinds) and always_exits(otherwise, kinds):
+                return True
+            case Block(inner) if always_exits(inner, kinds):
+                return True
+        if isinstance(stmt, kinds):
+            return True
+    return False
+
+
+def code_of(body: Body) -> Body:
+    return tuple(stmt for stmt in body if not isinstance(stmt, Comment))
+
+
+class _Structurer:
+    def __init__(self, kind: type[Stmt], result: Symbol | None) -> None:
+        self.kind, self.result = kind, result
+        self.flag = Symbol("returned" if kind is Return else "skipped", BOOL)
+        self.flag_is_used = False
+
+    def run(self, body: Body) -> Body:
+        body = self.body(body, flagged=False, in_loop=False)
+        return (Declare(self.flag, FALSE), *body) if self.flag_is_used else body
+
+    def exits(self, body: Body) -> bool:
+        return contains(body, self.kind, into_loops=self.kind is Return)
+
+    def body(self, body: Body, flagged: bool, in_loop: bool) -> Body:
+        """`flagged` says that code further out needs to be told of an exit."""
+        for position, stmt in enumerate(body):
+            if self.exits((stmt,)):
+                return body[:position] + self.split(stmt, body[position + 1 :], flagged, in_loop)
+        return body
+
+    def split(self, stmt: Stmt, rest: Body, flagged: bool, in_loop: bool) -> Body:
+        def inner(body: Body, flagged: bool = flagged) -> Body:
+            return self.body(body, flagged, in_loop)
+
+        if isinstance(stmt, self.kind):
+            return self.leave(stmt, rest, flagged, in_loop)
+        if isinstance(stmt, Loop):
+            flag_inside = flagged or in_loop or bool(code_of(rest))
+            loop = replace(stmt, body=self.body(stmt.body, flag_inside, in_loop=True))
+            if in_loop:
+                return loop, If(read(self.flag), (Break(),)), *inner(rest)
+            return loop, *self.unless_exited(inner(rest))
+        if in_loop:  # The exit becomes a `break`, which skips the rest by itself.
+            return map_bodies(stmt, inner), *inner(rest)
+        if isinstance(stmt, If) and always_exits(stmt.then, (self.kind,)):
+            return _branch(stmt, inner(stmt.then), inner(_joined(stmt.otherwise, rest)))
+        if isinstance(stmt, If) and always_exits(stmt.otherwise, (self.kind,)):
+            return _branch(stmt, inner(_joined(stmt.then, rest)), inner(stmt.otherwise))
+        flag_inside = flagged or bool(code_of(rest))
+        return map_bodies(stmt, lambda body: inner(body, flag_inside)), *self.unless_exited(inner(rest))
+
+    def leave(self, stmt: Stmt, rest: Body, flagged: bool, in_loop: bool) -> Body:
+        steps: list[Stmt] = []
+        if isinstance(stmt, Return) and stmt.value is not None and self.result:
+            steps.append(Assign(self.result, stmt.value, span=stmt.span))
+        if flagged:
+            self.flag_is_used = True
+            steps.append(Assign(self.flag, TRUE, span=stmt.span))
+        if in_loop:
+            steps.append(Break(span=stmt.span))
+        return *steps, *(comment for comment in rest[:1] if isinstance(comment, Comment) and comment.text)
+
+    def unless_exited(self, rest: Body) -> Body:
+        return (If(negation(read(self.flag)), rest),) if code_of(rest) else rest
+
+
+def _joined(first: Body, rest: Body) -> Body:
+    """Names declared in `first` must not capture those that `rest` reads."""
+    return (Block(first), *rest) if declared(first) and code_of(rest) else first + rest
+
+
+def _branch(stmt: If, then: Body, otherwise: Body) -> Body:
+    if code_of(then):
+        return (replace(stmt, then=then, otherwise=otherwise),)
+    return (If(negation(stmt.condition), then + otherwise, span=stmt.span),)

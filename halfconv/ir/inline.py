@@ -1,0 +1,92 @@
+"""Expands a call in place."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from halfconv.ir.exits import code_of, without_returns
+from halfconv.ir.nodes import (
+    AddressOf,
+    Assign,
+    Body,
+    Convert,
+    Coordinate,
+    Declare,
+    Expr,
+    Function,
+    Literal,
+    Load,
+    Node,
+    Read,
+    Return,
+    Stmt,
+    Store,
+    Symbol,
+    number,
+    read,
+)
+from halfconv.ir.traverse import assigned, contains, declared, find, rewrite, rewrite_body, substitution
+from halfconv.ir.types import VOID
+
+
+def is_one_expression(function: Function) -> bool:
+    code = code_of(function.body)
+    return len(code) == 1 and isinstance(code[0], Return)
+
+
+def expand(function: Function, arguments: Sequence[Expr]) -> tuple[Body, Expr | None]:
+    """The statements that do the call's work, and the expression for its result."""
+    values: dict[Symbol, Expr | Symbol] = {symbol: _fresh(symbol) for symbol in declared(function.body)}
+    changing = assigned(function.body)
+    exposed = {node.symbol for node in find(arguments, AddressOf)}
+    setup: list[Stmt] = []
+    for parameter, argument in zip(function.parameters, arguments, strict=True):
+        uses = sum(node.symbol is parameter for node in find(function.body, Read))
+        stable = not any(node.symbol in exposed for node in find(argument, Read))
+        cheap = _is_trivial(argument) or (is_one_expression(function) and uses <= 1)
+        if parameter not in changing and stable and cheap:
+            values[parameter] = argument
+        else:
+            values[parameter] = copy = _fresh(parameter)
+            setup.append(Declare(copy, argument, span=argument.span))
+
+    rename = substitution(values)
+    body = rewrite_body(function.body, lambda node: _through_address(rename(node)))
+    if function.result == VOID:
+        return (*setup, *without_returns(body)), None
+    *work, last = code_of(body) or (None,)
+    if isinstance(last, Return) and last.value is not None and not contains(body[: len(body) - 1], Return):
+        if not work and not contains(last.value, Load):
+            return tuple(setup), last.value
+        # A later call in the same expression may write what this one read, so the value is held.
+        result = Symbol(f"{function.name}_result", function.result, const=True)
+        return (*setup, *body[:-1], Declare(result, last.value, span=last.span)), read(result)
+    result = Symbol(f"{function.name}_result", function.result)
+    return (*setup, Declare(result), *without_returns(body, result)), read(result)
+
+
+def as_expression(function: Function, arguments: Sequence[Expr]) -> Expr:
+    """The value of a function that is one `return`, given arguments that may be evaluated again."""
+    (only,) = code_of(function.body)
+    assert isinstance(only, Return) and only.value is not None
+    return rewrite(only.value, substitution(dict(zip(function.parameters, arguments, strict=True))))
+
+
+def _fresh(symbol: Symbol) -> Symbol:
+    # The author's name for the type may be a template parameter, or out of scope at the call.
+    return replace(symbol, space="local", authored=False, spelling=None, restrict=False)
+
+
+def _is_trivial(argument: Expr) -> bool:
+    if isinstance(argument, Convert):
+        return _is_trivial(argument.operand)
+    return isinstance(argument, Literal | Read | Coordinate | AddressOf)
+
+
+def _through_address(node: Node) -> Node:
+    """`*&x` is `x`."""
+    match node:
+        case Load(AddressOf(symbol), index) if index == number(0):
+            return replace(read(symbol), span=node.span)
+        case Store(AddressOf(symbol), index, value) if index == number(0):
+            return Assign(symbol, value, span=node.span, sugar=node.sugar)
+    return node

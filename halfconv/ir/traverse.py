@@ -1,0 +1,144 @@
+"""Walking and rebuilding IR."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from halfconv.ir.nodes import (
+    AddressOf,
+    Assign,
+    Atomic,
+    Body,
+    Declare,
+    Expr,
+    Function,
+    Loop,
+    Node,
+    Read,
+    Stmt,
+    Symbol,
+)
+
+N = TypeVar("N", bound=Node)
+Tree = Node | Iterable[Node]
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind) if not field.kw_only)
+
+
+def children(node: Node) -> list[Node]:
+    found: list[Node] = []
+    for name in _field_names(type(node)):
+        value = getattr(node, name)
+        if isinstance(value, Node):
+            found.append(value)
+        elif isinstance(value, tuple):
+            found += value
+    return found
+
+
+def operands(node: Node) -> list[Expr]:
+    return [child for child in children(node) if isinstance(child, Expr)]
+
+
+def walk(tree: Tree, into_loops: bool = True) -> Iterator[Node]:
+    """Every node, parents first, in source order."""
+    stack = [tree] if isinstance(tree, Node) else list(tree)[::-1]
+    while stack:
+        node = stack.pop()
+        yield node
+        if into_loops or not isinstance(node, Loop):
+            stack += reversed(children(node))
+
+
+def find(tree: Tree, kind: type[N]) -> Iterator[N]:
+    return (node for node in walk(tree) if isinstance(node, kind))
+
+
+def contains(tree: Tree, *kinds: type[Node], into_loops: bool = True) -> bool:
+    return any(isinstance(node, kinds) for node in walk(tree, into_loops))
+
+
+def reads(tree: Tree) -> set[Symbol]:
+    return {node.symbol for node in find(tree, Read)}
+
+
+def assigned(tree: Tree) -> set[Symbol]:
+    """The variables that change after their declaration."""
+    kinds = Assign | Atomic | AddressOf
+    return {node.symbol for node in walk(tree) if isinstance(node, kinds) and node.symbol}
+
+
+def declared(tree: Tree) -> list[Symbol]:
+    return [node.symbol for node in find(tree, Declare)]
+
+
+def module_variables(function: Function) -> list[Symbol]:
+    symbols = (node.symbol for node in find(function.body, Read))
+    return list(dict.fromkeys(symbol for symbol in symbols if symbol.space == "module"))
+
+
+def changed(node: N, **changes: Any) -> N:
+    """Like `replace`, but a macro's text no longer stands for an expression that differs."""
+    if all(_identical(getattr(node, name), value) for name, value in changes.items()):
+        return node
+    if isinstance(node, Expr):
+        changes.setdefault("macro", None)
+    return replace(node, **changes)
+
+
+def _identical(old: object, new: object) -> bool:
+    if isinstance(old, tuple) and isinstance(new, tuple):
+        return len(old) == len(new) and all(a is b for a, b in zip(old, new, strict=True))
+    return old is new if isinstance(old, Node) else old == new
+
+
+def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
+    """Changes the expressions directly under `node`."""
+    changes: dict[str, object] = {}
+    for name in _field_names(type(node)):
+        value = getattr(node, name)
+        if isinstance(value, Expr):
+            changes[name] = change(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Expr):
+            changes[name] = tuple([change(item) for item in value])
+    return changed(node, **changes)
+
+
+def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
+    """Changes the statement lists directly under `stmt`."""
+    values = ((name, getattr(stmt, name)) for name in _field_names(type(stmt)))
+    bodies = {name: v for name, v in values if isinstance(v, tuple) and v and isinstance(v[0], Stmt)}
+    return changed(stmt, **{name: change(body) for name, body in bodies.items()})
+
+
+def rewrite(node: N, rule: Callable[[Any], Any]) -> N:
+    """Applies `rule` to every node, children first."""
+    node = map_operands(node, lambda operand: rewrite(operand, rule))
+    if isinstance(node, Stmt):
+        result: N = rule(map_bodies(node, lambda body: rewrite_body(body, rule)))
+    else:
+        result = rule(node)
+    return result
+
+
+def rewrite_body(body: Body, rule: Callable[[Any], Any]) -> Body:
+    return tuple([rewrite(stmt, rule) for stmt in body])
+
+
+def substitution(values: Mapping[Symbol, Expr | Symbol]) -> Callable[[Node], Node]:
+    """A rule that renames symbols to symbols, and replaces the reads of others by expressions."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Read | Declare | Assign | Atomic | AddressOf) or node.symbol is None:
+            return node
+        value = values.get(node.symbol)
+        if isinstance(value, Symbol):
+            retyped = {"type": value.type} if isinstance(node, Read) else {}
+            return changed(node, symbol=value, **retyped)
+        return value if value is not None and isinstance(node, Read) else node
+
+    return rule
