@@ -1,0 +1,226 @@
+"""The values and buffers that must stay float, each for a way in which half goes wrong."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from halfconv.analysis.formats import LIMITS
+from halfconv.analysis.values import Values
+from halfconv.diagnostics import Span
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.traverse import find, operands
+from halfconv.ir.types import BOOL, Scalar, is_floating, is_integer
+
+
+@dataclass(frozen=True)
+class Pin:
+    reason: str
+    span: Span | None
+
+
+class Pins:
+    def __init__(self, values: Values, narrow: Scalar) -> None:
+        self.flow, self.narrow, self.limits = values, narrow, LIMITS[narrow]
+        self.values: dict[int, Pin] = {}  # By `id`.
+        self.buffers: dict[Symbol, Pin] = {}
+        self._stores = list(find(values.function.body, ir.Store))
+        for buffer, span in values.buffers.reinterpreted.items():
+            self.buffers[buffer] = Pin("it is read as another type", span)
+        self._atomics()
+        self._indices_and_exit_tests()
+        self._accumulators()
+        self._integers()
+        self._constants()
+        self._ranges()
+
+    def _pin_values(self, exprs: Iterable[Expr], pin: Pin) -> None:
+        for expr in exprs:
+            self.values.setdefault(id(expr), pin)
+
+    def _pin_buffers(self, base: Expr, pin: Pin) -> None:
+        for buffer in self.flow.buffers.of(base):
+            self.buffers.setdefault(buffer, pin)
+
+    def _pin_where_stored(self, exprs: Iterable[Expr], reason: str) -> None:
+        for expr in exprs:
+            for stmt in self.flow.statements[id(expr)]:
+                if isinstance(stmt, ir.Store) and stmt.value is expr:
+                    self._pin_buffers(stmt.base, Pin(reason, stmt.span))
+
+    def _downstream(self, start: Iterable[Expr], stops: Callable[[Expr, Expr], bool]) -> list[Expr]:
+        return self.flow.closure(
+            start, lambda expr: [u for u in self.flow.float_users(expr) if not stops(expr, u)]
+        )
+
+    def _is_small(self, expr: Expr) -> bool:
+        """Small enough that the format counts through its range in steps of one."""
+        return self.flow.range(expr).greatest <= 2**self.limits.digits
+
+    def _atomics(self) -> None:
+        for atomic in find(self.flow.function.body, ir.Atomic):
+            self._pin_buffers(atomic.base, Pin("it is the target of an atomic", atomic.span))
+
+    def _indices_and_exit_tests(self) -> None:
+        """Rounding these picks another element, or another number of iterations."""
+        flow = self.flow
+        accesses = [*find(flow.function.body, ir.Load), *self._stores, *find(flow.function.body, ir.Atomic)]
+        addresses = [part for access in accesses for part in (access.base, access.index)]
+        bits = [node for node in flow.nodes.values() if isinstance(node, ir.Call) and node.op == "bits"]
+
+        def sources(expr: Expr) -> list[Expr]:
+            if isinstance(expr, ir.Load):
+                buffers = flow.buffers.of(expr.base)
+                return [store.value for store in self._stores if flow.buffers.of(store.base) & buffers]
+            # Which of two indices is taken is a branch like any other.
+            return operands(expr)[1:] if isinstance(expr, ir.Select) else flow.inputs(expr)
+
+        for seeds, fate in (
+            (addresses, "become an index"),
+            (flow.exit_tests, "decide when a loop ends"),
+            ([bit for bit in bits if not is_floating(bit.type)], "are read as bits"),
+        ):
+            for seed in seeds:
+                fresh = flow.closure(
+                    [seed], lambda expr: [s for s in sources(expr) if id(s) not in self.values]
+                )
+                pin = Pin(f"its values {fate}", seed.span)
+                self._pin_values((expr for expr in fresh if is_floating(expr.type)), pin)
+                for expr in fresh:
+                    if isinstance(expr, ir.Load) and is_floating(expr.type):
+                        self._pin_buffers(expr.base, pin)
+        self._pin_where_stored(self._downstream(bits, _computes), "it receives raw bits")
+        for node in flow.nodes.values():
+            if is_integer(node.type) and flow.float_inputs(node):
+                self._pin_values(
+                    flow.closure([node], flow.float_inputs), Pin("it becomes an integer", node.span)
+                )
+
+    def _accumulators(self) -> None:
+        """A half sum stalls once it is 2,048 times its terms."""
+        flow = self.flow
+        for update in find(flow.function.body, ir.Assign):
+            value = update.value
+            if is_floating(value.type) and flow.depth[id(value)] and id(value) not in self.values:
+                later = flow.closure(flow.float_users(value), flow.float_users)
+                if any(expr is value for expr in later):
+                    pin = Pin("it is carried round a loop", update.span)
+                    self._pin_values(self._downstream([value], lambda _, user: self._is_small(user)), pin)
+
+    def _integers(self) -> None:
+        """Half counts exactly to 2,048 and ends at 65,504."""
+        flow = self.flow
+        made = [
+            node
+            for node in flow.nodes.values()
+            if is_floating(node.type)
+            and isinstance(node, ir.Convert | ir.Call)
+            and any(is_integer(part.type) and not self._is_small(part) for part in operands(node))
+            and flow.range(node).point is None
+        ]
+        for node in made:
+            pin = Pin("it comes from an integer", node.span)
+            self._pin_values(self._downstream([node], lambda _, user: self._is_small(user)), pin)
+
+        def stops_growing(source: Expr, user: Expr) -> bool:
+            if isinstance(user, ir.Binary) and user.op == "/":  # A ratio of two integers is a fraction.
+                return user.right is source or id(user.right) in self.values
+            is_function = isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma", "floor", "ceil")
+            return is_function or self._is_small(user)
+
+        def counts(node: Expr) -> bool:
+            """Whether it is a position or a count, and not a size that was passed in."""
+            inner = flow.closure(operands(node), flow.inputs)
+            is_position = any(isinstance(e, ir.Coordinate) and "Idx" in e.name for e in inner)
+            return is_position or any(isinstance(e, ir.Load) or flow.depth[id(e)] for e in inner)
+
+        growing = self._downstream(
+            [node for node in made if isinstance(node, ir.Convert) and counts(node)], stops_growing
+        )
+        self._pin_where_stored(
+            growing, f"it receives integers, which {self.narrow.name} does not hold exactly"
+        )
+
+    def _constants(self) -> None:
+        """Epsilons become zero, and sentinels infinite or another number."""
+        flow = self.flow
+        for node in flow.nodes.values():
+            value = flow.range(node).point
+            if value is None or not is_floating(node.type):
+                continue
+            users = [user for user in flow.users(node) if flow.range(user).point is None or user.type == BOOL]
+            for test in users:
+                if isinstance(test, ir.Binary) and test.type == BOOL and self._changes_test(test.op, value):
+                    reason = f"it is compared with {value:g}, which {self.narrow.name} cannot hold"
+                    self._pin_compared(test, Pin(reason, test.span))
+            if self.limits.holds(value) or not (users or flow.statements[id(node)]):
+                continue
+            pin = Pin(f"{self.narrow.name} cannot hold {value:g}", node.span)
+            self._pin_values(flow.closure([node, *users], flow.float_inputs), pin)
+            is_sentinel = abs(value) > 1
+            self._pin_values(
+                self._downstream([node], lambda _, user, ends=is_sentinel: ends and self._is_small(user)), pin
+            )  # type: ignore[misc]
+            copies = self._downstream(
+                [node], lambda source, user: _computes(source, user) or _absorbs(flow, source, user)
+            )
+            self._pin_where_stored(copies, f"it receives {value:g}, which {self.narrow.name} cannot hold")
+        for test in find(flow.function.body, ir.Binary):
+            if test.op in ("==", "!=") and is_floating(test.left.type):
+                names = [
+                    e.symbol.name
+                    for e in self._copied(test)
+                    if isinstance(e, ir.Read) and e.symbol.space == "parameter"
+                ]
+                if names:
+                    self._pin_compared(test, Pin(f"it is tested for equality with {names[0]}", test.span))
+
+    def _changes_test(self, op: str, value: float) -> bool:
+        if op in ("==", "!="):
+            return not self.limits.holds_exactly(value)
+        return self.limits.greatest < abs(value) < math.inf
+
+    def _copied(self, test: Expr) -> list[Expr]:
+        """The values that reach `test` unchanged."""
+        flow = self.flow
+        return flow.closure(
+            operands(test), lambda e: [s for s in flow.float_inputs(e) if not _computes(s, e)]
+        )
+
+    def _pin_compared(self, test: Expr, pin: Pin) -> None:
+        self._pin_values(self.flow.closure([test], self.flow.float_inputs), pin)
+        for expr in self._copied(test):
+            if isinstance(expr, ir.Load):
+                self._pin_buffers(expr.base, pin)
+
+    def _ranges(self) -> None:
+        """Where a range is declared or derived, and is beyond the format."""
+        flow, limits, name = self.flow, self.limits, self.narrow.name
+        for buffer, known in flow.known.items():
+            if known.greatest > limits.greatest or 0 < known.greatest < limits.least:
+                reason = f"its declared range, {known.low:g} to {known.high:g}, is beyond {name}"
+                self.buffers.setdefault(buffer, Pin(reason, buffer.span))
+        for node in flow.nodes.values():
+            greatest = flow.range(node).greatest
+            if is_floating(node.type) and greatest < math.inf and not limits.holds(greatest):
+                pin = Pin(f"its magnitude may reach {greatest:.3g}", node.span)
+                if id(node) not in self.values:
+                    self._pin_values([node], pin)
+                    self._pin_where_stored(
+                        [node], f"it receives values of up to {greatest:.3g}, beyond {name}"
+                    )
+
+
+_COPIES = ("min", "max", "abs")
+
+
+def _computes(_: Expr, user: Expr) -> bool:
+    """Whether `user` makes a new value, as against passing one on."""
+    passes = isinstance(user, ir.Read | ir.Select | ir.Convert | ir.Unary)
+    return not passes and not (isinstance(user, ir.Call) and user.op in _COPIES)
+
+
+def _absorbs(flow: Values, source: Expr, user: Expr) -> bool:
+    """`fmaxf(x, -1e30f)` is never the sentinel."""
+    value, op = flow.range(source).point, getattr(user, "op", None)
+    return value is not None and ((op == "max" and value < -1) or (op == "min" and value > 1))

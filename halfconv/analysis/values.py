@@ -1,0 +1,155 @@
+"""The flow of values through a function, and the range of each."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.intervals import Interval, result_of
+from halfconv.ir import nodes as ir
+from halfconv.ir.exits import always_exits
+from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
+from halfconv.ir.traverse import find, operands
+from halfconv.ir.types import BOOL, is_floating
+
+_COORDINATES = {"threadIdx": Interval(0, 1023), "blockDim": Interval(1, 1024)}
+
+
+@dataclass(frozen=True)
+class _Held:
+    """What a variable may hold, and the expressions that may have put it there."""
+
+    interval: Interval
+    origins: tuple[Expr, ...] = ()
+
+    def __or__(self, other: "_Held") -> "_Held":
+        origins = {id(origin): origin for origin in self.origins + other.origins}
+        return _Held(self.interval | other.interval, tuple(origins.values()))
+
+
+class Values:
+    """Expressions are told apart by `id`. `known` gives the ranges of parameters and their buffers."""
+
+    def __init__(self, function: Function, known: Mapping[Symbol, Interval]) -> None:
+        self.function, self.known, self.buffers = function, known, Buffers(function)
+        self.nodes: dict[int, Expr] = {}  # Operands come before their users.
+        self.depth: dict[int, int] = {}  # How many loops are around it.
+        self.statements: dict[int, list[Stmt]] = defaultdict(list)  # Those that take it directly.
+        self.exit_tests: list[Expr] = []
+        self._ranges: dict[int, Interval] = {}
+        self._origins: dict[int, _Held] = {}
+        self._loops = 0
+        self._held = {
+            symbol: _Held(known.get(symbol) or Interval.of_type(symbol.type))
+            for symbol in function.parameters
+        }
+        self._body(function.body, ())
+        self._users: dict[int, list[Expr]] = defaultdict(list)
+        for node in self.nodes.values():
+            for source in self.inputs(node):
+                self._users[id(source)].append(node)
+
+    def range(self, expr: Expr) -> Interval:
+        return self._ranges.get(id(expr), Interval())
+
+    def inputs(self, expr: Expr) -> list[Expr]:
+        """Its operands; for a variable, the values that it may hold here."""
+        if isinstance(expr, ir.Read):
+            return [origin for origin in self._origins[id(expr)].origins if id(origin) in self.nodes]
+        return operands(expr)
+
+    def users(self, expr: Expr) -> list[Expr]:
+        return self._users[id(expr)]
+
+    def closure(self, start: Iterable[Expr], step: Callable[[Expr], Iterable[Expr]]) -> list[Expr]:
+        found = {id(expr): expr for expr in start}
+        pending = list(found.values())
+        while pending:
+            fresh = {id(expr): expr for expr in step(pending.pop()) if id(expr) not in found}
+            found |= fresh
+            pending += fresh.values()
+        return list(found.values())
+
+    def float_inputs(self, expr: Expr) -> list[Expr]:
+        return [source for source in self.inputs(expr) if is_floating(source.type)]
+
+    def float_users(self, expr: Expr) -> list[Expr]:
+        return [user for user in self.users(expr) if is_floating(user.type)]
+
+    def _body(self, body: Body, tests: tuple[Expr, ...]) -> None:
+        """`tests` are the conditions passed since the innermost loop began."""
+        for stmt in body:
+            if isinstance(stmt, ir.Loop):
+                self._loop(stmt)
+                continue
+            for operand in operands(stmt):
+                self._evaluate(operand)
+                self.statements[id(operand)].append(stmt)
+            match stmt:
+                case ir.Declare(symbol, Expr() as value) | ir.Assign(symbol, value):
+                    self._held[symbol] = _Held(self.range(value), (value,))
+                case ir.Declare(symbol) | ir.Atomic(symbol=Symbol() as symbol):
+                    self._held.pop(symbol, None)
+                case ir.Block(inner):
+                    self._body(inner, tests)
+                case ir.If():
+                    self._branch(stmt, (*tests, stmt.condition))
+                case ir.Break() | ir.Return() if self._loops:
+                    self.exit_tests += tests
+
+    def _branch(self, stmt: ir.If, tests: tuple[Expr, ...]) -> None:
+        before, after = self._held, dict[Symbol, _Held]()
+        for branch in (stmt.then, stmt.otherwise):
+            self._held = dict(before)
+            self._body(branch, tests)
+            if not always_exits(branch):
+                for symbol, held in self._held.items():
+                    after[symbol] = after[symbol] | held if after.get(symbol, held) is not held else held
+        self._held = after or before
+
+    def _loop(self, loop: ir.Loop) -> None:
+        self._body(loop.start, ())
+        for update in find(loop.body + loop.step, ir.Assign):
+            anything = _Held(Interval.of_type(update.symbol.type), (update.value,))
+            self._held[update.symbol] = self._held.get(update.symbol, anything) | anything
+        at_head = dict(self._held)
+        self._loops += 1
+        self._evaluate(loop.condition)
+        self.exit_tests.append(loop.condition)
+        self._body(loop.body, ())
+        self._held = self._held | at_head
+        self._body(loop.step, ())
+        self._loops -= 1
+        self._held = at_head
+
+    def _evaluate(self, expr: Expr) -> Interval:
+        parts = [self._evaluate(operand) for operand in operands(expr)]
+        interval, key = self._rule(expr, parts), id(expr)
+        self._ranges[key] = self._ranges.get(key, interval) | interval
+        self.nodes[key], self.depth[key] = expr, max(self._loops, self.depth.get(key, 0))
+        return interval
+
+    def _rule(self, expr: Expr, parts: list[Interval]) -> Interval:
+        whole = Interval.of_type(expr.type)
+        match expr:
+            case ir.Literal(value):
+                return Interval.around(value)
+            case ir.Read(symbol):
+                held = self._held.get(symbol, _Held(whole))
+                self._origins[id(expr)] = self._origins.get(id(expr), held) | held
+                return held.interval
+            case ir.Coordinate(name):
+                return _COORDINATES.get(name, Interval(0, 2**31 - 1))
+            case ir.Load(base):
+                ranges = [self.known.get(buffer, whole) for buffer in self.buffers.of(base)] or [whole]
+                return Interval(min(r.low for r in ranges), max(r.high for r in ranges))
+            case ir.Select():
+                return parts[1] | parts[2]
+            case ir.Convert(operand) if expr.type != BOOL:
+                truncated = is_floating(operand.type) and not is_floating(expr.type)
+                return (parts[0] | Interval(0, 0) if truncated else parts[0]) if parts[0] in whole else whole
+            case ir.Binary("*", left, right) if left == right:
+                return result_of("*", [parts[0].magnitude] * 2, expr.type)
+            case ir.Unary(op) | ir.Binary(op) | ir.Call(op=op):
+                return result_of(op, parts, expr.type)
+        return whole
