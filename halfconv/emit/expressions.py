@@ -1,0 +1,249 @@
+"""Prints types and expressions, with a cast only where C would not convert by itself."""
+
+import math
+import struct
+from collections.abc import Callable
+
+from halfconv.emit.helpers import helper_name
+from halfconv.emit.target import CUDA, Target
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.types import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    Opaque,
+    Pack,
+    Pointer,
+    Scalar,
+    Type,
+    common_type,
+    is_floating,
+    is_integer,
+    is_narrow,
+)
+
+_LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
+_PRECEDENCE = {op: level + 1 for level, ops in enumerate(_LEVELS) for op in ops.split()}
+CONDITIONAL, PREFIX, POSTFIX = 0, 11, 12
+_SUFFIXES = {
+    "unsigned": "u",
+    "long": "l",
+    "unsigned long": "ul",
+    "long long": "ll",
+    "unsigned long long": "ull",
+}
+_TAKE_WIDTH = ("load", "load_any", "load_masked")
+
+
+class ExpressionPrinter:
+    def __init__(
+        self, name_of: Callable[[Symbol], str], hidden: set[str], narrow: Scalar, target: Target = CUDA
+    ) -> None:
+        """`hidden` holds the local names, which hide global ones that an inlined function used."""
+        self.name_of, self.hidden, self.narrow, self.target = name_of, hidden, narrow, target
+        self.helpers: set[str] = set()
+        self.assumptions: dict[str, None] = {}
+
+    def type(self, type_: Type, spelling: str | None = None) -> str:
+        match type_:
+            case Pointer(element, const):
+                return f"{'const ' * const}{self.type(element, spelling)} *"
+            case Array(element):
+                return self.type(element, spelling)
+            case Pack(element, width):
+                self.helpers.add("pack")
+                return f"halfconv::pack<{self.type(element)}, {width}>"
+            case Scalar() if type_ in self.target.formats:
+                return self.target.formats[type_].scalar
+            case Scalar(name) | Opaque(name):
+                return spelling or name
+
+    def assigned(self, expr: Expr) -> str:
+        """Where the context converts to the expression's type by itself."""
+        return self.text(_unconverted(expr), CONDITIONAL)
+
+    def text(self, expr: Expr, context: int = CONDITIONAL) -> str:
+        """`context` is the least precedence that needs no parentheses."""
+        if expr.macro and not (isinstance(expr, ir.Literal) and expr.name):
+            return f"({expr.macro})" if expr.parenthesised else expr.macro
+        text, precedence = self._printed(expr)
+        keeps = expr.parenthesised and context > CONDITIONAL and precedence < PREFIX
+        return f"({text})" if precedence < context or keeps else text
+
+    def _global(self, name: str) -> str:
+        return f"::{name}" if name in self.hidden else name
+
+    def _printed(self, expr: Expr) -> tuple[str, int]:
+        match expr:
+            case ir.Literal():
+                return self._literal(expr)
+            case ir.Read(symbol):
+                return self._global(symbol.name) if symbol.space == "module" else self.name_of(
+                    symbol
+                ), POSTFIX
+            case ir.Coordinate(name, axis):
+                return f"{name}.{axis}", POSTFIX
+            case ir.Unary(op, operand):
+                inner = self.text(_unconverted(operand) if op == "!" else operand, PREFIX)
+                return f"{op}({inner})" if inner.startswith(op) else op + inner, PREFIX
+            case ir.Binary():
+                return self._binary(expr)
+            case ir.Select(condition, chosen, other):
+                a, b = (self.text(side, CONDITIONAL + 1) for side in _balanced(chosen, other))
+                return f"{self.text(_unconverted(condition), CONDITIONAL + 1)} ? {a} : {b}", CONDITIONAL
+            case ir.Convert():
+                return self._conversion(expr)
+            case ir.Call(name, arguments):
+                if any(is_narrow(argument.type) for argument in arguments):
+                    name = {**self.target.operations, **self.target.comparisons}[name].scalar
+                return f"{self._global(name)}({', '.join(map(self.text, arguments))})", POSTFIX
+            case ir.Load(base, index, cached):
+                return f"__ldg(&{self.element(base, index)})" if cached else self.element(
+                    base, index
+                ), POSTFIX
+            case ir.Row(base, index):
+                return self.element(base, index), POSTFIX
+            case ir.Aggregate(items):
+                return "{" + ", ".join(map(self.assigned, items)) + "}", POSTFIX
+            case ir.Helper("whenever", (test,)):
+                return self._printed(test)
+            case ir.Helper():
+                return self._helper(expr), POSTFIX
+        raise AssertionError(f"cannot print {expr}")
+
+    def element(self, base: Expr, index: Expr) -> str:
+        return f"{self.text(base, POSTFIX)}[{self.text(index)}]"
+
+    def address(self, pointer: Expr) -> str:
+        base, index = ir.subscript(pointer)
+        return self.text(pointer) if base is pointer else f"&{self.element(base, index)}"
+
+    def _literal(self, literal: ir.Literal) -> tuple[str, int]:
+        if literal.name:
+            return self._global(literal.name), CONDITIONAL if literal.loose else POSTFIX
+        if literal.assumes:
+            self.assumptions[literal.assumes] = None
+        text = literal.text or number_text(literal.value, literal.type)
+        return text, PREFIX if text.startswith(("-", "(")) else POSTFIX
+
+    def _binary(self, expr: ir.Binary) -> tuple[str, int]:
+        op, level = expr.op, _PRECEDENCE[expr.op]
+        if op in ("&&", "||"):
+            left, right = _unconverted(expr.left), _unconverted(expr.right)
+        elif op in ("<<", ">>"):
+            left, right = expr.left, expr.right
+        else:
+            left, right = _balanced(expr.left, expr.right)
+        # Compilers warn of `&&` inside `||` unless it is bracketed.
+        first, second = (
+            self.text(side, PREFIX if op == "||" and getattr(side, "op", None) == "&&" else least)
+            for side, least in ((left, level), (right, level + (op not in ("&&", "||"))))
+        )
+        return f"{first} {op} {second}", level
+
+    def _conversion(self, expr: ir.Convert) -> tuple[str, int]:
+        operand, formats = expr.operand, self.target.formats
+        if isinstance(operand.type, Scalar) and operand.type in formats:
+            return f"{formats[operand.type].to_float}({self.text(operand)})", POSTFIX
+        if isinstance(expr.type, Scalar) and expr.type in formats:
+            return f"{formats[expr.type].from_float}({self.assigned(operand)})", POSTFIX
+        is_plain = (
+            isinstance(operand, ir.Literal) and not operand.name and not operand.assumes and not operand.macro
+        )
+        if (
+            isinstance(operand, ir.Literal)
+            and is_plain
+            and is_floating(expr.type)
+            and abs(operand.value) < 1 << 24
+        ):
+            return self._literal(ir.number(float(operand.value), expr.type))
+        return f"({expr.cast or self.type(expr.type)}){self.text(operand, PREFIX)}", PREFIX
+
+    def _helper(self, call: ir.Helper) -> str:
+        self.helpers.add(call.name)
+        arguments = [
+            self.address(part) if isinstance(part.type, Pointer) else self.text(part)
+            for part in call.arguments
+        ]
+        chosen = []
+        if isinstance(call.type, Pack) and call.name in (*_TAKE_WIDTH, "broadcast"):
+            chosen = [str(call.type.width)]
+            if call.name == "broadcast" and not is_narrow(call.type):
+                chosen, arguments = (
+                    [*chosen, self.type(call.type.element)],
+                    [self.assigned(call.arguments[0])],
+                )
+        elif call.name == "shifted":
+            chosen = [arguments.pop(0)]
+        template = f"<{', '.join(chosen)}>" if chosen else ""
+        return f"halfconv::{helper_name(call.name, self.narrow)}{template}({', '.join(arguments)})"
+
+
+def number_text(value: int | float, type_: Type) -> str:
+    assert isinstance(type_, Scalar)
+    if type_ == BOOL:
+        return "true" if value else "false"
+    if is_integer(type_):
+        least = value == type_.limits[0] < 0
+        digits = (
+            f"({value + 1}{_SUFFIXES.get(type_.name, '')} - 1)"
+            if least
+            else f"{value}{_SUFFIXES.get(type_.name, '')}"
+        )
+        return f"({type_.name}){digits}" if type_.bits < 32 else digits
+    if not math.isfinite(value):
+        bits = f"__uint_as_float(0x{struct.unpack('I', struct.pack('f', value))[0]:08x})"
+        return bits if type_ == FLOAT else f"(double){bits}"
+    if type_ != FLOAT:
+        return repr(float(value))
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    same = (
+        short
+        for short in candidates
+        if abs(short) < 3.4028235678e38 and struct.pack("f", short) == struct.pack("f", value)
+    )
+    return f"{next(same, value)!r}f"
+
+
+def _unconverted(expr: Expr) -> Expr:
+    """Without its outermost conversion, if that is one that the author left to the compiler."""
+    if isinstance(expr, ir.Convert) and expr.cast is None and not expr.macro:
+        if not is_narrow(expr.type) and not is_narrow(expr.operand.type) and isinstance(expr.type, Scalar):
+            return expr.operand
+    return expr
+
+
+def _balanced(left: Expr, right: Expr) -> tuple[Expr, Expr]:
+    """The operands, less whatever C's usual arithmetic conversions would put back."""
+    for a, b in (
+        (_unconverted(left), _unconverted(right)),
+        (_unconverted(left), right),
+        (left, _unconverted(right)),
+    ):
+        if (
+            isinstance(a.type, Scalar)
+            and isinstance(b.type, Scalar)
+            and common_type(a.type, b.type) == left.type
+        ):
+            return a, b
+    return left, right
+
+
+def compound_operand(target: Expr, value: Expr) -> tuple[str, Expr] | None:
+    """The `op` and `x` for which `target op= x` assigns `value`."""
+    inner = _unconverted(value)
+    if not isinstance(inner, ir.Binary) or inner.op in (*ir.COMPARISONS, "&&", "||"):
+        return None
+    if _unconverted(inner.left) != target and inner.left != target:
+        return None
+    operand = _unconverted(inner.right)
+    is_implied = isinstance(target.type, Scalar) and isinstance(operand.type, Scalar)
+    return inner.op, operand if is_implied and common_type(
+        target.type, operand.type
+    ) == inner.type else inner.right  # type: ignore[arg-type]
+
+
+def is_one(expr: Expr) -> bool:
+    return expr == ir.number(1, INT)

@@ -1,0 +1,176 @@
+// The helpers that converted kernels call. A line `//@ name: needs` starts each one, and only those in
+// use are emitted. Words after a dollar sign are filled in for the format and the operation.
+
+//@ pack:
+// One value for each thread that a packed thread stands for.
+template <class Element, int Width>
+struct alignas(sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) pack {
+  Element lanes[Width];
+  __device__ Element &operator[](int lane) { return lanes[lane]; }
+  __device__ Element operator[](int lane) const { return lanes[lane]; }
+};
+
+//@ copy:
+// Moves a pack in accesses of its own alignment, at most 16 bytes.
+template <int Bytes> struct word { typedef uint4 type; };
+template <> struct word<8> { typedef uint2 type; };
+template <> struct word<4> { typedef unsigned type; };
+template <> struct word<2> { typedef unsigned short type; };
+template <int Bytes> __device__ inline void copy(void *to, const void *from) {
+  typedef typename word<Bytes>::type Word;
+#pragma unroll
+  for (unsigned lane = 0; lane < Bytes / sizeof(Word); ++lane)
+    static_cast<Word *>(to)[lane] = static_cast<const Word *>(from)[lane];
+}
+
+//@ aligned:
+template <int Width, class Element> __host__ __device__ inline bool aligned(const Element *start) {
+  return reinterpret_cast<size_t>(start) % (sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) == 0;
+}
+
+//@ load: pack copy
+template <int Width, class Element> __device__ inline pack<Element, Width> load(const Element *from) {
+  pack<Element, Width> values;
+  copy<sizeof values>(&values, from);
+  return values;
+}
+
+//@ store: pack copy
+template <int Width, class Element> __device__ inline void store(Element *to, pack<Element, Width> values) {
+  copy<sizeof values>(to, &values);
+}
+
+//@ load_any: load aligned
+template <int Width, class Element> __device__ inline pack<Element, Width> load_any(const Element *from) {
+  if (halfconv::aligned<Width>(from)) return halfconv::load<Width>(from);
+  pack<Element, Width> values;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) values[lane] = from[lane];
+  return values;
+}
+
+//@ store_any: store aligned
+template <int Width, class Element> __device__ inline void store_any(Element *to, pack<Element, Width> values) {
+  if (halfconv::aligned<Width>(to)) return halfconv::store(to, values);
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) to[lane] = values[lane];
+}
+
+//@ any: pack
+template <int Width> __device__ inline bool any(pack<bool, Width> mask) {
+  bool found = false;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) found |= mask[lane];
+  return found;
+}
+
+//@ all: pack
+template <int Width> __device__ inline bool all(pack<bool, Width> mask) {
+  bool found = true;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) found &= mask[lane];
+  return found;
+}
+
+//@ load_masked: load aligned all
+template <int Width, class Element>
+__device__ inline pack<Element, Width> load_masked(const Element *from, pack<bool, Width> mask) {
+  if (halfconv::all(mask) && halfconv::aligned<Width>(from)) return halfconv::load<Width>(from);
+  pack<Element, Width> values = {};
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane)
+    if (mask[lane]) values[lane] = from[lane];
+  return values;
+}
+
+//@ store_masked: store aligned all
+// Never rewrites an inactive lane: its element may be another thread's.
+template <int Width, class Element>
+__device__ inline void store_masked(Element *to, pack<Element, Width> values, pack<bool, Width> mask) {
+  if (halfconv::all(mask) && halfconv::aligned<Width>(to)) return halfconv::store(to, values);
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane)
+    if (mask[lane]) to[lane] = values[lane];
+}
+
+//@ shifted: pack
+// The pack at `from`, which is `Gap` elements on from `loaded`. Only the lanes that `loaded` lacks are loaded.
+template <int Gap, int Width, class Element>
+__device__ inline pack<Element, Width> shifted(pack<Element, Width> loaded, const Element *from) {
+  pack<Element, Width> values;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane)
+    values[lane] = lane + Gap >= 0 && lane + Gap < Width ? loaded[lane + Gap] : Element(from[lane]);
+  return values;
+}
+
+//@ broadcast: pack
+template <int Width, class Element> __device__ inline pack<Element, Width> broadcast(Element value) {
+  pack<Element, Width> values;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) values[lane] = value;
+  return values;
+}
+
+//@ select: pack
+template <int Width, class Element>
+__device__ inline pack<Element, Width> select(pack<bool, Width> mask, pack<Element, Width> chosen,
+                                              pack<Element, Width> other) {
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) other[lane] = mask[lane] ? chosen[lane] : other[lane];
+  return other;
+}
+
+//@ between:
+template <class Element>
+__device__ inline bool between(const Element *element, const Element *one_end, const Element *other_end) {
+  return (element >= one_end && element <= other_end) || (element <= one_end && element >= other_end);
+}
+
+//@ fits:
+// Whether rounding to half costs no more than the last digit.
+__host__ __device__ inline bool fits(float value) {
+  return value == 0 || (fabsf(value) >= 6.103515625e-5f && fabsf(value) <= 65504.0f);
+}
+
+//@ refreshed:
+// `held`, unless another pointer has since overwritten the element that it was stored to.
+__device__ inline float refreshed(float held, $scalar stored) {
+  return $to_float($from_float(held)) == $to_float(stored) ? held : $to_float(stored);
+}
+
+//@ pairs: pack
+template <int Width> __device__ inline $pair *pairs(pack<$scalar, Width> &values) {
+  return reinterpret_cast<$pair *>(&values);
+}
+
+//@ rounded: pairs
+template <int Width> __device__ inline pack<$scalar, Width> to_$format(pack<float, Width> values) {
+  pack<$scalar, Width> result;
+#pragma unroll
+  for (int pair = 0; pair < Width / 2; ++pair)
+    pairs(result)[pair] = $from_floats(values[2 * pair], values[2 * pair + 1]);
+  return result;
+}
+
+//@ operation: pairs
+template <int Width>
+__device__ inline pack<$scalar, Width> $name($parameters) {
+#pragma unroll
+  for (int pair = 0; pair < Width / 2; ++pair)
+    pairs(first)[pair] = $intrinsic($arguments);
+  return first;
+}
+
+//@ comparison: pairs
+template <int Width>
+__device__ inline pack<bool, Width> $name($parameters) {
+  pack<bool, Width> mask;
+#pragma unroll
+  for (int pair = 0; pair < Width / 2; ++pair) {
+    const unsigned bits = $intrinsic($arguments);
+    mask[2 * pair] = (bits & 0xffff) != 0;
+    mask[2 * pair + 1] = (bits >> 16) != 0;
+  }
+  return mask;
+}

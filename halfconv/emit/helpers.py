@@ -1,0 +1,65 @@
+"""Writes out the helpers that converted kernels use."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from functools import cache
+from importlib.resources import files
+from string import Template
+
+from halfconv.emit.layout import wrapped
+from halfconv.emit.target import CUDA
+from halfconv.ir.types import Scalar
+
+_OPERATIONS = {**CUDA.operations, **CUDA.comparisons}
+
+
+@cache
+def _sections() -> dict[str, tuple[list[str], str]]:
+    text = files("halfconv.emit").joinpath("helpers.cuh").read_text()
+    found = re.findall(r"^//@ (\w+):(.*?)\n(.*?)(?=^//@|\Z)", text, re.MULTILINE | re.DOTALL)
+    return {name: (needs.split(), code.strip()) for name, needs, code in found}
+
+
+def helper_name(name: str, narrow: Scalar) -> str:
+    """Operations get a prefix, because C programs define macros called `min`, `max` and `abs`."""
+    return f"h{name}" if name in _OPERATIONS else f"to_{narrow.name}" if name == "rounded" else name
+
+
+def _section_of(name: str) -> str:
+    return "comparison" if name in CUDA.comparisons else "operation" if name in CUDA.operations else name
+
+
+def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
+    """`hide_half` keeps CUDA from declaring `half` and `half2`, for a program that has its own."""
+    sections, pending, names = _sections(), list(used), set()
+    while pending:
+        names.add(name := pending.pop())
+        pending += sections[_section_of(name)][0]
+    ordered = sorted(names, key=lambda name: (list(sections).index(_section_of(name)), name))
+    lines = ["#define CUDA_NO_HALF"] * hide_half + [f"#include <{CUDA.formats[narrow].header}>"]
+    if ordered:
+        lines += [
+            "",
+            "// Helpers for the kernels that halfconv converted. The guards let converted files share them.",
+        ]
+        lines += [
+            "namespace halfconv {",
+            *(_helper(name, narrow) for name in ordered),
+            "}  // namespace halfconv",
+        ]
+    return "\n".join([*lines, "", ""])
+
+
+def _helper(name: str, narrow: Scalar) -> str:
+    code, spelling = _sections()[_section_of(name)][1], CUDA.formats[narrow]
+    words = asdict(spelling) | {"format": narrow.name, "name": helper_name(name, narrow)}
+    if operation := _OPERATIONS.get(name):
+        operands = ("first", "second", "third")[: operation.arity]
+        words["intrinsic"] = operation.pair
+        words["parameters"] = ", ".join(f"pack<{spelling.scalar}, Width> {operand}" for operand in operands)
+        words["arguments"] = ", ".join(f"pairs({operand})[pair]" for operand in operands)
+    guard = "_".join(["HALFCONV", name, *[narrow.name] * ("$" in code)]).upper()
+    lines = Template(code).substitute(words).splitlines()
+    body = (part for line in lines for part in (wrapped(line) if operation else [line]))
+    return "\n".join([f"#ifndef {guard}", f"#define {guard}", *body, "#endif"])

@@ -1,0 +1,113 @@
+"""When the packed entry may be launched: as generated C++, and as the same test in Python."""
+
+import operator
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from halfconv.analysis.formats import LIMITS
+from halfconv.emit.layout import LINE_LENGTH, wrapped
+from halfconv.emit.statements import Printer
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.types import HALF, bits_of, innermost
+
+Dim3 = tuple[int, int, int]
+MOST_THREADS = 0x7FFFFFFF
+_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+
+@dataclass(frozen=True)
+class Launcher:
+    width: int
+    whole_blocks: bool
+    least_threads: int
+    aligned: tuple[Symbol, ...]
+    multiples: tuple[ir.Literal, ...]  # Macros that rows are aligned by. They hold in this build.
+    guards: tuple[Expr, ...]
+
+    def accepts(
+        self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
+    ) -> bool:
+        """`arguments` has each scalar's value, and each pointer's address."""
+        threads = grid[0] * block[0]
+        enough = any_size or threads * grid[1] * block[1] * grid[2] * block[2] >= self.least_threads
+        whole = (block[0] if self.whole_blocks else threads) % self.width == 0 and threads <= MOST_THREADS
+        aligned = all(
+            arguments[buffer.name] % min(16, self.width * bits_of(innermost(buffer.type)) // 8) == 0
+            for buffer in self.aligned
+        )
+        return enough and whole and aligned and all(_fits(guard, arguments) for guard in self.guards)
+
+    def packed_grid(self, grid: Dim3) -> Dim3:
+        return -(-grid[0] // self.width), grid[1], grid[2]
+
+
+def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
+    def value(expr: Expr) -> float:
+        match expr:
+            case ir.Literal(number):
+                return number
+            case ir.Read(symbol):
+                return arguments[symbol.name]
+            case ir.Binary(op, left, right):
+                return float(_ARITHMETIC[op](value(left), value(right)))
+            case ir.Unary(_, operand) | ir.Convert(operand):
+                return value(operand) * (-1 if isinstance(expr, ir.Unary) else 1)
+        raise AssertionError(expr)
+
+    try:
+        magnitude = abs(value(guard))
+    except ZeroDivisionError:
+        return False
+    return magnitude == 0 or LIMITS[HALF].least <= magnitude <= LIMITS[HALF].greatest
+
+
+def comment(text: str) -> str:
+    return "\n".join(textwrap.wrap(text, LINE_LENGTH, initial_indent="// ", subsequent_indent="// "))
+
+
+def launcher_text(
+    head: str, printer: Printer, scalar: str, packed: str | None, launcher: Launcher | None
+) -> str:
+    """`printer` is a fresh one for the scalar entry, whose parameters the launcher shares."""
+    grid, block, shared, stream, threads = map(
+        printer.fresh, ("grid", "block", "shared", "stream", "threads")
+    )
+    geometry = f"dim3 {grid}, dim3 {block}, size_t {shared}, cudaStream_t {stream}"
+    arguments = [printer.name_of(symbol) for symbol in printer.function.parameters]
+    one, two = printer.indent, printer.indent * 2
+
+    def launch(entry: str, *more: str) -> str:
+        return f"{entry}<<<{grid}, {block}, {shared}, {stream}>>>({', '.join([*arguments, *more])});"
+
+    lines = [f"{head}({', '.join([geometry, *printer.parameters])}) {{"]
+    if launcher is None or packed is None:
+        lines.append(one + launch(scalar))
+    else:
+        width, expressions = launcher.width, printer.expressions
+        tests = [
+            f"{block + '.x' if launcher.whole_blocks else threads} % {width} == 0",
+            f"{threads} <= {MOST_THREADS:#x}",
+        ]
+        if launcher.least_threads:
+            tests.append(
+                f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
+            )
+        tests += [
+            f"{expressions.text(ir.binary('%', macro, ir.number(width)))} == 0"
+            for macro in launcher.multiples
+        ]
+        tests += [f"halfconv::aligned<{width}>({buffer.name})" for buffer in launcher.aligned]
+        tests += [f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards]
+        expressions.helpers |= {"aligned"} if launcher.aligned else set()
+        lines += [
+            f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;",
+            f"{one}if ({' && '.join(tests)}) {{",
+            f"{two}{grid}.x = ({grid}.x + {width - 1}) / {width};",
+            two + launch(packed, f"unsigned({threads})"),
+            f"{one}}} else {{",
+            two + launch(scalar),
+            f"{one}}}",
+        ]
+    return "\n".join([*(part for line in lines for part in wrapped(line)), "}"])

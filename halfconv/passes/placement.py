@@ -1,0 +1,105 @@
+"""Chooses which operations and variables are narrow, as a minimum cut.
+
+Each candidate lies on the narrow side or the float side of the cut, and pays for its instruction there.
+A value pays for one conversion if any of its users is on the other side, however many there are.
+Costs are instructions for a pair of lanes, times the trips assumed for each loop around them.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from halfconv.analysis.rounding import Rounding, operation_of
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.traverse import operands, walk
+from halfconv.ir.types import FLOAT, is_floating
+
+LOOP_TRIPS = 8
+TO_FLOAT, TO_NARROW = 2, 1  # One instruction packs two floats.
+
+# As half2, and as two floats. The maths is counted from sm_90 SASS.
+_COSTS = {"copy": (0, 0), "neg": (0, 0), "abs": (0, 0), "select": (2, 2), "div": (23, 26), "sqrt": (5, 26)}
+_COSTS |= dict.fromkeys(("exp", "exp2"), (15, 20)) | dict.fromkeys(("log", "log2", "log10"), (15, 56))
+_COSTS |= dict.fromkeys(("sin", "cos"), (30, 50)) | {"rsqrt": (5, 8)}
+_COSTS |= dict.fromkeys(("floor", "ceil", "trunc", "rint"), (3, 2))
+_PLAIN = (1, 2)
+_UNIT = 1000  # Leaves room for a tie to go to float.
+_NARROW, _FLOAT = "narrow", "float"
+
+
+def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
+    """The `id` of each narrow operation, and each narrow variable."""
+    flow = rounding.flow
+    operations = {key: expr for key, expr in flow.nodes.items() if rounding.can_narrow(expr)}
+    if all(_name(expr) == "copy" for expr in operations.values()):
+        return set()
+    variables = _variables(rounding)
+    capacity: dict[tuple[Hashable, Hashable], float] = defaultdict(int)
+    users: dict[Hashable, set[Hashable]] = defaultdict(set)
+    weight: dict[Hashable, int] = defaultdict(int)
+
+    def use(value: Expr, user: Hashable) -> None:
+        """Notes that `user` takes `value`, and does the same for all that `value` takes."""
+        key: Hashable = value.symbol if isinstance(value, ir.Read) else id(value)
+        trips = LOOP_TRIPS ** min(flow.depth[id(value)], 4)
+        if is_floating(value.type) and not rounding.is_set_at_launch(value):
+            users[key].add(user)
+            weight[key] = max(weight[key], 1 if isinstance(value, ir.Read) else trips)
+            side = _NARROW if rounding.is_narrow_load(value) else _FLOAT
+            if key not in operations and key not in variables:
+                capacity[(_NARROW, key) if side == _NARROW else (key, _FLOAT)] = float("inf")
+        operation = operation_of(value) if key in operations else None
+        parts = operation[1] if operation else operands(value)
+        for part in parts:
+            use(part, key if operation else _FLOAT)
+        if operation:
+            narrow, wide = _COSTS.get(operation[0], _PLAIN)
+            eager = _UNIT if wherever_allowed and operation[0] not in ("copy", "select") else 0
+            capacity[key, _FLOAT] += narrow * trips * _UNIT + 1
+            capacity[_NARROW, key] += (wide + eager) * trips * _UNIT
+            if isinstance(value, ir.Select):
+                use(value.condition, _FLOAT)
+
+    for stmt in walk(flow.function.body):
+        for value in operands(stmt) if isinstance(stmt, ir.Stmt) else ():
+            if isinstance(stmt, ir.Declare | ir.Assign):
+                weight[stmt.symbol] = max(weight[stmt.symbol], LOOP_TRIPS ** min(flow.depth[id(value)], 4))
+            is_variable = isinstance(stmt, ir.Declare | ir.Assign) and stmt.symbol in variables
+            use(value, stmt.symbol if is_variable else _NARROW if rounding.stores_narrow(stmt) else _FLOAT)  # type: ignore[attr-defined]
+    for variable in variables:
+        capacity[variable, _FLOAT] += 1
+    for key, takers in users.items():
+        capacity[key, (key, "widened")] += TO_FLOAT * weight[key] * _UNIT
+        capacity[(key, "narrowed"), key] += TO_NARROW * weight[key] * _UNIT
+        for taker in takers:
+            capacity[(key, "widened"), taker] = capacity[taker, (key, "narrowed")] = float("inf")
+    return _narrow_side(capacity) & (operations.keys() | variables)
+
+
+def _name(expr: Expr) -> str:
+    return (operation_of(expr) or ("",))[0]
+
+
+def _variables(rounding: Rounding) -> set[Symbol]:
+    """The float variables that only ever hold values that may be rounded."""
+    allowed: dict[Symbol, bool] = {}
+    for node in walk(rounding.flow.function.body):
+        if isinstance(node, ir.Declare | ir.Assign | ir.Atomic) and node.symbol and node.symbol.type == FLOAT:
+            value = getattr(node, "value", None)
+            fits = value is None or (rounding.can_round(value) and rounding.guard_for(value) is None)
+            fits = fits and node.symbol.space == "local" and not isinstance(node, ir.Atomic)
+            allowed[node.symbol] = allowed.get(node.symbol, True) and fits
+    return {symbol for symbol, fits in allowed.items() if fits}
+
+
+def _narrow_side(capacity: dict[tuple[Hashable, Hashable], float]) -> set[Hashable]:
+    import networkx  # A quarter of a second, which a kernel with nothing to choose should not pay.
+
+    # Numbered nodes keep the cut the same from run to run.
+    numbers: dict[Hashable, int] = {_NARROW: 0, _FLOAT: 1}
+    graph = networkx.DiGraph()
+    graph.add_nodes_from((0, 1))
+    for ends, limit in capacity.items():
+        graph.add_edge(*(numbers.setdefault(end, len(numbers)) for end in ends), capacity=limit)
+    _, (narrow, _) = networkx.minimum_cut(graph, 0, 1)
+    return {key for key, number in numbers.items() if number in narrow}

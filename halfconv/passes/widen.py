@@ -1,0 +1,257 @@
+"""The expressions of a packed thread: as a whole pack, or as the value in one lane."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.lanes import Lanes, Premise
+from halfconv.analysis.polynomial import Polynomial, local_form
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
+from halfconv.ir.traverse import (
+    Tree,
+    assigned,
+    changed,
+    contains,
+    declared,
+    find,
+    map_operands,
+    operands,
+    reads,
+)
+from halfconv.ir.types import BOOL, FLOAT, INT, Pack, Pointer, Type, element_of, is_narrow
+
+Place = tuple[Expr, Polynomial]
+
+
+class Widener:
+    """Statements that must run first, such as wide loads, go to `output`."""
+
+    def __init__(self, function: Function, lanes: Lanes) -> None:
+        self.lanes, self.width, self.buffers = lanes, lanes.width, Buffers(function)
+        self.lane = Symbol("lane", INT)
+        self.packs: dict[Symbol, Symbol] = {}  # For each varying variable.
+        self.mask: Symbol | None = None  # None while all lanes are active.
+        self.output: list[Stmt] = []
+        self.premises: set[Premise] = set()
+        self._loaded: dict[Place, tuple[Symbol, set[Symbol]]] = {}
+
+    @contextmanager
+    def scope(self, mask: Symbol | None) -> Iterator[list[Stmt]]:
+        saved = self.output, self.mask, self._loaded
+        self.output, self.mask, self._loaded = [], mask, dict(self._loaded)
+        yield self.output
+        self.output, self.mask, self._loaded = saved
+
+    def forget(self, tree: Tree) -> None:
+        """Drops the loaded packs that `tree` may outdate. Any two pointers may alias."""
+        changing = assigned(tree) | set(declared(tree))
+        writes = contains(tree, ir.Store, ir.Atomic)
+        self._loaded = {
+            at: held for at, held in self._loaded.items() if not writes and not held[1] & changing
+        }
+
+    def helper(self, name: str, type_: Type, *arguments: Expr) -> ir.Helper:
+        return ir.Helper(name, arguments, type=type_)
+
+    def pack_of(self, type_: Type) -> Pack:
+        return Pack(type_, self.width)
+
+    def element(self, pack: Symbol) -> Expr:
+        return ir.load(ir.read(pack), ir.read(self.lane))
+
+    def set_element(self, pack: Symbol, value: Expr, like: Stmt | None = None) -> Stmt:
+        store = ir.Store(ir.read(pack), ir.read(self.lane), value)
+        return replace(store, sugar=like.sugar, span=like.span) if like else store
+
+    def declare(self, symbol: Symbol, cleared: bool = False) -> None:
+        """Inactive lanes pass through wide operations too, so they must hold something."""
+        zeros = ir.Aggregate((), type=symbol.type) if cleared or self.mask else None
+        self.output.append(ir.Declare(symbol, zeros))
+
+    def for_each_lane(self, body: Body, masked: bool = True, unrolled: bool = True) -> None:
+        """A pack stays in registers only if the loops that index it are unrolled."""
+        lane = ir.read(self.lane)
+        if masked and self.mask:
+            body = (ir.If(self.element(self.mask), body),)
+        step = ir.Assign(self.lane, ir.binary("+", lane, ir.number(1)), sugar="++x")
+        start, test = ir.Declare(self.lane, ir.number(0)), ir.binary("<", lane, ir.number(self.width))
+        self.output.append(
+            ir.Loop((start,), test, body, (step,), pragma="unroll" if unrolled else "unroll 1")
+        )
+
+    def stepped(self, first: Expr, stride: int, lane: Expr) -> Expr:
+        """The value in `lane`, from the value in lane 0."""
+        step = lane if isinstance(first.type, Pointer) else ir.converted(lane, first.type)
+        return ir.binary("+" if stride > 0 else "-", first, step)
+
+    def variable_in_lane(self, symbol: Symbol) -> Expr:
+        stride = self.lanes.of_variable(symbol).stride
+        if stride is None:
+            return self.element(self.packs[symbol])
+        return self.stepped(ir.read(symbol), stride, ir.read(self.lane)) if stride else ir.read(symbol)
+
+    def is_contiguous(self, access: ir.Load | ir.Store) -> bool:
+        in_buffer = all(buffer.space == "parameter" for buffer in self.buffers.of(access.base))
+        risky = self.mask is not None and self.lanes.may_wrap(access.index)
+        return in_buffer and not risky and self.lanes.address(access.base, access.index).stride == 1
+
+    def transfer(self, verb: str, access: ir.Load | ir.Store, type_: Type, *value: Expr) -> ir.Helper:
+        """The wide load or store that fits what is known of the mask and the alignment."""
+        address, shape = ir.address(access.base, access.index), self.lanes.address(access.base, access.index)
+        if self.mask:
+            return self.helper(f"{verb}_masked", type_, address, *value, ir.read(self.mask))
+        if not self.lanes.is_aligned(shape):
+            return self.helper(f"{verb}_any", type_, address, *value)
+        self.premises |= shape.premises
+        return self.helper(verb, type_, address, *value)
+
+    def fetch(self, exprs: list[Expr]) -> None:
+        """Loads what `exprs` surely read, a stencil's centres before their neighbours."""
+
+        def certain(expr: Expr) -> Iterator[ir.Load]:
+            for part in operands(expr)[: 1 if _short_circuits(expr) else None]:
+                yield from certain(part)
+            if isinstance(expr, ir.Load) and self.is_contiguous(expr):
+                yield expr
+
+        def distance(load: ir.Load) -> tuple[bool, int]:
+            offset = abs(local_form(load.index).offset)
+            return not self.lanes.is_aligned(self.lanes.address(load.base, load.index)), offset
+
+        for load in sorted((load for expr in exprs for load in certain(expr)), key=distance):
+            self._load(load)
+
+    def _load(self, load: ir.Load) -> Symbol:
+        place = _place(load)
+        if place not in self._loaded:
+            name = min(buffer.name for buffer in self.buffers.of(load.base))
+            pack = Symbol(f"{name}_lanes", self.pack_of(load.type), const=True)
+            value = self._from_neighbour(load) or self.transfer("load", load, pack.type)
+            self.output.append(ir.Declare(pack, value, span=load.span))
+            self._loaded[place] = pack, reads(load)
+        return self._loaded[place][0]
+
+    def _from_neighbour(self, load: ir.Load) -> Expr | None:
+        """Most lanes of `x[i + 1]` are lanes of `x[i]`, and only the rest come from memory."""
+        base, index = _place(load)
+        if self.mask or self.lanes.is_aligned(self.lanes.address(load.base, load.index)):
+            return None
+        gaps = ((index - at).constant or 0 for other, at in self._loaded if other == base)
+        gap = min((gap for gap in gaps if 0 < abs(gap) < self.width), key=abs, default=None)
+        if gap is None:
+            return None
+        pack = self._loaded[base, index - Polynomial.of(gap)][0]
+        return self.helper(
+            "shifted", pack.type, ir.number(gap), ir.read(pack), ir.address(load.base, load.index)
+        )
+
+    def _can_speculate(self, expr: Expr) -> bool:
+        """Whether lanes that would not evaluate `expr` may do so."""
+        calls_users = any(call.function for call in find(expr, ir.Call))
+        return not calls_users and all(_place(load) in self._loaded for load in find(expr, ir.Load))
+
+    def is_wide(self, expr: Expr) -> bool:
+        """Whether one operation on packs gives `expr` in all lanes."""
+        match expr:
+            case ir.Load():
+                return self.is_contiguous(expr)
+            case ir.Call(_, arguments):
+                return any(is_narrow(argument.type) for argument in arguments)
+            case ir.Convert(operand):
+                return is_narrow(expr.type) and operand.type == FLOAT
+            case ir.Select(_, chosen, other):
+                return is_narrow(expr.type) and self._can_speculate(chosen) and self._can_speculate(other)
+        return False
+
+    def as_pack(self, expr: Expr) -> Expr:
+        type_ = self.pack_of(expr.type)
+        if self.lanes.is_uniform(expr):
+            return self.helper("broadcast", type_, expr)
+        if isinstance(expr, ir.Read) and expr.symbol in self.packs:
+            return ir.read(self.packs[expr.symbol])
+        if not self.is_wide(expr):
+            value, pack = self.in_lane(expr), Symbol("condition" if expr.type == BOOL else "result", type_)
+            self.declare(pack)
+            self.for_each_lane((self.set_element(pack, value),))
+            return ir.read(pack)
+        if isinstance(expr, ir.Load):
+            return ir.read(self._load(expr))
+        name = (
+            expr.name if isinstance(expr, ir.Call) else "select" if isinstance(expr, ir.Select) else "rounded"
+        )
+        return self.helper(name, type_, *map(self.as_pack, operands(expr)))
+
+    def in_lane(self, expr: Expr, certain: bool = True) -> Expr:
+        """`certain` says that every active lane evaluates `expr`."""
+        if self.lanes.is_uniform(expr):
+            return expr
+        if isinstance(expr, ir.Read):
+            return replace(self.variable_in_lane(expr.symbol), span=expr.span)
+        if self.is_wide(expr) and (certain or self._can_speculate(expr)):
+            pack = self.as_pack(expr)
+            if not isinstance(pack, ir.Read):
+                held = Symbol(
+                    "condition" if element_of(pack.type) == BOOL else "result", pack.type, const=True
+                )
+                self.output.append(ir.Declare(held, pack))
+                return self.element(held)
+            return self.element(pack.symbol)
+        if isinstance(expr, ir.Select):
+            test = self.in_lane(expr.condition, certain)
+            return changed(
+                expr,
+                condition=test,
+                chosen=self.in_lane(expr.chosen, False),
+                other=self.in_lane(expr.other, False),
+            )
+        if isinstance(expr, ir.Binary) and _short_circuits(expr):
+            return changed(expr, left=self.in_lane(expr.left, certain), right=self.in_lane(expr.right, False))
+        return map_operands(expr, lambda operand: self.in_lane(operand, certain))
+
+    def in_all_lanes(self, condition: Expr) -> Expr | None:
+        """A cheap test that shows `condition` true in every lane; None if it depends on data."""
+        if self.lanes.is_uniform(condition):
+            return condition
+        match condition:
+            case ir.Unary("!", ir.Binary() as inner) if not isinstance(
+                opposite := ir.negation(inner), ir.Unary
+            ):
+                return self.in_all_lanes(opposite)
+            case ir.Binary("&&" | "||" as op, left, right):
+                a, b = self.in_all_lanes(left), self.in_all_lanes(right)
+                if a is None or b is None or (op == "||" and contains(right, ir.Load)):
+                    return None
+                if ir.FALSE in (a, b):
+                    return ir.FALSE if op == "&&" else b if a == ir.FALSE else a
+                return changed(condition, left=a, right=b)
+            case ir.Binary(op, left, right) if self.lanes.is_uniform(left) and op in _MIRRORED:
+                return self._compared(_MIRRORED[op], right, left)
+            case ir.Binary(op, left, right) if self.lanes.is_uniform(right) and op in _MIRRORED:
+                return self._compared(op, left, right)
+        return None
+
+    def _compared(self, op: str, value: Expr, bound: Expr) -> Expr | None:
+        shape = self.lanes.shape(value)
+        if shape.stride is None:
+            return None
+        if op == "==":
+            return ir.FALSE
+        low, high = value, self.stepped(value, shape.stride, ir.number(self.width - 1))
+        low, high = (low, high) if shape.stride > 0 else (high, low)
+        test = ir.binary(op, high if op in ("<", "<=") else low, bound)
+        if op == "!=":
+            test = ir.binary("||", ir.binary(">", low, bound), ir.binary("<", high, bound))
+        return ir.binary("&&", ir.binary("<", low, high), test) if shape.wraps else test
+
+
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+
+
+def _place(load: ir.Load) -> Place:
+    return load.base, local_form(load.index)
+
+
+def _short_circuits(expr: Expr) -> bool:
+    return isinstance(expr, ir.Select) or (isinstance(expr, ir.Binary) and expr.op in ("&&", "||"))

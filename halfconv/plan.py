@@ -1,0 +1,58 @@
+"""What the user asked for, and what is to be done with each kernel. Both are plain data."""
+
+import re
+from dataclasses import dataclass
+
+from halfconv.diagnostics import Error, listed
+from halfconv.ir.types import FLOAT, FORMATS, HALF, Scalar
+
+CHOICES = {
+    "storage": tuple(FORMATS),
+    "arith": ("auto", "half", "float"),
+    "pack": ("auto", "always", "never"),
+    "device": ("auto", "gpu", "cpu"),
+}
+DEFAULT_ARCH = "sm_80"
+
+
+@dataclass(frozen=True)
+class Options:
+    storage: str = "half"
+    arith: str = "auto"
+    pack: str = "auto"
+    device: str = "auto"
+    tolerance: float = 1e-2
+    check: bool = True
+    replace: bool = False
+    arch: str | None = None
+    kernels: tuple[str, ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    defines: tuple[str, ...] = ()
+    extra_args: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name, choices in CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise Error(
+                    "bad-option", None, f"{name} is {value!r}; the choices are {listed(list(choices))}"
+                )
+        if not 0 <= self.tolerance < float("inf"):
+            raise Error("bad-option", None, f"the tolerance is {self.tolerance}; give a number such as 1e-2")
+        if self.arch is not None and (
+            not re.fullmatch(r"sm_\d+[af]?", self.arch) or int(self.arch[3:].rstrip("af")) < 75
+        ):
+            raise Error("bad-option", None, f"the architecture is {self.arch!r}; give sm_75 or later")
+
+
+@dataclass(frozen=True)
+class Plan:
+    storage: str
+    narrowed: tuple[str, ...]  # The buffers that are stored in that format.
+    arith: str
+    width: int  # Logical threads per thread of the packed entry; 1 for no packed entry.
+    least_threads: int = 0  # A smaller launch takes the scalar entry.
+
+    @property
+    def narrow(self) -> Scalar:
+        """The 16-bit format, of storage and of arithmetic."""
+        return HALF if FORMATS[self.storage] == FLOAT else FORMATS[self.storage]
