@@ -1,0 +1,5 @@
+import sys
+
+from halfconv.cli.main import main
+
+sys.exit(main())

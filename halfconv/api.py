@@ -1,0 +1,74 @@
+"""The Python interface."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from halfconv.conversion import Conversion, convert_file
+from halfconv.diagnostics import Diagnostic, Error
+from halfconv.frontend.text import decode, encode
+from halfconv.plan import Options
+from halfconv.report import report_of
+
+Geometry = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Result:
+    source: str
+    report: dict[str, Any]
+    diagnostics: list[Diagnostic]
+    _conversion: Conversion = field(repr=False, compare=False)
+
+
+def convert(
+    source: str,
+    language: str = "cuda",
+    *,
+    path: str | os.PathLike[str] = "source.cu",
+    storage: str = "half",
+    arith: str = "auto",
+    pack: str = "auto",
+    device: str = "auto",
+    tolerance: float = 1e-2,
+    check: bool = True,
+    replace: bool = False,
+    arch: str | None = None,
+    kernels: Iterable[str] = (),
+    include_dirs: Iterable[str | os.PathLike[str]] = (),
+    defines: Mapping[str, object] | Iterable[str] = (),
+    extra_args: Iterable[str] = (),
+) -> Result:
+    """Converts the kernels in `source`. The keywords are those of the command line.
+
+    `path` names the source in diagnostics, and is where its includes and `halfconv.toml` are looked for.
+    Raises `halfconv.Error` if the source or the options are unusable.
+    """
+    if language != "cuda":
+        raise Error("bad-option", None, f'the language is {language!r}; halfconv converts "cuda"')
+    if not isinstance(source, str):
+        raise TypeError(f"source is the kernel's text as a str, not {type(source).__name__}")
+    if isinstance(defines, Mapping):
+        defines = [f"{name}={value}" for name, value in defines.items()]
+    lists = (_strings(values) for values in (kernels, include_dirs, defines, extra_args))
+    options = Options(storage, arith, pack, device, tolerance, check, replace, arch, *lists)
+    conversion = convert_file(os.fspath(path), encode(source), options)
+    return Result(decode(conversion.output), report_of(conversion), conversion.diagnostics, conversion)
+
+
+def load(
+    result: Result, name: str, device: str = "auto"
+) -> Callable[[Geometry, Geometry, Sequence[Any]], None]:
+    """Compiles one kernel, to be called as `kernel(grid, block, arguments)` with the original's geometry.
+
+    NumPy arrays are converted on the way in, and those that the kernel writes are updated in place.
+    A kernel that was kept runs as it is.
+    """
+    from halfconv.loaded import LoadedKernel
+
+    return LoadedKernel(result._conversion, name, device)
+
+
+def _strings(values: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))

@@ -1,0 +1,40 @@
+"""Writes a command's files, all or none."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from halfconv.diagnostics import Error, Span
+from halfconv.files import replacing
+
+
+def as_json(report: dict[str, Any]) -> bytes:
+    return (json.dumps(report, indent=2, allow_nan=False) + "\n").encode()
+
+
+def check_report_path(report: str | None, *sources: str | None) -> None:
+    for source in filter(None, sources):
+        if report and Path(report).resolve() == Path(source).resolve():
+            raise Error(
+                "bad-option", Span(report), "the report would overwrite this source file; name another"
+            )
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error("unwritable-output", Span(path), f"cannot write it: {error.strerror}") from None
+
+
+def write_all(contents: dict[str, bytes]) -> None:
+    with ExitStack() as staged:
+        for path, content in contents.items():
+            staged.enter_context(_naming(path))
+            if Path(path).exists() and not Path(path).is_file():
+                Path(path).write_bytes(content)  # Such as /dev/null, which must not be replaced.
+            else:
+                staged.enter_context(replacing(Path(path))).write_bytes(content)

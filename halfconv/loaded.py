@@ -1,0 +1,206 @@
+"""A compiled kernel that takes NumPy arrays."""
+
+import operator
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from halfconv.conversion import Conversion, open_device_or_fail
+from halfconv.devices.interface import Address, DeviceError, Dim3, KernelFault, Launch, Outcome
+from halfconv.devices.nvrtc import CompileError
+from halfconv.diagnostics import Error, listed
+from halfconv.ir.nodes import Symbol
+from halfconv.ir.types import Pointer, Scalar, is_narrow
+from halfconv.plan import Plan
+from halfconv.validate.arrays import Array, dtype_of, stored_as
+from halfconv.validate.batch import architecture_for, first_error
+from halfconv.validate.module import as_packed, compile_module, qualified, uninitialised_variables
+
+
+@dataclass
+class _Allocation:
+    """Arrays that overlap on the host overlap on the device."""
+
+    start: int
+    end: int
+    views: list[tuple[Symbol, Array]]
+
+    def slice_of(self, array: Array) -> slice:
+        first = (byte_bounds(array)[0] - self.start) // array.itemsize
+        return slice(first, first + array.size)
+
+    def upload(self) -> Array:
+        symbol, first = self.views[0]
+        values = np.empty(
+            (self.end - self.start) // first.itemsize if first.size else 0, _device_dtype(symbol, first)
+        )
+        for other, array in self.views:
+            if array.dtype != first.dtype or _device_dtype(other, array) != values.dtype:
+                raise ValueError(
+                    f"{symbol.name} and {other.name} overlap, but are stored in different formats"
+                )
+            stored = array.ravel() if array.dtype == values.dtype else stored_as(array.ravel(), other.type)
+            values[self.slice_of(array)] = stored
+            if stored.dtype != array.dtype and (lost := np.isinf(stored).sum() - np.isinf(array).sum()):
+                warnings.warn(f"{lost} values of {other.name} overflow {stored.dtype}", RuntimeWarning, 4)
+        return values
+
+
+class LoadedKernel:
+    def __init__(self, conversion: Conversion, name: str, device: str) -> None:
+        program, options = conversion.program, conversion.options
+        found = [a for a in conversion.attempts if name in (a.kernel.name, a.kernel.cursor.qualified_name)]
+        if len(found) != 1:
+            known = (
+                listed([attempt.kernel.cursor.qualified_name for attempt in conversion.attempts]) or "none"
+            )
+            raise Error("unknown-kernel", None, f"{name} does not name one kernel; the source has {known}")
+        (attempt,) = found
+        self.kernel, self.emitted = attempt.kernel, attempt.emitted
+        self.parameters = self.emitted.parameters if self.emitted else self.kernel.parameters
+        self.written = (
+            {buffer.name for buffer in attempt.planner.buffers.written} if attempt.planner else None
+        )
+        if unset := [symbol.name for symbol in uninitialised_variables(program, self.kernel)]:
+            raise Error(
+                "cannot-load", self.kernel.span, f"{name} reads {listed(unset)}, which only host code can set"
+            )
+        self.device = open_device_or_fail(replace(options, device=device).device)
+        narrow, arch = (
+            Plan(options.storage, (), options.arith, 1).narrow,
+            architecture_for(self.device, options.arch),
+        )
+        try:
+            self.module = compile_module(program, [(self.kernel, self.emitted)], narrow, arch)
+        except CompileError as error:
+            raise Error(
+                "cannot-load", self.kernel.span, f"NVRTC rejects {name}: {first_error(error.log)}"
+            ) from None
+
+    def __call__(
+        self, grid: int | Sequence[int], block: int | Sequence[int], arguments: Sequence[Any]
+    ) -> None:
+        self.run(grid, block, arguments)
+
+    def run(
+        self, grid: int | Sequence[int], block: int | Sequence[int], arguments: Sequence[Any], **settings: Any
+    ) -> Outcome:
+        """`settings` are fields of `Launch`."""
+        if len(arguments) != len(self.parameters):
+            names = ", ".join(symbol.name for symbol in self.parameters)
+            raise TypeError(
+                f"{self.kernel.name} takes {len(self.parameters)} arguments ({names}), not {len(arguments)}"
+            )
+        pairs = list(zip(self.parameters, arguments, strict=True))
+        allocations = _allocations(
+            [
+                (symbol, self._array(symbol, value))
+                for symbol, value in pairs
+                if isinstance(symbol.type, Pointer) and value is not None
+            ]
+        )
+        buffers = tuple(allocation.upload() for allocation in allocations)
+        addresses = {
+            symbol: Address(position, allocation.slice_of(array).start * buffers[position].itemsize)
+            for position, allocation in enumerate(allocations)
+            for symbol, array in allocation.views
+        }
+        values = tuple(addresses.get(symbol) or _scalar(symbol, value) for symbol, value in pairs)
+        entry = self.module.names[
+            qualified(self.kernel, self.emitted.scalar_name if self.emitted else self.kernel.name)
+        ]
+        launch = Launch(self.module.ptx, entry, _dim3(grid), _dim3(block), values, buffers, **settings)
+        try:
+            outcome = self.device.run(self._best_entry(launch))
+        except (KernelFault, DeviceError) as fault:
+            raise Error("kernel-fault", self.kernel.span, f"{self.kernel.name}: {fault}") from None
+        for allocation, before, after in zip(allocations, buffers, outcome.buffers, strict=True):
+            for symbol, array in allocation.views:
+                if self._is_written(symbol):
+                    _download(
+                        symbol, array, before[allocation.slice_of(array)], after[allocation.slice_of(array)]
+                    )
+        return outcome
+
+    def _best_entry(self, launch: Launch) -> Launch:
+        if not self.emitted or not self.emitted.launcher or not self.emitted.packed_name:
+            return launch
+        values = (at.offset if isinstance(at, Address) else at.item() for at in launch.arguments)
+        arguments = dict(zip((symbol.name for symbol in self.parameters), values, strict=True))
+        if not self.emitted.launcher.accepts(launch.grid, launch.block, arguments):
+            return launch
+        return as_packed(
+            launch, self.module.names[qualified(self.kernel, self.emitted.packed_name)], self.emitted.launcher
+        )
+
+    def _is_written(self, symbol: Symbol) -> bool:
+        is_const = isinstance(symbol.type, Pointer) and symbol.type.const
+        return not is_const if self.written is None else symbol.name in self.written
+
+    def _array(self, symbol: Symbol, value: Any) -> Array:
+        assert isinstance(symbol.type, Pointer)
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"{symbol.name} must be a NumPy array, not {type(value).__name__}")
+        allowed = [dtype_of(symbol.type), *[np.dtype(np.float32)] * is_narrow(symbol.type.element)]
+        if isinstance(symbol.type.element, Scalar) and value.dtype not in allowed:
+            raise TypeError(
+                f"{symbol.name} must hold {' or '.join(map(str, allowed[::-1]))}, not {value.dtype}"
+            )
+        if not value.flags.c_contiguous or (self._is_written(symbol) and not value.flags.writeable):
+            raise ValueError(f"{symbol.name} must be C-contiguous, and writable if the kernel writes it")
+        return value
+
+
+def _device_dtype(symbol: Symbol, array: Array) -> np.dtype[Any]:
+    return (
+        dtype_of(symbol.type)
+        if isinstance(symbol.type, Pointer) and isinstance(symbol.type.element, Scalar)
+        else array.dtype
+    )
+
+
+def _download(symbol: Symbol, array: Array, before: Array, after: Array) -> None:
+    if after.dtype != array.dtype and (lost := (np.isfinite(before) & ~np.isfinite(after)).sum()):
+        warnings.warn(
+            f"{lost} values of {symbol.name} came back infinite or NaN in {after.dtype}", RuntimeWarning, 4
+        )
+    array[...] = after.reshape(array.shape)
+
+
+def _allocations(arrays: list[tuple[Symbol, Array]]) -> list[_Allocation]:
+    result: list[_Allocation] = []
+    for symbol, array in sorted(arrays, key=lambda pair: byte_bounds(pair[1])):
+        start = byte_bounds(array)[0]
+        if result and start < result[-1].end:
+            result[-1].end = max(result[-1].end, start + array.nbytes)
+        else:
+            result.append(_Allocation(start, start + array.nbytes, []))
+        result[-1].views.append((symbol, array))
+    return result
+
+
+def _scalar(symbol: Symbol, value: Any) -> np.generic:
+    if isinstance(symbol.type, Pointer):
+        return np.uint64(0)
+    if not isinstance(symbol.type, Scalar):
+        if not isinstance(value, np.generic):
+            raise TypeError(f"{symbol.name} must be a NumPy scalar with the layout of its type")
+        return value
+    dtype = dtype_of(symbol.type)
+    try:
+        result: np.generic = dtype.type(float(value) if dtype.kind in "fb" else operator.index(value))
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{symbol.name} must be a {symbol.type.name}, which {value!r} is not") from None
+    return result
+
+
+def _dim3(extent: int | Sequence[int]) -> Dim3:
+    extents = [operator.index(size) for size in np.atleast_1d(extent)]
+    if not 1 <= len(extents) <= 3 or min(extents) < 1:
+        raise ValueError(f"{extent!r} is not one to three positive sizes")
+    x, y, z, *_ = [*extents, 1, 1]
+    return x, y, z

@@ -1,0 +1,65 @@
+"""A conversion as the JSON of `--report`."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+from halfconv.conversion import Attempt, Conversion
+from halfconv.emit.expressions import ExpressionPrinter
+from halfconv.emit.kernel import launcher_name
+from halfconv.ir.types import HALF
+
+FORMAT = 1
+
+
+def report_of(conversion: Conversion) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "input": conversion.program.path,
+        "tolerance": conversion.options.tolerance,
+        "kernels": [_kernel(attempt) for attempt in conversion.attempts],
+        "diagnostics": [
+            {
+                "severity": one.severity,
+                "name": one.name,
+                "message": one.message,
+                **(asdict(one.span) if one.span else {}),
+            }
+            for one in conversion.diagnostics
+        ],
+    }
+
+
+def _kernel(attempt: Attempt) -> dict[str, Any]:
+    kernel, emitted, plan, verdict = attempt.kernel, attempt.emitted, attempt.plan, attempt.verdict
+    types = ExpressionPrinter(lambda symbol: symbol.name, set(), HALF)
+    parameters = emitted.parameters if emitted else kernel.parameters
+    return {
+        "name": kernel.name,
+        "file": kernel.span.file,
+        "line": kernel.span.line,
+        "status": "converted" if emitted else "kept",
+        "reason": attempt.refusal.reason if attempt.refusal else None,
+        "entry": (emitted.packed_name or emitted.scalar_name) if emitted else kernel.name,
+        "scalar_entry": emitted.scalar_name if emitted else None,
+        "launcher": launcher_name(kernel) if emitted else None,
+        "width": plan.width if emitted and plan else 1,
+        "narrowed": list(plan.narrowed) if emitted and plan else [],
+        "half_arithmetic": bool(emitted and emitted.has_narrow_arithmetic),
+        "params": [{"name": symbol.name, "type": types.type(symbol.type)} for symbol in parameters],
+        "validation": {
+            "status": verdict.status,
+            "device": verdict.device,
+            "error": _finite(verdict.error),
+            "reason": verdict.reason,
+            "threshold_crossings": verdict.crossings,
+            "buffers": [
+                {key: _finite(value) for key, value in asdict(one).items()} for one in verdict.buffers
+            ],
+        },
+    }
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

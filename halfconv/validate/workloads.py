@@ -1,0 +1,133 @@
+"""Generated inputs. They depend on the original kernel and the user's hints, never on a conversion."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfconv.analysis.values import Values
+from halfconv.devices.interface import Address, Dim3, Launch
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Function, Symbol
+from halfconv.ir.traverse import operands
+from halfconv.ir.types import BOOL, Pointer, count_of, innermost, is_floating, is_integer
+from halfconv.validate.arrays import Array, dtype_of, stored_as
+from halfconv.validate.sizing import Sizer, Sizes
+
+INSTRUCTION_LIMIT = 1 << 30
+
+# Ranges for float data that has no declared range: for most buffers, and for divisors and their kin.
+Scheme = tuple[tuple[float, float], tuple[float, float]]
+SIGNED: Scheme = ((-1, 1), (2, 4))
+POSITIVE: Scheme = ((0, 1), (2, 4))
+FRACTIONS: Scheme = ((0.25, 0.75), (0.25, 0.75))  # For kernels that give NaN on the others.
+WIDE: Scheme = ((-8, 8), (-8, 8))  # Reaches more branches, for comparing packed with scalar.
+
+
+@dataclass(frozen=True)
+class Workload:
+    grid: Dim3
+    block: Dim3
+    scalars: dict[str, float]
+    buffers: dict[str, Array]
+    starts: dict[str, int]  # The element that each pointer points at.
+    variables: dict[str, Array]  # The module's own.
+
+    def launch(self, ptx: str, names: dict[str, str], entry: str, parameters: Sequence[Symbol]) -> Launch:
+        """`names` gives the mangled name for each C++ name."""
+        arguments: list[np.generic | Address] = []
+        buffers: list[Array] = []
+        for symbol in parameters:
+            if isinstance(symbol.type, Pointer):
+                buffers.append(stored_as(self.buffers[symbol.name], symbol.type))
+                arguments.append(Address(len(buffers) - 1, self.starts[symbol.name] * buffers[-1].itemsize))
+            else:
+                arguments.append(np.array(self.scalars[symbol.name]).astype(dtype_of(symbol.type))[()])
+        symbols = {names[f"&{name}"]: values for name, values in self.variables.items()}
+        return Launch(
+            ptx,
+            names[entry],
+            self.grid,
+            self.block,
+            tuple(arguments),
+            tuple(buffers),
+            symbols,
+            instruction_limit=INSTRUCTION_LIMIT,
+        )
+
+
+class Generator:
+    def __init__(self, sizer: Sizer, whole: Function, uninitialised: Sequence[Symbol]) -> None:
+        """`whole` is the kernel with its calls inlined."""
+        self.sizer, self.hints, self.uninitialised = sizer, sizer.hints, uninitialised
+        self.delicate = _delicate_buffers(whole)
+
+    def generate(self, sizes: Sizes, scheme: Scheme, widened: Sequence[str] = ()) -> Workload:
+        """The buffers named in `widened` get the WIDE scheme."""
+        scalars: dict[str, float] = {}
+        buffers, variables = {}, {}
+        for symbol in self.sizer.function.parameters:
+            if isinstance(symbol.type, Pointer):
+                count = sum(sizes.elements[symbol.name])
+                buffers[symbol.name] = self._values(
+                    symbol, count, sizes, WIDE if symbol.name in widened else scheme
+                )
+            else:
+                scalars[symbol.name] = self._scalar(symbol, sizes)
+        for symbol in self.uninitialised:
+            is_scalar = innermost(symbol.type) == symbol.type
+            one = np.array([self._scalar(symbol, sizes)]).astype(dtype_of(symbol.type)) if is_scalar else None
+            variables[symbol.name] = (
+                one if one is not None else self._values(symbol, count_of(symbol.type), sizes, scheme)
+            )
+        starts = {name: before for name, (before, _) in sizes.elements.items()}
+        return Workload(sizes.grid, sizes.setting.block, scalars, buffers, starts, variables)
+
+    def _random(self, symbol: Symbol, sizes: Sizes) -> np.random.Generator:
+        return np.random.default_rng([zlib.crc32(symbol.name.encode()), sizes.extent])
+
+    def _range(self, symbol: Symbol, sizes: Sizes, otherwise: tuple[float, float]) -> tuple[float, float]:
+        if symbol.name not in self.hints.ranges:
+            return otherwise
+        low, high = (
+            self.sizer.evaluate(end, dict(sizes.setting.values)) for end in self.hints.ranges[symbol.name]
+        )
+        return low, high
+
+    def _scalar(self, symbol: Symbol, sizes: Sizes) -> float:
+        if is_integer(symbol.type):
+            return sizes.setting.values[symbol.name]
+        if symbol.name in self.hints.values:
+            return self.sizer.evaluate(self.hints.values[symbol.name], dict(sizes.setting.values))
+        if symbol.type == BOOL:
+            return sizes.extent % 2
+        return float(np.float32(self._random(symbol, sizes).uniform(*self._range(symbol, sizes, (0.3, 0.9)))))
+
+    def _values(self, symbol: Symbol, count: int, sizes: Sizes, scheme: Scheme) -> Array:
+        random, dtype = self._random(symbol, sizes), dtype_of(symbol.type)
+        if dtype.kind == "f":
+            low, high = self._range(symbol, sizes, scheme[symbol in self.delicate])
+            values = random.random(count, dtype=dtype)
+            return values * dtype.type(high) + (1 - values) * dtype.type(low)
+        low, high = sizes.setting.contents.get(symbol.name, (0, 1))
+        if self.sizer.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
+            return np.sort(random.integers(low, high + 1, count)).astype(dtype)
+        if (
+            self.sizer.holds_indices(symbol) and high - low < 1 << 22
+        ):  # Distinct, so that a scatter does not race.
+            return np.resize(low + random.permutation(high - low + 1), count).astype(dtype)
+        return random.integers(low, high, count, endpoint=True).astype(dtype)
+
+
+def _delicate_buffers(function: Function) -> set[Symbol]:
+    """Those whose values reach a divisor or a logarithm, where they would have to keep clear of zero."""
+    flow, risky = Values(function, {}), list[Expr]()
+    for node in flow.nodes.values():
+        op, parts = getattr(node, "op", None), operands(node)
+        if is_floating(node.type) and op in ("/", "fdivide", "fmod") and not flow.range(parts[1]).least:
+            risky.append(parts[1])
+        if op in ("rsqrt", "log", "log2", "log10") and flow.range(parts[0]).low <= 0:
+            risky.append(parts[0])
+    loads = (node for node in flow.closure(risky, flow.float_inputs) if isinstance(node, ir.Load))
+    return {buffer for load in loads for buffer in flow.buffers.of(load.base)}
