@@ -11,6 +11,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -189,10 +190,15 @@ class _Worker:
 
 def _import_path() -> list[str]:
     """The caller's, less its working folder, where a user's `random.py` would shadow the real one."""
-    ours = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    here = os.path.realpath(os.curdir) if os.path.exists(os.path.join(os.curdir, "")) else None
-    folders = [folder for folder in sys.path if os.path.isabs(folder) and os.path.realpath(folder) != here]
-    return [*folders, ours]
+    folders = [folder for folder in sys.path if os.path.isabs(folder) and not _is_working_folder(folder)]
+    return [*folders, str(Path(__file__).parents[2])]
+
+
+def _is_working_folder(folder: str) -> bool:
+    try:
+        return os.path.samefile(folder, os.curdir)
+    except OSError:
+        return False
 
 
 def _request(launch: Launch) -> Request:

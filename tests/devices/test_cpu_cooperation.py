@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from devices.ptx_harness import launch_of, run, run_build
 
+from halfconv.devices.cpu import engine
 from halfconv.devices.interface import DeviceError, KernelFault
 
 pytestmark = pytest.mark.parametrize("count", [False, True], ids=["plain", "counting"])
@@ -144,6 +145,14 @@ def test_waiting_for_ever_is_a_fault(count, body, expected):
     )
     with pytest.raises(KernelFault, match=expected):
         run_build(launch)
+
+
+def test_pauses_count_against_the_default_limit(count, monkeypatch):
+    monkeypatch.setattr(engine, "BLOCK_ALLOWANCE", 16 * 1000)
+    source = "__global__ void k(int n) { for (int i = 0; i < n; i++) __syncthreads(); }"
+    run_build(launch_of(source, 400, grid=3, count=count))
+    with pytest.raises(KernelFault, match="runaway loop"):
+        run_build(launch_of(source, 1000, count=count))
 
 
 def test_more_shared_memory_than_any_gpu_has_is_refused(count):

@@ -81,10 +81,10 @@ def copy(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
     if thread.counting:
         with code.when(length().test("ne", 0)):
             _count(thread, "global", source.inside, size)
-    into = _checked(thread.context, _generic(thread, "shared", target.inside), size, Fault.WRITE)
+    into = _checked(thread, "shared", target.inside, size, Fault.WRITE)
     into.store(code.constant(f"i{8 * size}", 0))
     with code.each(length()) as index:
-        byte = _checked(thread.context, _generic(thread, "global", source.inside) + index, 1, Fault.READ)
+        byte = _host_pointer(thread.context, _generic(thread, "global", source.inside), index, 1, Fault.READ)
         into.at(index).store(byte.load("i8"))
 
 
@@ -126,7 +126,7 @@ def _elements(thread: Thread, opcode: Opcode, address: Operand, kind: Fault) -> 
             _count(thread, space, address.inside, size)
         elif "volatile" in opcode:  # Code that predates __syncwarp relies on a warp's moving in step.
             thread.converge()
-        first = _checked(thread.context, _generic(thread, space, address.inside), size, kind)
+        first = _checked(thread, space, address.inside, size, kind)
     return [first.at(offset) if offset else first for offset in range(0, size, width)]
 
 
@@ -171,15 +171,26 @@ def _from_shared(address: Value) -> Value:
     return address.code.helper("from_shared", body, address)
 
 
-def _checked(context: Value, address: Value, size: int, kind: Fault) -> Value:
-    def body(context: Value, address: Value) -> Value:
-        index = (address >> layout.SLOT_SHIFT) & (layout.SLOTS - 1)
+def _checked(thread: Thread, space: str | None, operand: Operand, size: int, kind: Fault) -> Value:
+    """The slot is found from the base of `[base+8]`, so that neighbouring accesses share the look-up."""
+    displacement = operand.offset if isinstance(operand, Name) else 0
+    base = _generic(thread, space, Name(operand.text) if isinstance(operand, Name) else operand)
+    return _host_pointer(thread.context, base, base.like(displacement), size, kind)
+
+
+def _host_pointer(context: Value, base: Value, displacement: Value, size: int, kind: Fault) -> Value:
+    def body(context: Value, base: Value, displacement: Value) -> Value:
+        index = (base >> layout.SLOT_SHIFT) & (layout.SLOTS - 1)
         slot = setting(context, "slots", "ptr").at(index * layout.SLOT_BYTES)
-        offset = address - field(slot, Slot, "start").get()
+        start, length = (
+            field(slot, Slot, name).pointer.load("i64", constant=True) for name in ("start", "size")
+        )
+        offset = base - start + displacement
         last_byte = offset | (size - 1)  # True if it is aligned, and unlike a sum this cannot wrap.
-        outside = last_byte.test("uge", field(slot, Slot, "size").get())
-        with context.code.when(outside | (offset & (size - 1)).test("ne", 0), rare=True):
-            fail(context, kind, address, size)
+        with context.code.when(
+            last_byte.test("uge", length) | (offset & (size - 1)).test("ne", 0), rare=True
+        ):
+            fail(context, kind, base + displacement, size)
         return field(slot, Slot, "host").pointer.load("ptr").at(offset)
 
-    return context.code.helper(f"checked.{kind.name}.{size}", body, context, address)
+    return context.code.helper(f"checked.{kind.name}.{size}", body, context, base, displacement)

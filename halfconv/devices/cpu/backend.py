@@ -1,6 +1,7 @@
 """The CPU device in a worker: every launch gets fresh memory."""
 
 import functools
+import gc
 
 from halfconv.devices.cpu.engine import Library, Module
 from halfconv.devices.cpu.memory import Memory
@@ -14,6 +15,7 @@ class CpuBackend:
     def __init__(self) -> None:
         self._library = functools.lru_cache(maxsize=32)(Library)
         parser()  # Now, while the caller is still busy with other things.
+        gc.freeze()  # Or each collection during a translation would walk all that was imported.
 
     def run(self, ptx: str, request: Request) -> Reply:
         memory = Memory()

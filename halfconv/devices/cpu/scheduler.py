@@ -27,6 +27,7 @@ from halfconv.devices.cpu.layout import (
 # Lanes that spin on a lock are earlier than the lane that holds it. So in a kernel that may poll,
 # one round in this many prefers the latest group.
 _ROUNDS_OF_PATIENCE = 1024
+_COST_OF_A_PAUSE = 16  # In instructions. A loop that does little but pause is runaway that much sooner.
 _MASKS = ("ready", "waiting", "alive")  # Of lanes; one of each for every warp.
 
 
@@ -133,16 +134,20 @@ class _Scheduler:
             self._mask(warp, "ready").set(lanes)
             self._mask(warp, "alive").set(lanes)
             self._mask(warp, "waiting").set(0)
-        rounds = code.cell(self.zero)
+        rounds, turns = code.cell(self.zero), code.cell(self.zero)
         with code.loop() as done:
             rounds.add(1)
             impatient = (rounds.get() & (_ROUNDS_OF_PATIENCE - 1)).test("eq", 0) & int(self.polls)
             released = code.cell(self.zero)
             with code.each(warps) as warp:
                 with code.when(self._mask(warp, "ready").get().test("ne", 0)):
+                    turns.add(self._mask(warp, "ready").get().intrinsic("ctpop"))
                     self._run_warp(warp)
                     self._release_group(warp, impatient)
                 released.add(self._mask(warp, "ready").get())
+            spent = turns.get() * _COST_OF_A_PAUSE
+            with code.when(spent.test("ugt", setting(self.context, "allowance")), rare=True):
+                fail(self.context, Fault.RUNAWAY)
             with code.when(released.get().test("eq", 0)):
                 self._release_barrier(warps)
                 code.jump_if(self._shared("barrier_threads").get().test("eq", 0), done)
