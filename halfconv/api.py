@@ -71,4 +71,4 @@ def load(
 
 
 def _strings(values: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
-    return tuple(map(os.fspath, [values] if isinstance(values, str | os.PathLike) else values))
+    return tuple(map(str, [values] if isinstance(values, str | os.PathLike) else values))

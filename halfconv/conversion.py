@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from halfconv.diagnostics import Diagnostic, Error, Severity, Span, Unsupported, listed
+from halfconv.diagnostics import Diagnostic, Error, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
 from halfconv.emit.source import edited, why_needed
 from halfconv.frontend.program import Kernel, Program
@@ -41,10 +41,8 @@ class Attempt:
     def kept_on_refusal(self) -> Iterator[None]:
         try:
             yield
-        except Unsupported as refusal:
-            self.emitted, self.refusal = None, refusal
-        except RecursionError:
-            self.emitted, self.refusal = None, Unsupported("it is nested too deeply", self.kernel.span)
+        except Exception as cause:
+            self.emitted, self.refusal = None, as_refusal(cause, self.kernel.span)
 
 
 @dataclass

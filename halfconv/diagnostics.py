@@ -1,6 +1,8 @@
 """What halfconv has to say about a place in the user's source."""
 
+import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Severity = Literal["error", "warning", "note"]
@@ -43,6 +45,19 @@ class Unsupported(Exception):
     def __init__(self, reason: str, span: Span | None, name: str = "unsupported") -> None:
         super().__init__(reason)
         self.reason, self.span, self.name = reason, span, name
+
+
+def as_refusal(cause: Exception, span: Span) -> Unsupported:
+    """Whatever stops one kernel, short of unusable input, must not stop its neighbours."""
+    if isinstance(cause, Error):
+        raise cause
+    if isinstance(cause, Unsupported):
+        return cause
+    if isinstance(cause, RecursionError):
+        return Unsupported("it is nested too deeply", span)
+    frame = traceback.extract_tb(cause.__traceback__)[-1]
+    where = f"{Path(frame.filename).name}:{frame.lineno}"
+    return Unsupported(f"halfconv has a bug ({cause!r} at {where}); please report it", span, "internal-error")
 
 
 def listed(names: list[str]) -> str:

@@ -9,7 +9,7 @@ from halfconv.analysis.values import Values
 from halfconv.diagnostics import Span
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import find, operands
+from halfconv.ir.traverse import assigned, find, operands, walk
 from halfconv.ir.types import BOOL, Scalar, is_floating, is_integer
 
 
@@ -55,7 +55,10 @@ class Pins:
 
     def _is_small(self, expr: Expr) -> bool:
         """Small enough that the format counts through its range in steps of one."""
-        return self.flow.range(expr).greatest <= 2**self.limits.digits
+        return self.flow.range(expr).greatest <= 1 << self.limits.digits
+
+    def _ends_small(self, _: Expr, user: Expr) -> bool:
+        return self._is_small(user)
 
     def _atomics(self) -> None:
         for atomic in find(self.flow.function.body, ir.Atomic):
@@ -64,7 +67,9 @@ class Pins:
     def _indices_and_exit_tests(self) -> None:
         """Rounding these picks another element, or another number of iterations."""
         flow = self.flow
-        accesses = [*find(flow.function.body, ir.Load), *self._stores, *find(flow.function.body, ir.Atomic)]
+        accesses = [
+            node for node in walk(flow.function.body) if isinstance(node, ir.Load | ir.Store | ir.Atomic)
+        ]
         addresses = [part for access in accesses for part in (access.base, access.index)]
         bits = [node for node in flow.nodes.values() if isinstance(node, ir.Call) and node.op == "bits"]
 
@@ -105,7 +110,7 @@ class Pins:
                 later = flow.closure(flow.float_users(value), flow.float_users)
                 if any(expr is value for expr in later):
                     pin = Pin("it is carried round a loop", update.span)
-                    self._pin_values(self._downstream([value], lambda _, user: self._is_small(user)), pin)
+                    self._pin_values(self._downstream([value], self._ends_small), pin)
 
     def _integers(self) -> None:
         """Half counts exactly to 2,048 and ends at 65,504."""
@@ -120,7 +125,7 @@ class Pins:
         ]
         for node in made:
             pin = Pin("it comes from an integer", node.span)
-            self._pin_values(self._downstream([node], lambda _, user: self._is_small(user)), pin)
+            self._pin_values(self._downstream([node], self._ends_small), pin)
 
         def stops_growing(source: Expr, user: Expr) -> bool:
             if isinstance(user, ir.Binary) and user.op == "/":  # A ratio of two integers is a fraction.
@@ -128,11 +133,14 @@ class Pins:
             is_function = isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma", "floor", "ceil")
             return is_function or self._is_small(user)
 
+        changing = assigned(flow.function.body)
+
         def counts(node: Expr) -> bool:
             """Whether it is a position or a count, and not a size that was passed in."""
             inner = flow.closure(operands(node), flow.inputs)
             is_position = any(isinstance(e, ir.Coordinate) and "Idx" in e.name for e in inner)
-            return is_position or any(isinstance(e, ir.Load) or flow.depth[id(e)] for e in inner)
+            changes = any(isinstance(e, ir.Read) and e.symbol in changing for e in inner)
+            return is_position or changes or any(isinstance(e, ir.Load) for e in inner)
 
         growing = self._downstream(
             [node for node in made if isinstance(node, ir.Convert) and counts(node)], stops_growing
@@ -157,10 +165,9 @@ class Pins:
                 continue
             pin = Pin(f"{self.narrow.name} cannot hold {value:g}", node.span)
             self._pin_values(flow.closure([node, *users], flow.float_inputs), pin)
-            is_sentinel = abs(value) > 1
-            self._pin_values(
-                self._downstream([node], lambda _, user, ends=is_sentinel: ends and self._is_small(user)), pin
-            )  # type: ignore[misc]
+            # What follows from a sentinel may become small again, but an epsilon always matters.
+            stops = self._ends_small if abs(value) > 1 else _never
+            self._pin_values(self._downstream([node], stops), pin)
             copies = self._downstream(
                 [node], lambda source, user: _computes(source, user) or _absorbs(flow, source, user)
             )
@@ -212,6 +219,10 @@ class Pins:
 
 
 _COPIES = ("min", "max", "abs")
+
+
+def _never(source: Expr, user: Expr) -> bool:
+    return False
 
 
 def _computes(_: Expr, user: Expr) -> bool:

@@ -45,7 +45,7 @@ class Setting:
         if atom.kind == "operation" and atom.detail.op in ("/", "%", ">>", "&"):
             a, b = (operand.substituted(self.value_of).constant for operand in atom.detail.operands)
             if a is not None and b is not None and a >= 0 and b > 0:
-                return {"/": a // b, "%": a % b, ">>": a >> b, "&": a & b}[atom.detail.op]
+                return int({"/": a // b, "%": a % b, ">>": a >> b, "&": a & b}[atom.detail.op])
         if atom.kind == "constant" and self.grid:
             return int(atom.detail)
         return self.values.get(atom.name) if atom.kind == "parameter" else None

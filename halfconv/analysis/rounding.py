@@ -205,7 +205,7 @@ class Rounding:
 
     def _around_float_data(self) -> list[Expr]:
         """What comes from, or goes into, data that stays wide: that may be why it does."""
-        flow, sources, sinks = self.flow, [], []
+        flow, sources, sinks = self.flow, list[Expr](), list[Expr]()
         for expr in flow.nodes.values():
             if not is_floating(expr.type):
                 continue

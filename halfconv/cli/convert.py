@@ -43,7 +43,7 @@ def _summary(attempt: Attempt) -> str:
         return f"{name}: {', '.join(parts)}; not validated"
     lines = [f"{name}: {', '.join(parts)}; validated on the {(verdict.device or '').upper()}"]
     lines += [
-        f"  {one.name}: relative L2 {one.relative_l2:.1e}, worst element {one.worst_error:.1e} of the largest, "
+        f"  {one.name}: relative L2 {one.relative_l2:.1e}, worst element {one.worst_error:.1e}, "
         f"{one.new_nan + one.new_inf} new NaN or inf, {one.flushed_to_zero} flushed to zero"
         for one in verdict.buffers
     ]

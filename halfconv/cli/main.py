@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
+from typing import Any
 
 from halfconv import __version__
 from halfconv.diagnostics import Error
@@ -49,7 +50,7 @@ def _conversion_parser() -> argparse.ArgumentParser:
         "halfconv",
         usage="halfconv IN -o OUT [options]\n       halfconv analyze IN [options]",
         description="Converts float CUDA kernels to packed half precision, and validates them.",
-        epilog="Exit status: 0 done; 1 a kept or unvalidated kernel under --strict; 2 unusable input or usage.",
+        epilog="Exit status: 0 done; 1 a kept or unvalidated kernel under --strict; 2 unusable input.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -78,12 +79,11 @@ def _joined(words: Sequence[str]) -> list[str]:
 
 
 def _options(arguments: argparse.Namespace) -> Options:
-    given = {
-        field.name: getattr(arguments, field.name) for field in fields(Options) if field.name in arguments
-    }
-    return Options(
-        **{name: tuple(value) if isinstance(value, list) else value for name, value in given.items()}
-    )  # type: ignore[arg-type]
+    given: dict[str, Any] = {}
+    for field in fields(Options):
+        value = getattr(arguments, field.name, field.default)
+        given[field.name] = tuple(value) if isinstance(value, list) else value
+    return Options(**given)
 
 
 def _run(words: list[str]) -> int:

@@ -209,10 +209,12 @@ def number_text(value: int | float, type_: Type) -> str:
 
 def _unconverted(expr: Expr) -> Expr:
     """Without its outermost conversion, if that is one that the author left to the compiler."""
-    if isinstance(expr, ir.Convert) and expr.cast is None and not expr.macro:
-        if not is_narrow(expr.type) and not is_narrow(expr.operand.type) and isinstance(expr.type, Scalar):
-            return expr.operand
-    return expr
+    if not isinstance(expr, ir.Convert) or expr.cast is not None or expr.macro:
+        return expr
+    is_plain_c = (
+        isinstance(expr.type, Scalar) and not is_narrow(expr.type) and not is_narrow(expr.operand.type)
+    )
+    return expr.operand if is_plain_c else expr
 
 
 def _balanced(left: Expr, right: Expr) -> tuple[Expr, Expr]:
@@ -239,10 +241,9 @@ def compound_operand(target: Expr, value: Expr) -> tuple[str, Expr] | None:
     if _unconverted(inner.left) != target and inner.left != target:
         return None
     operand = _unconverted(inner.right)
-    is_implied = isinstance(target.type, Scalar) and isinstance(operand.type, Scalar)
-    return inner.op, operand if is_implied and common_type(
-        target.type, operand.type
-    ) == inner.type else inner.right  # type: ignore[arg-type]
+    if isinstance(target.type, Scalar) and isinstance(operand.type, Scalar):
+        return inner.op, operand if common_type(target.type, operand.type) == inner.type else inner.right
+    return inner.op, inner.right
 
 
 def is_one(expr: Expr) -> bool:

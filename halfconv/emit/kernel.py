@@ -88,9 +88,7 @@ def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) 
             plan.width, packed.whole_blocks, plan.least_threads, aligned, multiples, entries.guards
         )
         parts.append(
-            comment(
-                f"{MARK} {scalar}, {plan.width} threads to a thread. Launch it through {launcher_name(kernel)}."
-            )
+            comment(f"{MARK} {scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}.")
         )
         parts[-1] += "\n" + printer_for(packed.function).definition(head + packed_name)
     launch = launcher_text(

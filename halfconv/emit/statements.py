@@ -7,7 +7,7 @@ from halfconv.emit.layout import LINE_LENGTH, wrapped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import declared, find, module_variables
-from halfconv.ir.types import Array, Pack, Pointer, Scalar
+from halfconv.ir.types import Array, Pack, Pointer, Scalar, Type
 
 _NESTING = (ir.If, ir.Loop, ir.Block, ir.Comment, ir.Declare)
 
@@ -44,7 +44,8 @@ class Printer:
         type_ = "auto" if inferred else self.expressions.type(symbol.type, symbol.spelling)
         if isinstance(symbol.type, Pointer):
             return f"{type_}{'const ' * symbol.const}{'__restrict__ ' * symbol.restrict}{name}"
-        lengths, inner = [], symbol.type
+        lengths: list[str] = []
+        inner: Type = symbol.type
         while isinstance(inner, Array):
             lengths.append(str(inner.length))
             inner = inner.element

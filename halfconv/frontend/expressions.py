@@ -307,7 +307,7 @@ class Expressions:
     def _call(self, cursor: Cursor, wanted: bool) -> Expr:
         callee = cursor.referenced
         name = callee.name if callee else ""
-        if callee and not callee.is_users and library.COOPERATIVE.fullmatch(name):
+        if callee and not (callee.is_users and callee.is_definition) and library.COOPERATIVE.fullmatch(name):
             raise cooperation(cursor, name)
         if callee is None or callee.kind != "FUNCTION_DECL":
             raise refusal(

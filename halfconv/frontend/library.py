@@ -3,13 +3,14 @@
 import re
 
 _MATHS = frozenset(
-    """abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh cospi cyl_bessel_i0 cyl_bessel_i1
-    erf erfc erfcinv erfcx erfinv exp exp10 exp2 expm1 fabs fdim fdivide floor fma fmax fmin fmod hypot ilogb
-    isfinite isinf isnan j0 j1 jn labs ldexp lgamma llabs llrint llround log log10 log1p log2 logb lrint lround
-    max min nearbyint nextafter norm3d norm4d normcdf normcdfinv pow rcbrt remainder rhypot rint rnorm3d rnorm4d
-    round rsqrt saturate scalbn signbit sin sinh sinpi sqrt tan tanh tgamma trunc umax umin llmax llmin ullmax
-    ullmin y0 y1 yn mul24 umul24 mulhi umulhi mul64hi umul64hi popc popcll clz clzll ffs ffsll brev brevll sad
-    usad byte_perm funnelshift_l funnelshift_r""".split()  # noqa: SIM905
+    """abs acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh cospi cyl_bessel_i0
+    cyl_bessel_i1 erf erfc erfcinv erfcx erfinv exp exp10 exp2 expm1 fabs fdim fdivide floor fma fmax
+    fmin fmod hypot ilogb isfinite isinf isnan j0 j1 jn labs ldexp lgamma llabs llrint llround log log10
+    log1p log2 logb lrint lround max min nearbyint nextafter norm3d norm4d normcdf normcdfinv pow rcbrt
+    remainder rhypot rint rnorm3d rnorm4d round rsqrt saturate scalbn signbit sin sinh sinpi sqrt tan
+    tanh tgamma trunc umax umin llmax llmin ullmax ullmin y0 y1 yn mul24 umul24 mulhi umulhi mul64hi
+    umul64hi popc popcll clz clzll ffs ffsll brev brevll sad usad byte_perm funnelshift_l funnelshift_r
+    """.split()  # noqa: SIM905
 )
 _SYNONYMS = {"fabs": "abs", "labs": "abs", "llabs": "abs", "fmin": "min", "fmax": "max", "umin": "min"}
 _SYNONYMS |= {"umax": "max", "mul24": "mul", "umul24": "mul", "nearbyint": "rint"}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported
+from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place, Problem, TranslationUnit
 from halfconv.frontend.expressions import checked_type, cooperation
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
@@ -20,6 +20,8 @@ from halfconv.ir.verify import verify
 
 # `-D` options become this header, so that their macros have a place like any other.
 DEFINITIONS = "/halfconv/command-line.h"
+_STRICTER_MESSAGES = r"__shared__ variables|relocatable device code|inline assembly|variable-sized object"
+_STRICTER_LINES = rb"<<\s+<|>>\s+>\s*\(|\basm\b"
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
 _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
 
@@ -106,7 +108,7 @@ class Program:
             if cursor not in self._dependencies:
                 named = (inner.referenced for inner in cursor.walk() if "REF" in inner.kind)
                 outside = (target for target in named if target and target.place not in cursor.place)
-                self._dependencies[cursor] = {t for t in outside if t.is_users and t.kind != "NAMESPACE"}
+                self._dependencies[cursor] = set(filter(_is_declared_by_user, outside))
             pending += self._dependencies[cursor] - found
             found |= self._dependencies[cursor]
         return found
@@ -157,8 +159,8 @@ class Program:
                     raise Unsupported("it is overloaded, or defined outside its namespace", cursor.span)
                 kernel.function = verify(self.function(cursor), "lowering")
                 kernel.parameters = kernel.function.parameters
-            except Unsupported as refusal:
-                kernel.refusal = refusal
+            except Exception as cause:
+                kernel.refusal = as_refusal(cause, cursor.span)
             yield kernel
 
     def _with_linkage(self, place: Place) -> Place:
@@ -173,20 +175,35 @@ class Program:
         used = self.dependencies(kernel)
         for problem in self.unit.problems:
             if any(problem.place in cursor.place for cursor in used):
+                if self._nvcc_accepts(problem):
+                    raise Unsupported(f"clang cannot read it: {problem.message}", problem.span)
                 reason = f"it does not compile: {problem.message}; check -I and -D"
                 raise Unsupported(reason, problem.span, "does-not-compile")
         for cursor in used:
             if cursor.is_invalid:
                 raise Unsupported(f"{cursor.name} does not compile", cursor.span, "does-not-compile")
 
+    def _nvcc_accepts(self, problem: Problem) -> bool:
+        """Whether the error is one of those by which clang is stricter than nvcc."""
+        if problem.in_system_header or problem.span.line < 1:
+            return problem.in_system_header
+        line = self.text_of(problem.place.file).content.split(b"\n")[problem.span.line - 1]
+        return bool(re.search(_STRICTER_MESSAGES, problem.message) or re.search(_STRICTER_LINES, line))
+
     def _report_problems(self) -> None:
         missing = [problem for problem in self.unit.problems if "file not found" in problem.message]
-        others = [p for p in self.unit.problems if p not in missing and not p.in_system_header]
+        others = [p for p in self.unit.problems if p not in missing and not self._nvcc_accepts(p)]
         for problem in missing:
             message = f"{problem.message}; pass its folder with -I if the kernels depend on it"
             self.diagnostics.append(Diagnostic("warning", "missing-header", problem.span, message))
         broken = [k.refusal for k in self.kernels if k.refusal and k.refusal.name == "does-not-compile"]
-        syntax = [problem for problem in others if problem.is_syntax and not missing]
+        # An error within one kernel leaves its neighbours readable, unless it unbalances the braces.
+        syntax = [
+            problem
+            for problem in others
+            if problem.is_syntax and not missing
+            if "'}'" in problem.message or not any(problem.place in kernel.place for kernel in self.kernels)
+        ]
         if syntax:
             raise _ill_formed(syntax[0])
         if (others or (missing and not self.kernels)) and len(broken) == len(self.kernels):
@@ -221,6 +238,12 @@ class Program:
         for kernel in self.kernels:
             clauses = configured.get(kernel.name, []) + stated[id(kernel)]
             kernel.hints = gather(clauses, kernel.parameters, self.macros)
+
+
+def _is_declared_by_user(cursor: Cursor) -> bool:
+    """Clang declares a built-in function where it is first used."""
+    is_built_in = cursor.kind == "FUNCTION_DECL" and cursor.name.startswith("__") and not cursor.is_definition
+    return cursor.is_users and cursor.kind != "NAMESPACE" and not is_built_in
 
 
 def read_source(path: str) -> bytes:

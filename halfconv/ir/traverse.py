@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
-from functools import cache
 from typing import Any, TypeVar
 
 from halfconv.ir.nodes import (
@@ -24,14 +23,19 @@ N = TypeVar("N", bound=Node)
 Tree = Node | Iterable[Node]
 
 
-@cache
-def _field_names(kind: type) -> tuple[str, ...]:
-    return tuple(field.name for field in fields(kind) if not field.kw_only)
+_FIELD_NAMES: dict[type, tuple[str, ...]] = {}
+
+
+def _field_names(node: Node) -> tuple[str, ...]:
+    kind = type(node)
+    if kind not in _FIELD_NAMES:
+        _FIELD_NAMES[kind] = tuple(field.name for field in fields(node) if not field.kw_only)
+    return _FIELD_NAMES[kind]
 
 
 def children(node: Node) -> list[Node]:
     found: list[Node] = []
-    for name in _field_names(type(node)):
+    for name in _field_names(node):
         value = getattr(node, name)
         if isinstance(value, Node):
             found.append(value)
@@ -99,7 +103,7 @@ def _identical(old: object, new: object) -> bool:
 def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
     """Changes the expressions directly under `node`."""
     changes: dict[str, object] = {}
-    for name in _field_names(type(node)):
+    for name in _field_names(node):
         value = getattr(node, name)
         if isinstance(value, Expr):
             changes[name] = change(value)
@@ -110,7 +114,7 @@ def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
 
 def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
     """Changes the statement lists directly under `stmt`."""
-    values = ((name, getattr(stmt, name)) for name in _field_names(type(stmt)))
+    values = ((name, getattr(stmt, name)) for name in _field_names(stmt))
     bodies = {name: v for name, v in values if isinstance(v, tuple) and v and isinstance(v[0], Stmt)}
     return changed(stmt, **{name: change(body) for name, body in bodies.items()})
 
@@ -129,6 +133,10 @@ def rewrite_body(body: Body, rule: Callable[[Any], Any]) -> Body:
     return tuple([rewrite(stmt, rule) for stmt in body])
 
 
+def copied(expr: Expr) -> Expr:
+    return replace(map_operands(expr, copied), macro=expr.macro)
+
+
 def substitution(values: Mapping[Symbol, Expr | Symbol]) -> Callable[[Node], Node]:
     """A rule that renames symbols to symbols, and replaces the reads of others by expressions."""
 
@@ -139,6 +147,7 @@ def substitution(values: Mapping[Symbol, Expr | Symbol]) -> Callable[[Node], Nod
         if isinstance(value, Symbol):
             retyped = {"type": value.type} if isinstance(node, Read) else {}
             return changed(node, symbol=value, **retyped)
-        return value if value is not None and isinstance(node, Read) else node
+        # Analyses tell expressions apart by identity, so each use gets its own copy.
+        return copied(value) if value is not None and isinstance(node, Read) else node
 
     return rule

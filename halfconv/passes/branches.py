@@ -9,6 +9,7 @@ wide there. As the body of an `if`, it is wide whenever all lanes agree.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
@@ -29,7 +30,7 @@ def _body(body: Body) -> Body:
         elif isinstance(stmt, ir.If):
             result += _branch(stmt)
         else:
-            stmt = map_operands(stmt, lambda operand: _guarded_loads(operand, result))
+            stmt = map_operands(stmt, partial(_guarded_loads, ahead=result))
             result.append(map_bodies(stmt, _body))
     return tuple(result)
 

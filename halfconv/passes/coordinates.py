@@ -40,9 +40,9 @@ def map_coordinates(function: Function, width: int) -> Mapping:
     def expression(expr: Expr) -> Expr:
         if isinstance(expr, ir.Coordinate) and expr.axis == "x":
             return read(parts[expr.name])
-        if isinstance(expr, ir.Binary) and is_integer(expr.type) and contains(expr, ir.Coordinate):
-            if whole := wholes.get(local_form(expr)):
-                return ir.converted(read(whole), expr.type)
+        is_index = isinstance(expr, ir.Binary) and is_integer(expr.type) and contains(expr, ir.Coordinate)
+        if is_index and (whole := wholes.get(local_form(expr))):
+            return ir.converted(read(whole), expr.type)
         return map_operands(expr, expression)
 
     def statements(body: Body) -> Body:

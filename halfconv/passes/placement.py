@@ -11,7 +11,7 @@ from collections.abc import Hashable
 from halfconv.analysis.rounding import Rounding, operation_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import operands, walk
+from halfconv.ir.traverse import find, operands, walk
 from halfconv.ir.types import FLOAT, is_floating
 
 LOOP_TRIPS = 8
@@ -60,12 +60,13 @@ def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
             if isinstance(value, ir.Select):
                 use(value.condition, _FLOAT)
 
-    for stmt in walk(flow.function.body):
-        for value in operands(stmt) if isinstance(stmt, ir.Stmt) else ():
+    for stmt in find(flow.function.body, ir.Stmt):
+        for value in operands(stmt):
+            taker: Hashable = _NARROW if rounding.stores_narrow(stmt) else _FLOAT
             if isinstance(stmt, ir.Declare | ir.Assign):
                 weight[stmt.symbol] = max(weight[stmt.symbol], LOOP_TRIPS ** min(flow.depth[id(value)], 4))
-            is_variable = isinstance(stmt, ir.Declare | ir.Assign) and stmt.symbol in variables
-            use(value, stmt.symbol if is_variable else _NARROW if rounding.stores_narrow(stmt) else _FLOAT)  # type: ignore[attr-defined]
+                taker = stmt.symbol if stmt.symbol in variables else _FLOAT
+            use(value, taker)
     for variable in variables:
         capacity[variable, _FLOAT] += 1
     for key, takers in users.items():

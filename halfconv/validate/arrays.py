@@ -16,7 +16,8 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
     if element == BFLOAT16:
         import ml_dtypes  # Slow to import, and seldom needed.
 
-        return np.dtype[Any](ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if not isinstance(element, Scalar):
         return np.dtype(np.uint8)
     return np.dtype(

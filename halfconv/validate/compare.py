@@ -28,7 +28,7 @@ class Comparison:
         if self.new_nan or self.new_inf:
             return f"{self.name} gets {self.new_nan} NaN and {self.new_inf} infinite values"
         if not self.relative_l2 <= tolerance:
-            return f"{self.name} is off by {self.relative_l2:.1e} (relative L2), over the tolerance of {tolerance:g}"
+            return f"{self.name} is off by {self.relative_l2:.1e} (relative L2), more than {tolerance:g}"
         if self.lost_updates * 2 > self.elements >= 16:
             return f"{self.lost_updates} of {self.elements} updates to {self.name} are too small to register"
         return None

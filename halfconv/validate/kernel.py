@@ -6,6 +6,7 @@ import numpy as np
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
+from halfconv.diagnostics import as_refusal
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.types import FLOAT, Pointer, innermost, is_floating
@@ -62,6 +63,8 @@ class Validator:
             verdict = Verdict("skipped", reason=f"the {self.device.kind} device cannot run it: {cause}")
         except _Failure as failure:
             verdict = failure.verdict
+        except Exception as cause:
+            verdict = Verdict("skipped", reason=as_refusal(cause, self.kernel.span).reason)
         return replace(verdict, device=self.device.kind)
 
     def _launch(self, workload: Workload, converted: bool) -> Launch:
@@ -90,7 +93,8 @@ class Validator:
             for b in self.sizer.function.buffers
             if is_floating(innermost(b.type)) and b.name in self.read
         ]
-        ranges = f"add `#pragma halfconv {' '.join(f'range({name}, LOW, HIGH)' for name in floats[:3] or ['NAME'])}` above it"
+        clauses = " ".join(f"range({name}, LOW, HIGH)" for name in floats[:3] or ["NAME"])
+        ranges = f"add `#pragma halfconv {clauses}` above it"
         for scheme in dict.fromkeys((first_choice, POSITIVE, FRACTIONS)):
             workload = self.generator.generate(sizes, scheme)
             try:

@@ -43,7 +43,7 @@ class Workload:
                 buffers.append(stored_as(self.buffers[symbol.name], symbol.type))
                 arguments.append(Address(len(buffers) - 1, self.starts[symbol.name] * buffers[-1].itemsize))
             else:
-                arguments.append(np.array(self.scalars[symbol.name]).astype(dtype_of(symbol.type))[()])
+                arguments.append(np.array([self.scalars[symbol.name]]).astype(dtype_of(symbol.type))[0])
         symbols = {names[f"&{name}"]: values for name, values in self.variables.items()}
         return Launch(
             ptx,
@@ -109,7 +109,7 @@ class Generator:
         if dtype.kind == "f":
             low, high = self._range(symbol, sizes, scheme[symbol in self.delicate])
             values = random.random(count, dtype=dtype)
-            return values * dtype.type(high) + (1 - values) * dtype.type(low)
+            return np.asarray(values * dtype.type(high) + (1 - values) * dtype.type(low))
         low, high = sizes.setting.contents.get(symbol.name, (0, 1))
         if self.sizer.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
             return np.sort(random.integers(low, high + 1, count)).astype(dtype)

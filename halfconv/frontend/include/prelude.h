@@ -1,6 +1,15 @@
 // What nvcc includes before every file, and what older toolkits declared that code still uses.
 #include <__clang_cuda_runtime_wrapper.h>
 
+#include <assert.h>
+#include <time.h>
+
+// Clang declares these for the device alone, or not at all.
+template <class A, class B> __host__ auto min(A a, B b) -> decltype(a + b);
+template <class A, class B> __host__ auto max(A a, B b) -> decltype(a + b);
+template <class Element, class Value> __device__ void __stcs(Element *, Value);
+template <class Element, class Value> __device__ void __stcg(Element *, Value);
+
 cudaError_t cudaThreadSynchronize();
 cudaError_t cudaThreadExit();
 
