@@ -158,7 +158,8 @@ class Writer:
         position = self.pick("blockIdx.x * blockDim.x + threadIdx.x", "threadIdx.x + blockDim.x * blockIdx.x")
         work = "\n".join(self.statement(2, False) for _ in range(self.random.randint(2, 4)))
         work = (
-            f"float u = 1, v = x[AT(i)], *mine = z + i;\nint p = 0;\n{work}\ny[i] = limit(u + v + (p & 3));"
+            f"float u = a - 1, v = x[AT(i)], *mine = z + i;\nint p = 0;\n{work}\n"
+            f"y[i] = limit(u + v + (p & 3));"
         )
         body = self.pick(
             f"{type_} i = {position};\nif (i >= n) return;\n{work}",

@@ -51,6 +51,8 @@ def results(result, source, seed, exact, may_alias=True):
 
 def converted(source, **options):
     result = convert(source, **options)
+    if "every buffer must stay float" in (entry(result)["reason"] or ""):
+        result = convert(source, **{**options, "storage": "float"})
     assert entry(result)["status"] == "converted"
     return result
 

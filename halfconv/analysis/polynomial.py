@@ -1,5 +1,6 @@
 """Integer polynomials, the form that index arithmetic takes when row lengths are symbolic."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -91,7 +92,7 @@ class Polynomial:
         for monomial, coefficient in sorted(self.terms, key=lambda term: -len(term[0])):
             factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
             parts.append(("- " if coefficient < 0 else "+ ") + "*".join([*factors, *map(name_of, monomial)]))
-        return " ".join(parts).removeprefix("+ ") or "0"
+        return re.sub(r"^- ", "-", " ".join(parts).removeprefix("+ ")) or "0"
 
 
 def expand(expr: ir.Expr, leaf: Callable[[ir.Expr], Polynomial]) -> Polynomial:

@@ -9,7 +9,7 @@ from halfconv.analysis.intervals import Interval, result_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import find, operands
+from halfconv.ir.traverse import assigned, find, operands
 from halfconv.ir.types import BOOL, is_floating
 
 _COORDINATES = {"threadIdx": Interval(0, 1023), "blockDim": Interval(1, 1024)}
@@ -109,8 +109,11 @@ class Values:
 
     def _loop(self, loop: ir.Loop) -> None:
         self._body(loop.start, ())
+        counted = self._counted(loop)
         for update in find(loop.body + loop.step, ir.Assign):
-            anything = _Held(Interval.of_type(update.symbol.type), (update.value,))
+            anything = _Held(
+                counted.get(update.symbol) or Interval.of_type(update.symbol.type), (update.value,)
+            )
             self._held[update.symbol] = self._held.get(update.symbol, anything) | anything
         at_head = dict(self._held)
         self._loops += 1
@@ -121,6 +124,17 @@ class Values:
         self._body(loop.step, ())
         self._loops -= 1
         self._held = at_head
+
+    def _counted(self, loop: ir.Loop) -> dict[Symbol, Interval]:
+        """The range of a counter that climbs to a constant."""
+        match loop.condition, loop.step:
+            case (
+                ir.Binary("<" | "<=", ir.Read(counter), ir.Literal(int(bound))),
+                [ir.Assign(symbol, ir.Binary("+", ir.Read(same), ir.Literal(int(step))))],
+            ) if counter is symbol is same and step > 0 and counter not in assigned(loop.body):
+                first = self._held.get(counter)
+                return {counter: first.interval | Interval.around(bound + step)} if first else {}
+        return {}
 
     def _evaluate(self, expr: Expr) -> Interval:
         parts = [self._evaluate(operand) for operand in operands(expr)]

@@ -97,7 +97,8 @@ class ExpressionPrinter:
                 return self._conversion(expr)
             case ir.Call(name, arguments):
                 if any(is_narrow(argument.type) for argument in arguments):
-                    name = {**self.target.operations, **self.target.comparisons}[name].scalar
+                    self.helpers.update(filter(None, [self.target.emulated.get((self.narrow, name))]))
+                    name = self.target.operation(name, self.narrow).scalar
                 return f"{self._global(name)}({', '.join(map(self.text, arguments))})", POSTFIX
             case ir.Load(base, index, cached):
                 return f"__ldg(&{self.element(base, index)})" if cached else self.element(

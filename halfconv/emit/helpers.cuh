@@ -139,6 +139,24 @@ __device__ inline float refreshed(float held, $scalar stored) {
   return $to_float($from_float(held)) == $to_float(stored) ? held : $to_float(stored);
 }
 
+//@ fused:
+// GPUs before sm_80 have no fused multiply-add for this format.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+__device__ inline $scalar fused($scalar first, $scalar second, $scalar third) {
+  return $from_float(fmaf($to_float(first), $to_float(second), $to_float(third)));
+}
+__device__ inline $pair fused($pair first, $pair second, $pair third) {
+  return $pair(fused(first.x, second.x, third.x), fused(first.y, second.y, third.y));
+}
+#else
+__device__ inline $scalar fused($scalar first, $scalar second, $scalar third) {
+  return __hfma(first, second, third);
+}
+__device__ inline $pair fused($pair first, $pair second, $pair third) {
+  return __hfma2(first, second, third);
+}
+#endif
+
 //@ pairs: pack
 template <int Width> __device__ inline $pair *pairs(pack<$scalar, Width> &values) {
   return reinterpret_cast<$pair *>(&values);

@@ -35,7 +35,7 @@ def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
     sections, pending, names = _sections(), list(used), set()
     while pending:
         names.add(name := pending.pop())
-        pending += sections[_section_of(name)][0]
+        pending += [*sections[_section_of(name)][0], *filter(None, [CUDA.emulated.get((narrow, name))])]
     ordered = sorted(names, key=lambda name: (list(sections).index(_section_of(name)), name))
     lines = ["#define CUDA_NO_HALF"] * hide_half + [f"#include <{CUDA.formats[narrow].header}>"]
     if ordered:
@@ -54,7 +54,8 @@ def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
 def _helper(name: str, narrow: Scalar) -> str:
     code, spelling = _sections()[_section_of(name)][1], CUDA.formats[narrow]
     words = asdict(spelling) | {"format": narrow.name, "name": helper_name(name, narrow)}
-    if operation := _OPERATIONS.get(name):
+    operation = CUDA.operation(name, narrow) if name in _OPERATIONS else None
+    if operation:
         operands = ("first", "second", "third")[: operation.arity]
         words["intrinsic"] = operation.pair
         words["parameters"] = ", ".join(f"pack<{spelling.scalar}, Width> {operand}" for operand in operands)

@@ -92,7 +92,7 @@ def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) 
         )
         parts[-1] += "\n" + printer_for(packed.function).definition(head + packed_name)
     launch = launcher_text(
-        f"{static}inline void {launcher_name(kernel)}",
+        f"{'[[maybe_unused]] ' * kernel.cursor.is_internal}{static}inline void {launcher_name(kernel)}",
         printer_for(entries.scalar),
         scalar,
         packed_name,

@@ -29,6 +29,14 @@ class Target:
     formats: Mapping[Scalar, Format]
     operations: Mapping[str, Operation]
     comparisons: Mapping[str, Operation]  # The pair form gives 16 set bits for each lane that holds.
+    emulated: Mapping[tuple[Scalar, str], str]  # The helper for an operation that some GPUs lack.
+
+    def operation(self, name: str, narrow: Scalar) -> Operation:
+        operation = self.operations.get(name) or self.comparisons[name]
+        helper = self.emulated.get((narrow, name))
+        return (
+            Operation(operation.arity, f"halfconv::{helper}", f"halfconv::{helper}") if helper else operation
+        )
 
 
 CUDA = Target(
@@ -56,4 +64,5 @@ CUDA = Target(
         **{name: Operation(2, f"__h{name}", f"__h{name}2_mask") for name in ("lt", "le", "gt", "ge", "eq")},
         "ne": Operation(2, "__hneu", "__hneu2_mask"),  # C's `!=` holds for a NaN.
     },
+    emulated={(BFLOAT16, "fma"): "fused"},
 )

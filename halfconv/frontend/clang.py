@@ -194,6 +194,11 @@ class Cursor:
         return template is not None and Cursor(template.get_definition() or template).span == self.span
 
     @property
+    def is_internal(self) -> bool:
+        """Whether other files cannot see it."""
+        return str(self._raw.linkage.name) != "EXTERNAL"
+
+    @property
     def storage(self) -> str:
         return str(self._raw.storage_class.name)
 
@@ -349,6 +354,8 @@ class TranslationUnit:
         for diagnostic in self._raw.diagnostics:
             if diagnostic.severity >= cindex.Diagnostic.Error:
                 at = diagnostic.location
+                if at.file is None:
+                    raise Error("bad-option", None, f"{diagnostic.spelling}; check --arch and --extra-arg")
                 span = _span(at)
                 is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
                 place = Place(span.file, at.offset, at.offset)

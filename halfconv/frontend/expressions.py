@@ -41,7 +41,6 @@ _DESCRIPTIONS = {
     "GOTO_STMT": "goto",
     "LABEL_STMT": "a label",
     "LAMBDA_EXPR": "a lambda",
-    "MEMBER_REF_EXPR": "a struct member",
     "STRING_LITERAL": "a string",
     "SWITCH_STMT": "switch",
 }
@@ -212,7 +211,7 @@ class Expressions:
         owner = cursor.children[0] if cursor.children else cursor
         axis = cursor.referenced.name if cursor.referenced else self._member_name(cursor)
         if owner.name not in _COORDINATES or not owner.referenced or owner.referenced.is_users or not axis:
-            raise refusal(cursor)
+            raise refusal(cursor, f"a member of {owner.type_spelling}")
         return replace(ir.coordinate(owner.name, axis), span=owner.span)  # type: ignore[arg-type]
 
     def _member_name(self, cursor: Cursor) -> str:

@@ -14,7 +14,7 @@ from halfconv.frontend.expressions import checked_type, cooperation
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.statements import lower_function, symbol_for
-from halfconv.frontend.text import BOM, Directive, Text, encode
+from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.verify import verify
 
@@ -179,9 +179,16 @@ class Program:
                     raise Unsupported(f"clang cannot read it: {problem.message}", problem.span)
                 reason = f"it does not compile: {problem.message}; check -I and -D"
                 raise Unsupported(reason, problem.span, "does-not-compile")
-        for cursor in used:
-            if cursor.is_invalid:
-                raise Unsupported(f"{cursor.name} does not compile", cursor.span, "does-not-compile")
+        # A statement that names a broken declaration vanishes, with no error of its own.
+        code = " ".join(self.text_of(one.place.file).snippet(one.place.start, one.place.end) for one in used)
+        words = {*identifiers(code), *(w for m in self.macros.used_by(code) for w in identifiers(m.body))}
+        for cursor in (*used, *self.declarations):
+            if cursor.name in words and cursor.is_invalid:
+                cause = next(
+                    (p.message for p in self.unit.problems if p.place in cursor.place), "it is invalid"
+                )
+                reason = f"it uses {cursor.name}, which does not compile: {cause}; check -I and -D"
+                raise Unsupported(reason, cursor.span, "does-not-compile")
 
     def _nvcc_accepts(self, problem: Problem) -> bool:
         """Whether the error is one of those by which clang is stricter than nvcc."""

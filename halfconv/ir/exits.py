@@ -96,6 +96,8 @@ class _Structurer:
             return loop, *self.unless_exited(inner(rest))
         if in_loop:  # The exit becomes a `break`, which skips the rest by itself.
             return map_bodies(stmt, inner), *inner(rest)
+        if rest and isinstance(remark := rest[0], Comment) and remark.trailing:  # It speaks of the exit.
+            return replace(remark, trailing=False), *self.split(stmt, rest[1:], flagged, in_loop)
         if isinstance(stmt, If) and always_exits(stmt.then, (self.kind,)):
             return _branch(stmt, inner(stmt.then), inner(_joined(stmt.otherwise, rest)))
         if isinstance(stmt, If) and always_exits(stmt.otherwise, (self.kind,)):

@@ -74,6 +74,8 @@ def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
         capacity[(key, "narrowed"), key] += TO_NARROW * weight[key] * _UNIT
         for taker in takers:
             capacity[(key, "widened"), taker] = capacity[taker, (key, "narrowed")] = float("inf")
+            for ends in ((key, taker), (taker, key)):  # Among equal cuts, the fewest conversions to read.
+                capacity[ends] += 2
     return _narrow_side(capacity) & (operations.keys() | variables)
 
 

@@ -239,4 +239,4 @@ class _Translator:
 
 
 def _is_half2(opcode: Opcode) -> bool:
-    return "f16x2" in opcode.types or "bf16x2" in opcode.types
+    return opcode.base != "cvt" and ("f16x2" in opcode.types or "bf16x2" in opcode.types)
