@@ -1,5 +1,7 @@
 """`halfconv.convert` and `halfconv.load`."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from harness import SAXPY, convert, elementwise
@@ -95,3 +97,10 @@ def test_unusable_input_raises_one_kind_of_error(call, capsys):
         call()
     assert caught.value.diagnostic.severity == "error"
     assert capsys.readouterr() == ("", "")
+
+
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parent.parent / "docs" / "python.md").read_text()
+    names = {}
+    exec(manual.split("```python")[1].split("```")[0], names)
+    assert names["y"][-1] == 3.5

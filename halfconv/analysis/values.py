@@ -129,8 +129,8 @@ class Values:
         """The range of a counter that climbs to a constant."""
         match loop.condition, loop.step:
             case (
-                ir.Binary("<" | "<=", ir.Read(counter), ir.Literal(int(bound))),
-                [ir.Assign(symbol, ir.Binary("+", ir.Read(same), ir.Literal(int(step))))],
+                ir.Binary("<" | "<=", ir.Read(counter), ir.Literal(int(bound), None)),
+                [ir.Assign(symbol, ir.Binary("+", ir.Read(same), ir.Literal(int(step), None)))],
             ) if counter is symbol is same and step > 0 and counter not in assigned(loop.body):
                 first = self._held.get(counter)
                 return {counter: first.interval | Interval.around(bound + step)} if first else {}
@@ -162,6 +162,10 @@ class Values:
             case ir.Convert(operand) if expr.type != BOOL:
                 truncated = is_floating(operand.type) and not is_floating(expr.type)
                 return (parts[0] | Interval(0, 0) if truncated else parts[0]) if parts[0] in whole else whole
+            case ir.Binary(_, ir.Literal(int(), str()), other) | ir.Binary(
+                _, other, ir.Literal(int(), str())
+            ) if self.range(other).point is None:
+                return whole  # Another build may give the macro any value.
             case ir.Binary("*", left, right) if left == right:
                 return result_of("*", [parts[0].magnitude] * 2, expr.type)
             case ir.Unary(op) | ir.Binary(op) | ir.Call(op=op):

@@ -1,6 +1,7 @@
 """Reads the command line and runs a command."""
 
 import argparse
+import gc
 import io
 import os
 import sys
@@ -107,6 +108,7 @@ def _run(words: list[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(200_000)  # A short run frees little, and looking for it takes a fifth of the time.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")
     try:

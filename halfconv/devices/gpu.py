@@ -24,7 +24,7 @@ from halfconv.devices.requests import (
 SECONDS_PER_LAUNCH = 10.0
 GUARD = b"\xff" * 4096  # A NaN in every format. A multiple of 256 long, which keeps the buffer aligned.
 _WARM_UP_LAUNCHES = 3
-_HOW_TO_GET_ONE = "it needs an NVIDIA GPU, driver 580 or later, and `pip install 'halfconv[gpu]'`"
+_HOW_TO_GET_ONE = "it needs an NVIDIA GPU, driver 580 or later, and halfconv's extra `gpu` (CuPy)"
 
 # From CUDA's own enumerations.
 _TO_DEVICE, _TO_HOST = 1, 2

@@ -34,13 +34,16 @@ def _field_names(node: Node) -> tuple[str, ...]:
 
 
 def children(node: Node) -> list[Node]:
-    found: list[Node] = []
-    for name in _field_names(node):
-        value = getattr(node, name)
-        if isinstance(value, Node):
-            found.append(value)
-        elif isinstance(value, tuple):
-            found += value
+    """Nodes never change, and every analysis walks them, so each keeps its list."""
+    found: list[Node] | None = vars(node).get("_children")
+    if found is None:
+        found = vars(node)["_children"] = []
+        for name in _field_names(node):
+            value = getattr(node, name)
+            if isinstance(value, Node):
+                found.append(value)
+            elif isinstance(value, tuple):
+                found += value
     return found
 
 

@@ -13,7 +13,7 @@ from halfconv.ir.types import FLOAT, Pointer, innermost, is_floating
 from halfconv.passes.inline import inline_calls
 from halfconv.plan import Plan
 from halfconv.planner import Planner
-from halfconv.validate.arrays import Array, stored_as
+from halfconv.validate.arrays import Array
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
 from halfconv.validate.module import Module, as_packed, qualified, uninitialised_variables
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
@@ -147,9 +147,7 @@ class Validator:
 
     def _compare(self, trial: _Trial, actual: dict[str, Array]) -> tuple[list[Comparison], int]:
         before = trial.workload.buffers
-        uploaded = {
-            s.name: stored_as(before[s.name], s.type) for s in self.emitted.parameters if s.name in before
-        }
+        uploaded = {s.name: trial.workload.stored(s) for s in self.emitted.parameters if s.name in before}
 
         def against(name: str, expected: Array) -> Comparison | None:
             return compare(name, before[name], expected, uploaded[name], actual[name], name in self.read)

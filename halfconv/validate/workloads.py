@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from halfconv.devices.interface import Address, Dim3, Launch
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, Pointer, count_of, innermost, is_floating, is_integer
+from halfconv.ir.types import BOOL, Pointer, Type, count_of, innermost, is_floating, is_integer
 from halfconv.validate.arrays import Array, dtype_of, stored_as
 from halfconv.validate.sizing import Sizer, Sizes
 
 INSTRUCTION_LIMIT = 1 << 30
+PERIOD = 100_003  # Longer buffers repeat. It is prime, so that no two rows are alike.
 
 # Ranges for float data that has no declared range: for most buffers, and for divisors and their kin.
 Scheme = tuple[tuple[float, float], tuple[float, float]]
@@ -33,6 +34,14 @@ class Workload:
     buffers: dict[str, Array]
     starts: dict[str, int]  # The element that each pointer points at.
     variables: dict[str, Array]  # The module's own.
+    _stored: dict[tuple[str, Type], Array] = field(default_factory=dict, init=False)
+
+    def stored(self, parameter: Symbol) -> Array:
+        """Its buffer, in the parameter's format."""
+        key = parameter.name, parameter.type
+        if key not in self._stored:
+            self._stored[key] = stored_as(self.buffers[parameter.name], parameter.type)
+        return self._stored[key]
 
     def launch(self, ptx: str, names: dict[str, str], entry: str, parameters: Sequence[Symbol]) -> Launch:
         """`names` gives the mangled name for each C++ name."""
@@ -40,7 +49,7 @@ class Workload:
         buffers: list[Array] = []
         for symbol in parameters:
             if isinstance(symbol.type, Pointer):
-                buffers.append(stored_as(self.buffers[symbol.name], symbol.type))
+                buffers.append(self.stored(symbol))
                 arguments.append(Address(len(buffers) - 1, self.starts[symbol.name] * buffers[-1].itemsize))
             else:
                 arguments.append(np.array([self.scalars[symbol.name]]).astype(dtype_of(symbol.type))[0])
@@ -108,8 +117,8 @@ class Generator:
         random, dtype = self._random(symbol, sizes), dtype_of(symbol.type)
         if dtype.kind == "f":
             low, high = self._range(symbol, sizes, scheme[symbol in self.delicate])
-            values = random.random(count, dtype=dtype)
-            return np.asarray(values * dtype.type(high) + (1 - values) * dtype.type(low))
+            values = random.random(min(count, PERIOD), dtype=dtype)
+            return np.resize(values * dtype.type(high) + (1 - values) * dtype.type(low), count)
         low, high = sizes.setting.contents.get(symbol.name, (0, 1))
         if self.sizer.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
             return np.sort(random.integers(low, high + 1, count)).astype(dtype)

@@ -43,7 +43,7 @@ def test_without_a_card_auto_is_the_cpu_and_gpu_says_what_to_do(device, monkeypa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with closing(WorkerDevice("auto")) as fallback:
         assert fallback.kind == "cpu"
-    with closing(WorkerDevice("gpu")) as absent, pytest.raises(DeviceError, match=r"halfconv\[gpu\]"):
+    with closing(WorkerDevice("gpu")) as absent, pytest.raises(DeviceError, match="extra `gpu`"):
         absent.identify()
 
 
