@@ -1,6 +1,7 @@
 """Times the halfconv command against `nvcc -c`, and exits with 1 if a target is missed.
 
-Without FILEs it takes those in kernels/, and also measures how time grows with the number of kernels.
+Without FILEs it takes those in kernels/, singly and as one file, and also measures how time grows
+with the number of kernels.
 """
 
 import argparse
@@ -100,12 +101,17 @@ def against_nvcc(runner: Runner, paths: Sequence[Path], repeats: int) -> list[st
     return misses
 
 
+def all_kernels(folder: Path, copies: int) -> Path:
+    """One file that holds every kernel so many times."""
+    text = "\n".join(path.read_text() for path in KERNELS)
+    path = folder / f"all_{copies * len(KERNELS)}.cu"
+    path.write_text("".join(f"namespace copy_{index} {{\n{text}}}\n" for index in range(copies)))
+    return path
+
+
 def growth(runner: Runner, repeats: int) -> list[str]:
     """Returns the misses."""
-    text = "\n".join(path.read_text() for path in KERNELS)
-    paths = [runner.folder / f"copies_{copies}.cu" for copies in (1, COPIES)]
-    for path, copies in zip(paths, (1, COPIES), strict=True):
-        path.write_text("".join(f"namespace copy_{index} {{\n{text}}}\n" for index in range(copies)))
+    paths = [all_kernels(runner.folder, copies) for copies in (1, COPIES)]
     print(f"\nMeasured, one file of {len(KERNELS)} kernels and one of {COPIES * len(KERNELS)}:")
     misses = []
     for mode, times in (("--no-check", repeats), ("cold", 1)):
@@ -134,7 +140,8 @@ def main() -> int:
         runner = Runner(Path(folder), flags, strict=not options.files)
         try:
             runner.best_seconds(KERNELS[0], ["nvcc", "cold"], 1)  # Fills the shared caches.
-            misses = against_nvcc(runner, options.files or KERNELS, options.repeats)
+            paths = options.files or [*KERNELS, all_kernels(runner.folder, 1)]
+            misses = against_nvcc(runner, paths, options.repeats)
             misses += [] if options.files else growth(runner, options.repeats)
         except subprocess.CalledProcessError as error:
             sys.exit(failure(error))
