@@ -19,6 +19,7 @@ from harness import (
 BODIES = {
     "chained assignment": ("float a, b; a = b = x[i]; y[i] = a + b;", ""),
     "effects in an index": ("int k = i; y[k++] = x[i]; y[--k] += 1;", ""),
+    "comment that continues": ("y[i] = 1;  // /\\\\\n\ny[i] += x[i];", ""),
     "comma": ("int a, b; for (a = 0, b = 3; a < b; ++a, --b) y[i] += x[i];", ""),
     "effects behind &&": ("int k = 0; if (x[i] > 0 && ++k) y[i] = k; else y[i] = k - 1;", ""),
     "effects in ?:": ("int k = 1; y[i] = x[i] > 0 ? k++ : k--; y[i] += k;", ""),

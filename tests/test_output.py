@@ -194,3 +194,9 @@ def test_a_build_with_other_macros_stops_where_it_would_go_wrong(above, body, de
     with pytest.raises(CompileError) as caught:
         compile_ptx(output, options=[definition])
     assert "convert k again" in caught.value.log
+
+
+def test_a_header_that_host_code_includes_still_compiles_there(tmp_path):
+    (tmp_path / "shared.h").write_text(convert(f"#ifdef __CUDACC__\n{SAXPY}#endif\n").source)
+    subprocess.run(["g++", "-fsyntax-only", "-x", "c++", tmp_path / "shared.h"], check=True)
+    assert "saxpy_half_x8" in compile_ptx((tmp_path / "shared.h").read_text()).ptx

@@ -101,6 +101,8 @@ def test_a_loop_that_never_runs_does_not_touch_its_sum(options):
         ("y[i] = x[i] * p[i];", "#pragma halfconv range(p, 0, 1e6)", "p"),
         ("y[i] = x[i] * p[i];", "#pragma halfconv range(p, 0, 1e3) range(x, 0, 1e3)", "y"),
         ("y[i] = x[i] * p[i];", "#pragma halfconv keep(p)", "p"),
+        ("float v = y[i] + 0.1f * x[i] * x[i]; y[i] = v; ((float *)p)[i] /= sqrtf(v) + n;", "", "y"),
+        ("y[i] += x[i] * x[i]; ((float *)p)[i] *= rsqrtf(y[i]);", "", "y"),
     ],
 )
 def test_buffers_that_stay_float(body, above, stays_float):

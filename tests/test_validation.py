@@ -143,7 +143,13 @@ def test_an_original_that_hangs_or_crashes_does_not_stop_its_neighbour(body):
         "if (i < n) y[i] *= 2; }",
         f"__global__ void k(float *y, int w) "
         f"{{ {INDEX} y[(blockIdx.y * blockDim.y + threadIdx.y) * w + i] *= 2; }}",
+        "__global__ void k(float *y, int n) { for (int c = threadIdx.x; c < n; c += 24) y[c] *= y[c]; }",
         elementwise("y[i] = x[i - 2] + x[i + 2];"),
+        elementwise(
+            "for (int k = 0; k < m; ++k) y[i] += w[k] * x[i + k];",
+            "const float *x, float *y, int m, int n",
+            "__constant__ float w[9];",
+        ),
         elementwise(
             "if (i >= r && i < n - r) for (int d = -r; d <= r; ++d) y[i] += x[i + d];",
             "const float *x, float *y, int r, int n",

@@ -77,11 +77,11 @@ class Access:
         return not guessed and not any(atom.kind in ("data", "unknown") for atom in self.atoms)
 
 
-def find_accesses(function: Function) -> list[Access]:
+def find_accesses(function: Function, local_arrays: bool = False) -> list[Access]:
     """Every access to a parameter's buffer or a module's array, in source order."""
     executor = _Executor(function)
     executor.body(function.body)
-    return executor.accesses
+    return [access for access in executor.accesses if local_arrays or access.buffer.space != "local"]
 
 
 class _Executor:
@@ -202,10 +202,9 @@ class _Executor:
     def record(self, node: ir.Load | ir.Store | ir.Atomic) -> None:
         index = self.value(node.base) + self.value(node.index)
         for buffer in sorted(self.buffers.of(node.base), key=lambda buffer: buffer.name):
-            if buffer.space != "local":
-                same_size = bits_of(innermost(buffer.type)) == bits_of(innermost(node.base.type))
-                at = index if same_size else self.unknown()
-                self.accesses.append(Access(node, buffer, at, self.conditions, self.counters))
+            same_size = bits_of(innermost(buffer.type)) == bits_of(innermost(node.base.type))
+            at = index if same_size else self.unknown()
+            self.accesses.append(Access(node, buffer, at, self.conditions, self.counters))
 
     def value(self, expr: Expr) -> Polynomial:
         if not is_address(expr):

@@ -32,6 +32,7 @@ class Pins:
         self._accumulators()
         self._integers()
         self._constants()
+        self._squares()
         self._ranges()
 
     def _pin_values(self, exprs: Iterable[Expr], pin: Pin) -> None:
@@ -200,6 +201,23 @@ class Pins:
             if isinstance(expr, ir.Load):
                 self._pin_buffers(expr.base, pin)
 
+    def _squares(self) -> None:
+        """A square has twice the exponent of its root. Flushed to zero and divided by, it is ruinous."""
+        flow = self.flow
+        squares = [node for node in flow.nodes.values() if is_floating(node.type) and _is_square(node)]
+        divisors = [part for node in flow.nodes.values() if (part := _divisor_of(node))]
+        divided_by = {id(expr) for expr in flow.closure(divisors, flow.float_inputs)}
+
+        def is_root(_: Expr, user: Expr) -> bool:
+            return isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma")
+
+        for expr in self._downstream(squares, is_root):
+            origins = flow.closure([expr], lambda e: flow.float_inputs(e) if isinstance(e, ir.Read) else [])
+            if any(id(origin) in divided_by for origin in origins) and not flow.range(expr).least:
+                self._pin_where_stored(
+                    [expr], "it holds squares that are divided by, which may flush to zero"
+                )
+
     def _ranges(self) -> None:
         """Where a range is declared or derived, and is beyond the format."""
         flow, limits, name = self.flow, self.limits, self.narrow.name
@@ -219,6 +237,20 @@ class Pins:
 
 
 _COPIES = ("min", "max", "abs")
+
+
+def _is_square(expr: Expr) -> bool:
+    def factors(product: Expr) -> list[Expr]:
+        if isinstance(product, ir.Convert) or (isinstance(product, ir.Binary) and product.op == "*"):
+            return [factor for part in operands(product) for factor in factors(part)]
+        return [] if isinstance(product, ir.Literal) else [product]
+
+    return isinstance(expr, ir.Binary) and len(set(factors(expr))) < len(factors(expr))
+
+
+def _divisor_of(expr: Expr) -> Expr | None:
+    is_quotient = getattr(expr, "op", None) in ("/", "fdivide", "rsqrt") and is_floating(expr.type)
+    return operands(expr)[-1] if is_quotient else None
 
 
 def _never(source: Expr, user: Expr) -> bool:

@@ -79,7 +79,7 @@ def _line_of(access: Access, kernel: Kernel) -> tuple[str, int]:
 
 def _example(planner: Planner) -> Setting | None:
     try:
-        setting = Sizer(planner.function, planner.accesses, planner.hints).find(ragged=False).setting
+        setting = Sizer(planner.function, planner.hints).find(ragged=False).setting
     except Underivable as cause:
         print(f"  no example launch, so no counts: {cause}")
         return None

@@ -1,20 +1,20 @@
 """The text that is added after one kernel: its entries and their launcher."""
 
-import json
 import re
 from dataclasses import dataclass
 
 from halfconv.diagnostics import Unsupported, listed
-from halfconv.emit.expressions import number_text
+from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_name
 from halfconv.emit.launcher import Launcher, comment, launcher_text
 from halfconv.emit.statements import Printer
 from halfconv.frontend.program import Kernel, Program
-from halfconv.frontend.text import decode, identifiers
+from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
-from halfconv.ir.types import is_floating, is_narrow
+from halfconv.ir.types import is_narrow
+from halfconv.passes.packing import Packed
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -41,114 +41,77 @@ def launcher_name(kernel: Kernel) -> str:
 
 
 def is_generated(program: Program, kernel: Kernel) -> bool:
-    text = program.text_of(kernel.place.file)
-    above = text.content[max(kernel.place.start - 2000, 0) : kernel.place.start]
-    return bool(re.search(rb"// %s.*\n(\s*//.*\n)*\s*\Z" % MARK.encode(), above))
+    above = program.text_of(kernel.place.file).content[max(kernel.place.start - 2000, 0) : kernel.place.start]
+    is_marked = re.search(rb"// %s.*\n([ \t]*//.*\n)*\s*\Z" % MARK.encode(), above)
+    return bool(is_marked and re.search(r"_half(_x\d)?$", kernel.name))
 
 
 def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) -> Emitted:
-    name, scalar, packed = kernel.name, scalar_name(kernel), entries.packed
-    packed_name = f"{scalar}_x{plan.width}" if packed else None
-    source = program.text.snippet(kernel.place.start, kernel.place.end)
-    used = program.dependencies(kernel.cursor)
-    reserved = {*program.macros.definitions, *(cursor.name for cursor in used), "halfconv"}
-    reserved |= {
-        word
-        for macro in program.macros.used_by(source)
-        for word in identifiers(macro.body)
-        if word in program.declared_names
-    }
-    printers: list[Printer] = []
+    name, scalar, head = kernel.name, scalar_name(kernel), _head(program, kernel)
+    reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
 
     def printer_for(function: Function) -> Printer:
-        printers.append(Printer(function, reserved, plan.narrow, _indent(program, kernel)))
+        printers.append(Printer(function, reserved, plan.narrow, indent))
         return printers[-1]
 
-    static = "static " * (kernel.cursor.storage == "STATIC")
-    bounds = re.search(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)", source.partition("{")[0])
-    head = (
-        'extern "C" ' * source.startswith("extern")
-        + f"{static}__global__ void {bounds[0] + ' ' if bounds else ''}"
-    )
-    stored = (
-        f"with {listed(list(plan.narrowed))} stored as {plan.storage}"
-        if plan.narrowed
-        else "with its buffers as they are"
-    )
-    parts = [comment(f"{MARK} {name} {stored}. Takes the launch geometry of {name}.")]
-    parts[-1] += "\n" + printer_for(entries.scalar).definition(head + scalar)
-    launcher = None
-    if packed and packed_name:
-        premises = {premise.name: premise for premise in packed.premises}
-        aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer.name in premises)
-        multiples = tuple(
-            premise for _, premise in sorted(premises.items()) if isinstance(premise, ir.Literal)
-        )
-        launcher = Launcher(
-            plan.width, packed.whole_blocks, plan.least_threads, aligned, multiples, entries.guards
-        )
-        parts.append(
-            comment(f"{MARK} {scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}.")
-        )
-        parts[-1] += "\n" + printer_for(packed.function).definition(head + packed_name)
-    launch = launcher_text(
-        f"{'[[maybe_unused]] ' * kernel.cursor.is_internal}{static}inline void {launcher_name(kernel)}",
-        printer_for(entries.scalar),
-        scalar,
-        packed_name,
-        launcher,
-    )
+    def entry(function: Function, entry_name: str, description: str) -> str:
+        return f"{comment(f'{MARK} {description}')}\n{printer_for(function).definition(head + entry_name)}"
+
+    stored = f"{listed(list(plan.narrowed)) or 'its buffers'} stored as {plan.storage}"
+    parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
+    packed, launcher = None, None
+    if entries.packed:
+        packed, launcher = f"{scalar}_x{plan.width}", _launcher(plan, entries, entries.packed)
+        description = f"{scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}."
+        parts.append(entry(entries.packed.function, packed, description))
+    launch = launcher_text(_launcher_head(kernel), printer_for(entries.scalar), scalar, packed, launcher)
     purpose = comment(f"Stands for {name}<<<grid, block, shared, stream>>>(...).")
     parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
 
     helpers = frozenset[str]().union(*(printer.expressions.helpers for printer in printers))
-    for helper in helpers:
-        if (word := helper_name(helper, plan.narrow)) in program.macros.definitions:
-            raise Unsupported(
-                f"the macro {word} would replace a helper's name; rename it", kernel.span, "name-taken"
-            )
+    for word in sorted(
+        {helper_name(one, plan.narrow) for one in helpers} & program.macros.definitions.keys()
+    ):
+        raise Unsupported(f"the macro {word} would replace a helper; rename it", kernel.span, "name-taken")
+    calls = find(entries.scalar.body, ir.Call)
+    is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
-    is_narrowed = any(
-        is_narrow(part.type) for call in find(entries.scalar.body, ir.Call) for part in call.arguments
+    assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
+    text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
+    return Emitted(text, helpers, entries.scalar.parameters, scalar, packed, launcher, is_narrowed)
+
+
+def _launcher(plan: Plan, entries: Entries, packed: Packed) -> Launcher:
+    aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
+    macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
+    return Launcher(
+        plan.width, packed.whole_blocks, plan.least_threads, aligned, tuple(macros), entries.guards
     )
-    assumptions += _constants_relied_on(program, entries.scalar) if is_narrowed else []
-    checks = _checks(program, kernel, assumptions)
-    text = "\n\n".join([*filter(None, ["\n".join(checks)]), *parts])
-    return Emitted(text, helpers, entries.scalar.parameters, scalar, packed_name, launcher, is_narrowed)
+
+
+def _head(program: Program, kernel: Kernel) -> str:
+    """What stands before an entry's name: the original's linkage and launch bounds."""
+    signature = program.text.snippet(kernel.place.start, kernel.cursor.children[-1].place.start)
+    bounds = re.findall(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)", signature)
+    linkage = ['extern "C"'] * signature.startswith("extern") + ["static"] * (
+        kernel.cursor.storage == "STATIC"
+    )
+    return " ".join([*linkage, "__global__ void", *bounds, ""])
+
+
+def _launcher_head(kernel: Kernel) -> str:
+    """Two files may each have a static kernel of one name, and then need a launcher each."""
+    linkage = "[[maybe_unused]] static " if kernel.cursor.is_internal else ""
+    return f"{linkage}inline void {launcher_name(kernel)}"
+
+
+def _reserved_names(program: Program, kernel: Kernel) -> set[str]:
+    """Those that a generated variable would capture or be replaced by."""
+    used = {cursor.name for cursor in program.dependencies(kernel.cursor)}
+    return {*program.macros.definitions, *used, "halfconv"}
 
 
 def _indent(program: Program, kernel: Kernel) -> str:
     body = kernel.cursor.children[-1].place
     first = re.search(r"\n(\t| {2,4})[\t ]*[^\s#]", decode(program.text.content[body.start : body.end]))
     return first[1] if first else "  "
-
-
-def _constants_relied_on(program: Program, function: Function) -> list[str]:
-    """Which operations may be narrow was worked out from the values of the macros in the arithmetic."""
-    inputs = [*find(function.body, ir.Literal)]
-    converted = {
-        id(literal)
-        for cast in find(function.body, ir.Convert)
-        if is_floating(cast.type) and not any(find(cast, ir.Read))
-        for literal in find(cast, ir.Literal)
-    }
-    return [
-        f"({literal.name}) == {number_text(literal.value, literal.type)}"
-        for literal in inputs
-        if literal.name
-        and program.macros.is_constant(literal.name)
-        and (is_floating(literal.type) or id(literal) in converted)
-    ]
-
-
-def _checks(program: Program, kernel: Kernel, assumptions: list[str]) -> list[str]:
-    """Stops a build whose macros differ in a way that the converted text would not follow."""
-    advice = json.dumps(f"convert {kernel.name} again with this build's macros", ensure_ascii=False)
-    lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
-    helpers = [
-        cursor.place for cursor in program.dependencies(kernel.cursor) if cursor.kind == "FUNCTION_DECL"
-    ]
-    switches = program.macros.switches(
-        kernel.cursor.place, [place for place in helpers if place != kernel.cursor.place]
-    )
-    return [*lines, f"#if {' || '.join(switches)}", f"#error {advice}", "#endif"] if switches else lines

@@ -14,9 +14,13 @@ _REST_OF_LINE = re.compile(rb"[ \t;]*(?=\r?\n|\Z)")
 
 def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar) -> str:
     names = program.declared_names | program.macros.definitions.keys()
-    return helper_block(
+    block = helper_block(
         {name for one in emitted for name in one.helpers}, narrow, bool({"half", "half2"} & names)
     )
+
+    # A header that hides its kernels from the host compiler must hide their helpers too.
+    is_shared = any(re.search(r"\b__(CUDACC|NVCC)__\b", line.rest) for line in program.text.directives)
+    return f"#ifdef __CUDACC__\n{block.rstrip()}\n#endif\n\n" if is_shared else block
 
 
 def why_needed(program: Program, kernel: Kernel) -> str | None:

@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
@@ -45,13 +45,44 @@ class Hints:
     width: int | None = None
     constants: dict[str, Number] = field(default_factory=dict)  # The macros that the formulas name.
 
-    def fixed_ranges(self) -> dict[str, tuple[float, float]]:
+    def evaluate(
+        self, formula: Formula, arguments: Mapping[str, Number], inside: tuple[str, ...] = ()
+    ) -> Number:
+        """`inside` names the values being worked out, so that one stated in terms of itself is an error."""
+
+        def value_of(name: str) -> Number:
+            known = {**self.constants, **arguments}
+            if name in known:
+                return known[name]
+            if name not in self.values or name in inside:
+                raise Error("bad-hint", formula.span, f"`{name}` has no value; add value({name}, NUMBER)")
+            return self.evaluate(self.values[name], arguments, (*inside, name))
+
+        return formula.evaluate(value_of)
+
+    def range_of(self, name: str, arguments: Mapping[str, Number]) -> tuple[Number, Number] | None:
+        if name not in self.ranges:
+            return None
+        low, high = self.ranges[name]
+        return self.evaluate(low, arguments), self.evaluate(high, arguments)
+
+    def fixed_ranges(self) -> dict[str, tuple[Number, Number]]:
         """The declared ranges that do not depend on other arguments."""
         return {
-            name: (low.evaluate(self.constants.__getitem__), high.evaluate(self.constants.__getitem__))
+            name: (self.evaluate(low, {}), self.evaluate(high, {}))
             for name, (low, high) in self.ranges.items()
             if low.names | high.names <= self.constants.keys()
         }
+
+    def extents(self, which: str, arguments: Mapping[str, Number]) -> tuple[int, int, int] | None:
+        """Of the "grid" or the "block"."""
+        if which not in self.geometry:
+            return None
+        formulas = self.geometry[which]
+        x, y, z, *_ = [*(int(self.evaluate(formula, arguments)) for formula in formulas), 1, 1]
+        if min(x, y, z) < 1 or (which == "block" and x * y * z > 1024):
+            raise Error("bad-hint", formulas[0].span, f"({x}, {y}, {z}) is not a possible {which}")
+        return x, y, z
 
 
 @cache

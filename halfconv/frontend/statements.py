@@ -84,7 +84,8 @@ class _Statements(Expressions):
             if self.pending and re.search(rb"\n\s*\n\s*$", gap):
                 self.pending.append(ir.Comment(""))
             if stop > start:
-                text = re.sub(r"\s*\n", "\n", decode(content[start:stop])).rstrip()
+                text = re.sub(r"\s*\n", "\n", decode(content[start:stop]))
+                text = text.rstrip("\\ \t\n")  # A last backslash would swallow the next line.
                 self.pending.append(ir.Comment(text, bool(self.pending) and b"\n" not in gap))
             self.position = max(self.position, stop)
 

@@ -45,7 +45,7 @@ class Validator:
         self, program: Program, kernel: Kernel, planner: Planner, device: Device, tolerance: float
     ) -> None:
         self.kernel, self.device, self.tolerance = kernel, device, tolerance
-        self.sizer = Sizer(planner.function, planner.accesses, kernel.hints)
+        self.sizer = Sizer(planner.function, kernel.hints)
         self.generator = Generator(
             self.sizer, inline_calls(planner.function), uninitialised_variables(program, kernel)
         )

@@ -97,18 +97,13 @@ class Generator:
         return np.random.default_rng([zlib.crc32(symbol.name.encode()), sizes.extent])
 
     def _range(self, symbol: Symbol, sizes: Sizes, otherwise: tuple[float, float]) -> tuple[float, float]:
-        if symbol.name not in self.hints.ranges:
-            return otherwise
-        low, high = (
-            self.sizer.evaluate(end, dict(sizes.setting.values)) for end in self.hints.ranges[symbol.name]
-        )
-        return low, high
+        return self.hints.range_of(symbol.name, sizes.setting.values) or otherwise
 
     def _scalar(self, symbol: Symbol, sizes: Sizes) -> float:
         if is_integer(symbol.type):
             return sizes.setting.values[symbol.name]
         if symbol.name in self.hints.values:
-            return self.sizer.evaluate(self.hints.values[symbol.name], dict(sizes.setting.values))
+            return self.hints.evaluate(self.hints.values[symbol.name], sizes.setting.values)
         if symbol.type == BOOL:
             return sizes.extent % 2
         return float(np.float32(self._random(symbol, sizes).uniform(*self._range(symbol, sizes, (0.3, 0.9)))))
@@ -120,10 +115,10 @@ class Generator:
             values = random.random(min(count, PERIOD), dtype=dtype)
             return np.resize(values * dtype.type(high) + (1 - values) * dtype.type(low), count)
         low, high = sizes.setting.contents.get(symbol.name, (0, 1))
-        if self.sizer.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
+        if self.sizer.usage.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
             return np.sort(random.integers(low, high + 1, count)).astype(dtype)
         if (
-            self.sizer.holds_indices(symbol) and high - low < 1 << 22
+            self.sizer.usage.holds_indices(symbol) and high - low < 1 << 22
         ):  # Distinct, so that a scatter does not race.
             return np.resize(low + random.permutation(high - low + 1), count).astype(dtype)
         return random.integers(low, high, count, endpoint=True).astype(dtype)

@@ -1,0 +1,34 @@
+"""Stops a build whose macros differ in a way that the converted text would not follow."""
+
+import json
+
+from halfconv.emit.expressions import number_text
+from halfconv.frontend.program import Kernel, Program
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Function
+from halfconv.ir.traverse import contains, find
+from halfconv.ir.types import is_floating
+
+
+def constants_relied_on(program: Program, function: Function) -> list[str]:
+    """Which operations may be narrow was worked out from the values of the macros in the arithmetic."""
+    casts = (cast for cast in find(function.body, ir.Convert) if is_floating(cast.type))
+    literals = [literal for literal in find(function.body, ir.Literal) if is_floating(literal.type)]
+    literals += [
+        literal for cast in casts if not contains(cast, ir.Read) for literal in find(cast, ir.Literal)
+    ]
+    return [
+        f"({literal.name}) == {number_text(literal.value, literal.type)}"
+        for literal in literals
+        if literal.name and program.macros.is_constant(literal.name)
+    ]
+
+
+def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str:
+    advice = json.dumps(f"convert {kernel.name} again with this build's macros", ensure_ascii=False)
+    lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
+    used = program.dependencies(kernel.cursor) - {kernel.cursor}
+    helpers = [cursor.place for cursor in used if cursor.kind == "FUNCTION_DECL"]
+    if switches := program.macros.switches(kernel.cursor.place, helpers):
+        lines += [f"#if {' || '.join(switches)}", f"#error {advice}", "#endif"]
+    return "\n".join(lines)
