@@ -115,13 +115,12 @@ def open_device_or_fail(kind: str) -> "Device":
 def _check_convertible(program: Program, kernel: Kernel) -> None:
     if kernel.refusal:
         raise kernel.refusal
-    scope = kernel.cursor.qualified_name.removesuffix(kernel.name)
-    if scope + launcher_name(kernel) in program.declared_names:
+    if kernel.scope + launcher_name(kernel) in program.declared_names:
         advice = f"delete {scalar_name(kernel)} and what follows it to convert again"
         raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
     if kernel.place.file != program.path:
         raise Unsupported("it is in an included file; convert that file too", kernel.span, "included-file")
-    wanted = {scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
+    wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
     for name in sorted(wanted & program.declared_names):
         raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")
 
@@ -136,12 +135,14 @@ def _apply(program: Program, attempt: Attempt, plan: Plan) -> None:
 
 def _validate(program: Program, attempts: list[Attempt], options: Options, device: "Device") -> None:
     # NumPy and NVRTC take longer to load than a conversion without them takes.
-    from halfconv.validate.batch import Batch
+    from halfconv.validate.batch import Batch, Candidate
 
     batch, pending = Batch(program, options, device), [attempt for attempt in attempts if attempt.emitted]
     while pending:
         candidates = [
-            (a.kernel, a.planner, a.plan, a.emitted) for a in pending if a.planner and a.plan and a.emitted
+            Candidate(a.kernel, a.planner, a.plan, a.emitted)
+            for a in pending
+            if a.planner and a.plan and a.emitted
         ]
         for attempt, verdict in zip(pending, batch.check(candidates), strict=True):
             attempt.verdict = verdict

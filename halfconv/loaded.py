@@ -18,7 +18,7 @@ from halfconv.ir.types import Pointer, Scalar, is_narrow
 from halfconv.plan import Plan
 from halfconv.validate.arrays import Array, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
-from halfconv.validate.module import as_packed, compile_module, qualified, uninitialised_variables
+from halfconv.validate.module import as_packed, module_source, qualified, uninitialised_variables
 
 
 @dataclass
@@ -75,7 +75,7 @@ class LoadedKernel:
             architecture_for(self.device, options.arch),
         )
         try:
-            self.module = compile_module(program, [(self.kernel, self.emitted)], narrow, arch)
+            self.module = module_source(program, [(self.kernel, self.emitted)], narrow).compile(arch)
         except CompileError as error:
             raise Error(
                 "cannot-load", self.kernel.span, f"NVRTC rejects {name}: {first_error(error.log)}"

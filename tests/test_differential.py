@@ -1,7 +1,6 @@
 """Random kernels, run beside their conversions. Set HALFCONV_SEEDS=FIRST:LAST to try more."""
 
 import os
-from functools import partial
 
 import numpy as np
 import pytest
@@ -26,7 +25,10 @@ LAUNCHES = [(203, 32, 0, False), (77, 24, 0, True), (130, 40, 3, False), (5, 8, 
 
 @pytest.fixture(autouse=True)
 def without_contraction(monkeypatch):
-    monkeypatch.setattr(module, "compile_ptx", partial(compile_ptx, options=["--fmad=false"]))
+    def compile_unfused(source, options, **rest):
+        return compile_ptx(source, options=[*options, "--fmad=false"], **rest)
+
+    monkeypatch.setattr(module, "compile_ptx", compile_unfused)
 
 
 def results(result, source, seed, exact, may_alias=True):

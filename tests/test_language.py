@@ -221,3 +221,8 @@ def test_constant_memory_is_filled_for_validation():
 def test_launches_that_only_nvcc_reads_do_not_stop_the_file():
     result = convert(SAXPY + "void host(float *x) { saxpy << <1, 1 >> > (1, 2, x, x); }\n")
     assert entry(result)["status"] == "converted"
+
+
+def test_the_language_standard_reaches_validation():
+    source = elementwise("y[i] = x[i] * gain();", above="__device__ consteval float gain() { return 2; }")
+    assert entry(convert(source, check=True, extra_args=["-std=c++20"]))["validation"]["status"] == "passed"

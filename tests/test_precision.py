@@ -271,3 +271,18 @@ def test_bfloat16_holds_what_half_cannot():
     assert entry(result)["params"][3]["type"] == "__nv_bfloat16 *"
     x = np.linspace(1e9, 2e9, 64, dtype=np.float32)
     assert 1e-4 < error(result, 64, 3.0, x, x) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("limit", "stored", "hint", "narrowed"),
+    [
+        ("256", "k", "", ["y"]),
+        ("n", "k", "", []),
+        ("n", "(float)k / 48", "", ["y"]),
+        ("n", "k", "#pragma halfconv range(n, 0, 1000)", ["y"]),
+        ("n", "k", "#pragma halfconv range(y, 0, 1000)", ["y"]),
+    ],
+)
+def test_a_count_is_narrowed_if_it_is_known_to_be_small(limit, stored, hint, narrowed):
+    body = f"int k = 0; float v = x[i]; while (k < {limit} && v < 9) {{ v += v * v; k++; }} y[i] = {stored};"
+    assert entry(convert(elementwise(body, above=hint)))["narrowed"] == narrowed

@@ -1,7 +1,7 @@
 """The values and buffers that must stay float, each for a way in which half goes wrong."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 
 from halfconv.analysis.formats import LIMITS
@@ -43,10 +43,16 @@ class Pins:
         for buffer in self.flow.buffers.of(base):
             self.buffers.setdefault(buffer, pin)
 
-    def _pin_where_stored(self, exprs: Iterable[Expr], reason: str) -> None:
+    def _pin_where_stored(
+        self, exprs: Iterable[Expr], reason: str, sparing: Set[Symbol] = frozenset()
+    ) -> None:
         for expr in exprs:
             for stmt in self.flow.statements[id(expr)]:
-                if isinstance(stmt, ir.Store) and stmt.value is expr:
+                if (
+                    isinstance(stmt, ir.Store)
+                    and stmt.value is expr
+                    and self.flow.buffers.of(stmt.base) - sparing
+                ):
                     self._pin_buffers(stmt.base, Pin(reason, stmt.span))
 
     def _downstream(self, start: Iterable[Expr], stops: Callable[[Expr, Expr], bool]) -> list[Expr]:
@@ -128,11 +134,9 @@ class Pins:
             pin = Pin("it comes from an integer", node.span)
             self._pin_values(self._downstream([node], self._ends_small), pin)
 
-        def stops_growing(source: Expr, user: Expr) -> bool:
-            if isinstance(user, ir.Binary) and user.op == "/":  # A ratio of two integers is a fraction.
-                return user.right is source or id(user.right) in self.values
+        def stops_growing(_: Expr, user: Expr) -> bool:
             is_function = isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma", "floor", "ceil")
-            return is_function or self._is_small(user)
+            return is_function or _divisor_of(user) is not None or self._is_small(user)
 
         changing = assigned(flow.function.body)
 
@@ -146,9 +150,9 @@ class Pins:
         growing = self._downstream(
             [node for node in made if isinstance(node, ir.Convert) and counts(node)], stops_growing
         )
-        self._pin_where_stored(
-            growing, f"it receives integers, which {self.narrow.name} does not hold exactly"
-        )
+        reason = f"it receives integers, which may be over {1 << self.limits.digits}, unless a range says not"
+        small = {buffer for buffer, known in flow.known.items() if known.greatest <= 1 << self.limits.digits}
+        self._pin_where_stored(growing, reason, sparing=small)
 
     def _constants(self) -> None:
         """Epsilons become zero, and sentinels infinite or another number."""

@@ -9,7 +9,7 @@ from halfconv.analysis.intervals import Interval, result_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, find, operands
+from halfconv.ir.traverse import assigned, find, operands, reads
 from halfconv.ir.types import BOOL, is_floating
 
 _COORDINATES = {"threadIdx": Interval(0, 1023), "blockDim": Interval(1, 1024)}
@@ -126,15 +126,20 @@ class Values:
         self._held = at_head
 
     def _counted(self, loop: ir.Loop) -> dict[Symbol, Interval]:
-        """The range of a counter that climbs to a constant."""
-        match loop.condition, loop.step:
-            case (
-                ir.Binary("<" | "<=", ir.Read(counter), ir.Literal(int(bound), None)),
-                [ir.Assign(symbol, ir.Binary("+", ir.Read(same), ir.Literal(int(step), None)))],
-            ) if counter is symbol is same and step > 0 and counter not in assigned(loop.body):
-                first = self._held.get(counter)
-                return {counter: first.interval | Interval.around(bound + step)} if first else {}
-        return {}
+        """The range of each counter that climbs, one constant step an iteration, while below a bound."""
+        inside, ranges = loop.body + loop.step, {}
+        tests = [loop.condition] if loop.tests_first else []
+        while tests:
+            match tests.pop():
+                case ir.Binary("&&", left, right):
+                    tests += [left, right]
+                # A macro is no bound, because another build may give it any value.
+                case ir.Binary("<" | "<=", ir.Read(counter), ir.Literal(_, None) | ir.Read() as bound):
+                    step = _only_step(counter, inside)
+                    if step and counter in self._held and not reads(bound) & assigned(inside):
+                        last = self._evaluate(bound).high + step
+                        ranges[counter] = self._held[counter].interval | Interval.around(last)
+        return ranges
 
     def _evaluate(self, expr: Expr) -> Interval:
         parts = [self._evaluate(operand) for operand in operands(expr)]
@@ -171,3 +176,12 @@ class Values:
             case ir.Unary(op) | ir.Binary(op) | ir.Call(op=op):
                 return result_of(op, parts, expr.type)
         return whole
+
+
+def _only_step(counter: Symbol, body: Body) -> int | None:
+    """The positive constant by which `body` raises `counter`, if it does so at most once."""
+    in_inner_loop = any(counter in assigned(loop) for loop in find(body, ir.Loop))
+    match [update.value for update in find(body, ir.Assign) if update.symbol is counter]:
+        case [ir.Binary("+", ir.Read(same), ir.Literal(int(step), None))] if same is counter and step > 0:
+            return None if in_inner_loop else step
+    return None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -322,7 +322,8 @@ class TranslationUnit:
     """One parsed file. `texts` are used in place of the files of those names."""
 
     def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
-        common = _arguments(arch)
+        # A precompiled header is good only for the dialect that it was parsed in.
+        common = [*_arguments(arch), *(word for word in arguments if word.startswith(("-std=", "-f", "-O")))]
         header = cache_path("headers", *common, str(cindex.__file__), (_INCLUDE / "prelude.h").read_text())
 
         def parse(*prelude: str) -> Any:
@@ -330,18 +331,16 @@ class TranslationUnit:
             flags = [*common, *prelude, *arguments]
             return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
 
-        if header.exists():
-            # Clang refuses a precompiled header once a system header has changed.
+        # Clang refuses a precompiled header that is damaged, outdated or at odds with an option.
+        for is_ready in (header.exists, partial(_precompile, common, header)):
             with suppress(cindex.TranslationUnitLoadError):
-                self._raw = parse("-include-pch", str(header))
-                return
+                if is_ready():
+                    self._raw = parse("-include-pch", str(header))
+                    return
         try:
-            precompiled = _precompile(common, header)
-            self._raw = parse("-include-pch", str(header)) if precompiled else parse("-include", "prelude.h")
+            self._raw = parse("-include", "prelude.h")
         except cindex.TranslationUnitLoadError:
-            raise Error(
-                "bad-option", None, "clang rejects the options; check --arch and --extra-arg"
-            ) from None
+            raise Error("bad-option", None, "clang rejects --arch or an --extra-arg") from None
 
     @cached_property
     def cursors(self) -> list[Cursor]:

@@ -36,13 +36,10 @@ class Kernel:
     hints: Hints = field(default_factory=Hints)
     pragmas: list[Directive] = field(default_factory=list)
 
-    @property
-    def name(self) -> str:
-        return self.cursor.name
-
-    @property
-    def span(self) -> Span:
-        return self.cursor.span
+    def __post_init__(self) -> None:
+        # Asked once, because validation runs in threads and libclang is not safe there.
+        self.name, self.span = self.cursor.name, self.cursor.span
+        self.scope = self.cursor.qualified_name.removesuffix(self.name)  # Such as "outer::inner::".
 
 
 class Program:
@@ -62,7 +59,8 @@ class Program:
         arguments = [f"-I{folder}" for folder in include_dirs]
         arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
         texts = {path: content, DEFINITIONS: encode("".join(map(_definition, defines)))}
-        self.path, self.arch = path, arch
+        self.path = path
+        self.standard = tuple(argument for argument in arguments if argument.startswith("-std=c++"))[-1:]
         self._texts = {name: Text(name, text) for name, text in texts.items()}
         self.unit = TranslationUnit(path, texts, arch, ["-include", DEFINITIONS, *arguments])
         self.macros = Macros(self.unit.cursors, self.text_of)

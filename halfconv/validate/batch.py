@@ -1,22 +1,31 @@
 """Validates the kernels of one file, compiling them together because that is several times faster."""
 
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from halfconv.devices.interface import Device, DeviceError
-from halfconv.devices.nvrtc import CompileError
+from halfconv.devices.nvrtc import Compiled, CompileError
 from halfconv.diagnostics import Error
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
 from halfconv.plan import DEFAULT_ARCH, Options, Plan
 from halfconv.planner import Planner
 from halfconv.validate.kernel import Validator
-from halfconv.validate.module import compile_module
+from halfconv.validate.module import ModuleSource, module_source
 from halfconv.validate.verdict import Verdict
 
-KERNELS_PER_MODULE = 12
+KERNELS_PER_MODULE = 6
+THREADS = 2
 
-Candidate = tuple[Kernel, Planner, Plan, Emitted]
+
+class Candidate(NamedTuple):
+    kernel: Kernel
+    planner: Planner
+    plan: Plan
+    emitted: Emitted
 
 
 def architecture_for(device: Device, asked: str | None) -> str:
@@ -36,41 +45,58 @@ def first_error(log: str) -> str:
 class Batch:
     def __init__(self, program: Program, options: Options, device: Device) -> None:
         self.program, self.options, self.device = program, options, device
-        self._validators: dict[int, Validator] = {}
+        self._validators: dict[int, Validator] = {}  # Each plan for a kernel is held to the same results.
 
-    def check(self, candidates: Sequence[Candidate]) -> Iterator[Verdict]:
-        for start in range(0, len(candidates), KERNELS_PER_MODULE):
-            yield from self._check_together(candidates[start : start + KERNELS_PER_MODULE])
-
-    def _check_together(self, candidates: Sequence[Candidate]) -> Iterator[Verdict]:
-        arch, narrow = architecture_for(self.device, self.options.arch), candidates[0][2].narrow
+    def check(self, candidates: Sequence[Candidate]) -> list[Verdict]:
+        for one in candidates:
+            if id(one.kernel) not in self._validators:
+                validator = Validator(
+                    self.program, one.kernel, one.planner, self.device, self.options.tolerance
+                )
+                self._validators[id(one.kernel)] = validator
+        size = min(math.ceil(len(candidates) / THREADS), KERNELS_PER_MODULE)
+        groups = [candidates[start : start + size] for start in range(0, len(candidates), size)]
+        # NVRTC, the device and the comparisons take turns, so two groups at once fill the gaps.
+        pool = ThreadPoolExecutor(THREADS)
         try:
-            module = compile_module(
-                self.program, [(kernel, emitted) for kernel, _, _, emitted in candidates], narrow, arch
+            futures = [pool.submit(self._check_together, group, self._source(group)) for group in groups]
+            outcomes = [future.result() for future in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        verdicts: list[Verdict] = []
+        for group, outcome in zip(groups, outcomes, strict=True):
+            verdicts += (
+                self._after_rejection(group, outcome) if isinstance(outcome, CompileError) else outcome
             )
+        return verdicts
+
+    def _source(self, group: Sequence[Candidate], converted: bool = True) -> ModuleSource:
+        kernels = [(one.kernel, one.emitted if converted else None) for one in group]
+        return module_source(self.program, kernels, group[0].plan.narrow)
+
+    def _compile(self, source: ModuleSource) -> Compiled | CompileError:
+        try:
+            return source.compile(architecture_for(self.device, self.options.arch))
         except DeviceError as error:
             raise Error("bad-option", None, str(error)) from None
         except CompileError as error:
-            if len(candidates) > 1:
-                yield from (
-                    verdict for candidate in candidates for verdict in self._check_together([candidate])
-                )
-                return
-            try:
-                compile_module(self.program, [(candidates[0][0], None)], narrow, arch)
-            except CompileError as original:
-                yield Verdict(
-                    "skipped", reason=f"NVRTC cannot compile the original: {first_error(original.log)}"
-                )
-            else:
-                yield Verdict("failed", reason=f"the conversion does not compile: {first_error(error.log)}")
-            return
-        for kernel, planner, plan, emitted in candidates:
-            validator = self._validators.pop(id(kernel), None)
-            validator = validator or Validator(
-                self.program, kernel, planner, self.device, self.options.tolerance
-            )
-            verdict = validator.check(module, plan, emitted)
-            if verdict.status == "failed":  # The next plan is held to the same results.
-                self._validators[id(kernel)] = validator
-            yield verdict
+            return error
+
+    def _check_together(
+        self, group: Sequence[Candidate], source: ModuleSource
+    ) -> list[Verdict] | CompileError:
+        module = self._compile(source)
+        if isinstance(module, CompileError):
+            return module
+        return [self._validators[id(one.kernel)].check(module, one.plan, one.emitted) for one in group]
+
+    def _after_rejection(self, group: Sequence[Candidate], error: CompileError) -> list[Verdict]:
+        """Finds out whose fault it is."""
+        if len(group) > 1:
+            return [verdict for one in group for verdict in self.check([one])]
+        original = self._compile(self._source(group, converted=False))
+        if isinstance(original, CompileError):
+            return [
+                Verdict("skipped", reason=f"NVRTC cannot compile the original: {first_error(original.log)}")
+            ]
+        return [Verdict("failed", reason=f"the conversion does not compile: {first_error(error.log)}")]

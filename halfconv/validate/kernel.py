@@ -6,6 +6,7 @@ import numpy as np
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
+from halfconv.devices.nvrtc import Compiled
 from halfconv.diagnostics import as_refusal
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
@@ -15,7 +16,7 @@ from halfconv.plan import Plan
 from halfconv.planner import Planner
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
-from halfconv.validate.module import Module, as_packed, qualified, uninitialised_variables
+from halfconv.validate.module import as_packed, qualified, uninitialised_variables
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.verdict import Verdict
 from halfconv.validate.workloads import FRACTIONS, POSITIVE, SIGNED, Generator, Scheme, Workload
@@ -52,7 +53,7 @@ class Validator:
         self.read = {buffer.name for buffer in planner.buffers.read}
         self._trials: list[_Trial] = []
 
-    def check(self, module: Module, plan: Plan, emitted: Emitted) -> Verdict:
+    def check(self, module: Compiled, plan: Plan, emitted: Emitted) -> Verdict:
         self.module, self.plan, self.emitted = module, plan, emitted
         try:
             self._trials = self._trials or self._run_original()
@@ -65,6 +66,8 @@ class Validator:
             verdict = failure.verdict
         except Exception as cause:
             verdict = Verdict("skipped", reason=as_refusal(cause, self.kernel.span).reason)
+        if verdict.status != "failed":  # No other plan will need them.
+            self._trials = []
         return replace(verdict, device=self.device.kind)
 
     def _launch(self, workload: Workload, converted: bool) -> Launch:

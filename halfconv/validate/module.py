@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from halfconv.devices.interface import Launch
-from halfconv.devices.nvrtc import compile_ptx
+from halfconv.devices.nvrtc import Compiled, compile_ptx
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.launcher import Launcher
 from halfconv.emit.source import preamble
@@ -17,15 +17,9 @@ from halfconv.ir.traverse import module_variables
 from halfconv.ir.types import Scalar
 
 
-@dataclass(frozen=True)
-class Module:
-    ptx: str
-    names: dict[str, str]  # From C++ names to mangled ones.
-
-
 def qualified(kernel: Kernel, name: str) -> str:
     """The full name of a function that stands beside `kernel`."""
-    return kernel.cursor.qualified_name.removesuffix(kernel.name) + name
+    return kernel.scope + name
 
 
 def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
@@ -38,10 +32,20 @@ def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
     ]
 
 
-def compile_module(
-    program: Program, kernels: Sequence[tuple[Kernel, Emitted | None]], narrow: Scalar, arch: str
-) -> Module:
-    """Raises CompileError."""
+@dataclass(frozen=True)
+class ModuleSource:
+    text: str
+    names: tuple[str, ...]
+    options: tuple[str, ...]
+
+    def compile(self, arch: str) -> Compiled:
+        """Raises CompileError."""
+        return compile_ptx(self.text, arch=arch, names=self.names, options=self.options)
+
+
+def module_source(
+    program: Program, kernels: Sequence[tuple[Kernel, Emitted | None]], narrow: Scalar
+) -> ModuleSource:
     additions = {position: emitted for position, (_, emitted) in enumerate(kernels) if emitted}
     source = device_view(
         program,
@@ -54,8 +58,7 @@ def compile_module(
         entries = [kernel.name, *((emitted.scalar_name, emitted.packed_name) if emitted else ())]
         names += [qualified(kernel, entry) for entry in entries if entry]
         names += [f"&{symbol.name}" for symbol in uninitialised_variables(program, kernel)]
-    compiled = compile_ptx(source, arch=arch, names=list(dict.fromkeys(names)))
-    return Module(compiled.ptx, compiled.names)
+    return ModuleSource(source, tuple(dict.fromkeys(names)), program.standard)
 
 
 def as_packed(launch: Launch, entry: str, launcher: Launcher) -> Launch:
