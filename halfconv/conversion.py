@@ -80,7 +80,7 @@ def convert_file(path: str, content: bytes, options: Options) -> Conversion:
     attempts = [Attempt(kernel) for kernel in chosen_kernels(program, options)]
     for attempt in attempts:
         with attempt.kept_on_refusal():
-            _check_convertible(program, attempt.kernel)
+            _check_convertible(program, attempt.kernel, options)
             assert attempt.kernel.function
             attempt.planner = Planner(attempt.kernel.function, attempt.kernel.hints, options)
             _apply(program, attempt, attempt.planner.plan())
@@ -112,7 +112,7 @@ def open_device_or_fail(kind: str) -> "Device":
         raise Error("no-device", None, str(error)) from None
 
 
-def _check_convertible(program: Program, kernel: Kernel) -> None:
+def _check_convertible(program: Program, kernel: Kernel, options: Options) -> None:
     if kernel.refusal:
         raise kernel.refusal
     if kernel.scope + launcher_name(kernel) in program.declared_names:
@@ -120,6 +120,9 @@ def _check_convertible(program: Program, kernel: Kernel) -> None:
         raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
     if kernel.place.file != program.path:
         raise Unsupported("it is in an included file; convert that file too", kernel.span, "included-file")
+    for test in program.conditionals(kernel) if options.arch is None else ():
+        if test.tells_gpus_apart:
+            raise Unsupported("its code differs between GPUs; choose one with --arch", test.span)
     wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
     for name in sorted(wanted & program.declared_names):
         raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")

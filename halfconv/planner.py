@@ -173,33 +173,24 @@ class Planner:
         worst = max(scattered, key=lambda access: len(access.counters), default=None)
         where = f" of {worst.buffer.name}" if worst else ""
         reason = (
-            f"neighbouring threads do not touch neighbouring elements{where}; --pack always overrides this"
+            f"neighbouring threads do not always touch neighbouring elements{where}; --pack always "
+            f"overrides this"
         )
         return Pin(reason, worst.node.span if worst else None)
 
 
 def _sums_in_memory(values: Values) -> dict[Symbol, Pin]:
-    """The buffers that hold a running sum or product which no variable could take over."""
+    """The buffers that hold a running sum or other recurrence which no variable could take over."""
     accesses = [access for access in find_accesses(values.function) if access.counters]
     relations, pins = Relations(accesses, Setting(TYPICAL_BLOCK)), {}
 
-    def terms(expr: Expr) -> list[Expr]:
-        is_sum = isinstance(expr, ir.Read | ir.Convert | ir.Select) or getattr(expr, "op", None) in (
-            "+",
-            "-",
-            "fma",
-        )
-        return values.float_inputs(expr) if is_sum else []
-
-    def factors(expr: Expr) -> list[Expr]:
+    def sources(expr: Expr) -> list[Expr]:
         return [] if isinstance(expr, ir.Helper) else values.float_inputs(expr)
 
     for store in accesses:
         if isinstance(store.node, ir.Store) and store.node.value.type == FLOAT:
-            added = {id(expr) for expr in values.closure([store.node.value], terms)}
-            used = {id(expr) for expr in values.closure([store.node.value], factors)}
-            for load in accesses:
-                feeds = id(load.node) in added or (id(load.node) in used and load.index == store.index)
-                if feeds and load.buffer is store.buffer and relations.is_revisited(store, load):
-                    pins[store.buffer] = Pin("a loop accumulates in it", store.node.span)
+            used = {id(expr) for expr in values.closure([store.node.value], sources)}
+            feeding = (load for load in accesses if id(load.node) in used and load.buffer is store.buffer)
+            if any(relations.is_revisited(store, load) for load in feeding):
+                pins[store.buffer] = Pin("a loop accumulates in it", store.node.span)
     return pins

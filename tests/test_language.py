@@ -20,6 +20,53 @@ BODIES = {
     "chained assignment": ("float a, b; a = b = x[i]; y[i] = a + b;", ""),
     "effects in an index": ("int k = i; y[k++] = x[i]; y[--k] += 1;", ""),
     "comment that continues": ("y[i] = 1;  // /\\\\\n\ny[i] += x[i];", ""),
+    "right side first": ("int j = i; y[j++] = x[j]; float *p = y + i; *p++ += p[0];", ""),
+    "const reference": ("const float &r = y[i], &t = x[i] * 2; y[i] = x[i]; y[i] += r + t;", ""),
+    "const reference parameter": (
+        "f(y[i], y[i]); y[i] += x[i];",
+        "__device__ void f(float &a, const float &b) { a = 1; a += b; }",
+    ),
+    "const pointer into an output": (
+        "const float *p = y + i * (n > 0), *q = 0; if (x[i] > 0) q = x; y[i] = *p + (q ? q[i] : 1);",
+        "",
+    ),
+    "optional outputs": (
+        "float v; f(nullptr, x[i]); f(&v, x[i]); f(y + i, v);",
+        "__device__ void f(float *to, float v) { if (to) *to = v + 1; }",
+    ),
+    "enums": (
+        "Mode m = Mode(i & 1); y[i] = f(x[i], m) + f(x[i], Mode::on) + int(m) + (B > i);",
+        "enum class Mode { off, on };\nenum Plain { B = 7 };\n"
+        "__device__ float f(float v, Mode m) { return m == Mode::on ? v : 2; }",
+    ),
+    "helper's macro over a hidden name": (
+        "int R = 1; y[i] = f(x) * R + x[i];",
+        "const int R = 2;\n#define D (2 * R)\n__device__ float f(const float *p) { return p[D]; }",
+    ),
+    "helper's call over a hidden name": (
+        "int w = 1; y[i] = f(x) * w + x[i];",
+        "__device__ int w(int k) { return 2 * k; }\n__device__ float f(const float *p) { return p[w(3)]; }",
+    ),
+    "macro over a template parameter": (
+        "y[i] = f(x[i]);",
+        "#define ONE T(1)\ntemplate <class T> __device__ T f(T v) { return v + ONE; }",
+    ),
+    "macro over a local type": ("typedef float real; y[i] = x[i] + ONE;", "#define ONE real(1)"),
+    "size of an element": ("y[i] = x[i] * BYTES;", "#define BYTES sizeof(x[0])"),
+    "nvcc's own macros": (
+        "\n#if defined(__NVCC__) && __CUDACC_VER_MAJOR__ >= 9 && CUDART_VERSION > 9000\n"
+        "y[i] = x[i];\n#else\ny[i] = 7;\n#endif\n",
+        "",
+    ),
+    "branches on any GPU": (
+        "\n#if __CUDA_ARCH__ >= 350\ny[i] = __ldg(x + i);\n#elif 1\ny[i] = 7;\n#endif\n",
+        "",
+    ),
+    "calls that double at each level": (
+        "y[i] = f12(x[i]);",
+        "__device__ float f0(float v) { return v / 4096; }\n"
+        + "".join(f"__device__ float f{k + 1}(float v) {{ return f{k}(v) + f{k}(v); }}\n" for k in range(12)),
+    ),
     "comma": ("int a, b; for (a = 0, b = 3; a < b; ++a, --b) y[i] += x[i];", ""),
     "effects behind &&": ("int k = 0; if (x[i] > 0 && ++k) y[i] = k; else y[i] = k - 1;", ""),
     "effects in ?:": ("int k = 1; y[i] = x[i] > 0 ? k++ : k--; y[i] += k;", ""),
@@ -131,6 +178,11 @@ REFUSALS = {
         "__device__ float f(float v) { return __shfl_down_sync(~0u, v, 1); }",
         "cooperating-threads",
     ),
+    "choose one with --arch": (
+        "\n#if __CUDA_ARCH__ >= 900\ny[i] = x[i];\n#else\ny[i] = 1;\n#endif\n",
+        "",
+        "unsupported",
+    ),
     "switch": ("switch (i) { case 1: y[i] = x[i]; }", "", "unsupported"),
     "goto": ("goto end; end: y[i] = x[i];", "", "unsupported"),
     "inline assembly": ('asm("exit;"); y[i] = x[i];', "", "unsupported"),
@@ -226,3 +278,9 @@ def test_launches_that_only_nvcc_reads_do_not_stop_the_file():
 def test_the_language_standard_reaches_validation():
     source = elementwise("y[i] = x[i] * gain();", above="__device__ consteval float gain() { return 2; }")
     assert entry(convert(source, check=True, extra_args=["-std=c++20"]))["validation"]["status"] == "passed"
+
+
+def test_linkage_and_bounds_may_come_from_macros():
+    above = '#define API extern "C"\n#define BOUNDS(n) __launch_bounds__(n)\nAPI '
+    source = above + SAXPY.replace("void", "void BOUNDS(256)")
+    assert 'extern "C" __global__ void BOUNDS(256) saxpy_half(' in convert(source).source

@@ -200,3 +200,11 @@ def test_a_header_that_host_code_includes_still_compiles_there(tmp_path):
     (tmp_path / "shared.h").write_text(convert(f"#ifdef __CUDACC__\n{SAXPY}#endif\n").source)
     subprocess.run(["g++", "-fsyntax-only", "-x", "c++", tmp_path / "shared.h"], check=True)
     assert "saxpy_half_x8" in compile_ptx((tmp_path / "shared.h").read_text()).ptx
+
+
+def test_a_conversion_for_one_gpu_does_not_build_for_another():
+    body = "\n#if __CUDA_ARCH__ >= 900\ny[i] = x[i];\n#else\ny[i] = 1;\n#endif\n"
+    output = convert(elementwise(body), arch="sm_90").source
+    compile_ptx(output, arch="sm_100")
+    with pytest.raises(CompileError, match="convert k again"):
+        compile_ptx(output, arch="sm_80")

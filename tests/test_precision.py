@@ -44,6 +44,7 @@ def test_sums_do_not_stall_and_their_buffer_is_still_narrowed(body, options):
         "for (int k = 0; k < 6000; ++k) if (x[k] > 0) y[i] += x[k];",
         "for (int k = 0; k < 3000; ++k) for (int j = 0; j < 2; ++j) y[2 * i + j] += x[k];",
         "for (int k = 1; k < 6000; ++k) y[i * 6000 + k] = y[i * 6000 + k - 1] + x[k];",
+        "y[i] = 9; for (int k = 1; k < 6000; ++k) y[k * n + i] = y[(k - 1) * n + i] * (1 - x[k] * 2e-4f);",
         "for (int k = 0; k < 6000; ++k) atomicAdd(&y[i], x[k]);",
     ],
 )
@@ -94,6 +95,8 @@ def test_a_loop_that_never_runs_does_not_touch_its_sum(options):
         ("y[i] = ((const int *)p)[i] ? x[i] : 0;", "", "p"),
         ("y[i] = p[i] == -9999.0f ? 0 : x[i];", "", "p"),
         ("float v = p[i]; y[i] = v < 1e30f ? x[i] : 0;", "", "p"),
+        ("y[i] = x[i] - (i == (int)p[i]);", "", "p"),
+        ("y[i] = p[i] == i ? x[i] : 0;", "", "p"),
         ("y[i] = x[i] + p[i] + i;", "", "y"),
         ("int best = 0; for (int k = 0; k < n; ++k) if (x[k] > p[i]) best = k; y[i] = best;", "", "y"),
         ("y[i] = x[i] > p[i] ? 1e30f : 0;", "", "y"),
@@ -170,6 +173,10 @@ def test_a_value_derived_from_arguments_may_be_anything(options):
         ("y[i] = sqrtf(x[i] * x[i] + x[0] * x[0]);", 300, 900),
         ("y[i] = x[i] * x[i] * 60000;", 1e-4, 2e-4),
         ("y[i] = logf(expf(x[i]));", 12, 20),
+        ("y[i] = fmaxf(x[i], 0.f) + logf(1.f + expf(-fabsf(x[i])));", -9.5, -8),
+        ("y[i] = 0.5f * tanhf(0.5f * x[i]) + 0.5f;", -9.5, -7),
+        ("float a = n * -4.2679f; y[i] = x[i] + a;", 273, 274),
+        ("y[i] = fmaf(x[i], 3.3f, -901.0f);", 273, 274),
     ],
 )
 def test_auto_lets_no_intermediate_overflow_or_vanish(body, low, high):
@@ -286,3 +293,27 @@ def test_bfloat16_holds_what_half_cannot():
 def test_a_count_is_narrowed_if_it_is_known_to_be_small(limit, stored, hint, narrowed):
     body = f"int k = 0; float v = x[i]; while (k < {limit} && v < 9) {{ v += v * v; k++; }} y[i] = {stored};"
     assert entry(convert(elementwise(body, above=hint)))["narrowed"] == narrowed
+
+
+@every_mode
+@pytest.mark.parametrize(
+    ("body", "low", "high"),
+    [
+        ("y[i] = 0.0625f * x[i] + -0.3125f * x[i + 1] + 0.25f * x[i + 2];", 300, 301),
+        ("const float w = -0.7f; float s = 0.7f * x[i]; s += w * x[i + 1]; y[i] = s;", 300, 301),
+        ("y[i] = 0.5f * (1.f + erff(x[i] * 0.7071f));", -3.8, -3),
+        ("y[i] = logf(1.f + x[i]);", 1e-4, 3e-4),
+    ],
+)
+def test_cancellation_is_found_however_it_is_written(body, low, high, options):
+    assert error(convert(elementwise(body), **options), uniform(66, low, high), zeros(), 64) < 1e-3
+
+
+def test_an_argument_that_may_cancel_is_not_rounded_by_auto():
+    result = convert(elementwise("y[i] = x[i] + a;", "float a, const float *x, float *y, int n"))
+    assert error(result, -273.15, uniform(64, 273, 274), zeros(), 64) < 1e-3
+
+
+def test_the_fraction_of_a_coordinate_does_not_keep_a_buffer_float():
+    body = "float at = i * 0.37f; int k = at; float t = at - k; y[i] = x[k] + t * (x[k + 1] - x[k]);"
+    assert entry(convert(elementwise(body)))["narrowed"] == ["x", "y"]

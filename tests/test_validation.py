@@ -216,3 +216,10 @@ def test_a_bad_configuration_is_an_error_in_that_file(tmp_path, text):
     (tmp_path / "halfconv.toml").write_text(text)
     with pytest.raises(halfconv.Error, match=r"halfconv\.toml:1:"):
         convert(SAXPY, path=tmp_path / "a.cu")
+
+
+def test_sentinels_do_not_hide_the_error_of_other_results():
+    source = elementwise(
+        "y[i] = i % 16 ? x[i + 1] - x[i] : -1e9f;", above="#pragma halfconv range(x, 100, 100.1)"
+    )
+    assert entry(validated(source))["validation"]["status"] == "failed"

@@ -11,6 +11,7 @@ from halfconv.analysis.polynomial import Atom, Polynomial, expand, local_form, v
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.inline import expand as expand_call
+from halfconv.ir.inline import is_small
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import assigned, contains, find, module_variables, operands, reads
 from halfconv.ir.types import BOOL, Scalar, bits_of, count_of, element_of, innermost, is_floating, is_integer
@@ -245,7 +246,9 @@ class _Executor:
             case ir.Call(_, (operand,), "abs"):
                 a = self.value(operand)
                 return self.choice((Condition(">=", a), Condition(">=", -a - ONE)), [a, -a])
-            case ir.Call(_, arguments, _, ir.Function() as function) if not contains(function.body, ir.Loop):
+            case ir.Call(_, arguments, _, ir.Function() as function) if is_small(function) and not contains(
+                function.body, ir.Loop
+            ):
                 work, result = expand_call(function, arguments)
                 recorded, conditions = len(self.accesses), self.conditions
                 self.body(work)

@@ -25,6 +25,8 @@ class Pins:
         self.values: dict[int, Pin] = {}  # By `id`.
         self.buffers: dict[Symbol, Pin] = {}
         self._stores = list(find(values.function.body, ir.Store))
+        tests = (test for test in find(values.function.body, ir.Binary) if test.op in ("==", "!="))
+        self._equalities = [test for test in tests if is_floating(test.left.type)]
         for buffer, span in values.buffers.reinterpreted.items():
             self.buffers[buffer] = Pin("it is read as another type", span)
         self._atomics()
@@ -107,6 +109,7 @@ class Pins:
                 self._pin_values(
                     flow.closure([node], flow.float_inputs), Pin("it becomes an integer", node.span)
                 )
+                self._pin_unchanged(node, Pin("its values are used as integers", node.span))
 
     def _accumulators(self) -> None:
         """A half sum stalls once it is 2,048 times its terms."""
@@ -134,7 +137,13 @@ class Pins:
             pin = Pin("it comes from an integer", node.span)
             self._pin_values(self._downstream([node], self._ends_small), pin)
 
+        for test in self._equalities:
+            if {id(expr) for expr in self._copied(test)} & {id(node) for node in made}:
+                self._pin_compared(test, Pin("it is tested for equality with an integer", test.span))
+
         def stops_growing(_: Expr, user: Expr) -> bool:
+            if isinstance(user, ir.Binary) and user.op == "-" and id(user.left) in self.values:
+                return id(user.right) in self.values  # A distance, or the fraction in `x - (int)x`.
             is_function = isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma", "floor", "ceil")
             return is_function or _divisor_of(user) is not None or self._is_small(user)
 
@@ -177,15 +186,12 @@ class Pins:
                 [node], lambda source, user: _computes(source, user) or _absorbs(flow, source, user)
             )
             self._pin_where_stored(copies, f"it receives {value:g}, which {self.narrow.name} cannot hold")
-        for test in find(flow.function.body, ir.Binary):
-            if test.op in ("==", "!=") and is_floating(test.left.type):
-                names = [
-                    e.symbol.name
-                    for e in self._copied(test)
-                    if isinstance(e, ir.Read) and e.symbol.space == "parameter"
-                ]
-                if names:
-                    self._pin_compared(test, Pin(f"it is tested for equality with {names[0]}", test.span))
+        for test in self._equalities:
+            for expr in self._copied(test):
+                if isinstance(expr, ir.Read) and expr.symbol.space == "parameter":
+                    self._pin_compared(
+                        test, Pin(f"it is tested for equality with {expr.symbol.name}", test.span)
+                    )
 
     def _changes_test(self, op: str, value: float) -> bool:
         if op in ("==", "!="):
@@ -201,8 +207,11 @@ class Pins:
 
     def _pin_compared(self, test: Expr, pin: Pin) -> None:
         self._pin_values(self.flow.closure([test], self.flow.float_inputs), pin)
-        for expr in self._copied(test):
-            if isinstance(expr, ir.Load):
+        self._pin_unchanged(test, pin)
+
+    def _pin_unchanged(self, user: Expr, pin: Pin) -> None:
+        for expr in self._copied(user):
+            if isinstance(expr, ir.Load) and is_floating(expr.type):
                 self._pin_buffers(expr.base, pin)
 
     def _squares(self) -> None:

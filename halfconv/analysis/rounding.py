@@ -1,13 +1,12 @@
 """Which values may be rounded to the narrow format, and so which operations may be done in it."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.pins import Pins
+from halfconv.analysis.sensitivity import Gain, Sensitivity
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
@@ -33,8 +32,7 @@ MATHS = (
 )
 _PASS_ON = ("copy", "select", "neg", "abs", "min", "max")  # The result is one of the operands, but for sign.
 
-MAX_GAIN = 2  # How much an intermediate's rounding error may grow on its way to a store.
-MAX_EXCESS = 8  # How much larger than the stored result an intermediate may be.
+MOST_GAIN = Gain(absolute=2, relative=4)  # For an intermediate's error, on its way to a store.
 
 
 def operation_of(expr: Expr) -> tuple[str, list[Expr]] | None:
@@ -72,9 +70,9 @@ class Rounding:
         self.flow = Values(function, stored | dict(declared))
         self._changing, self._kept = assigned(function.body), kept
         self._exact: dict[int, bool] = {}
-        self._effects: dict[int, tuple[float, float]] = {}
+        self._sensitivity = Sensitivity(self.flow, self.is_narrow_load, self.stores_narrow)
         self.pinned = set(Pins(Values(function, declared), narrow).values)
-        self.pinned |= {id(expr) for expr in self._around_float_data() + self._cancelling}
+        self.pinned |= {id(expr) for expr in self._around_float_data() + self._cancelling()}
 
     def is_narrow_load(self, expr: Expr) -> bool:
         return isinstance(expr, ir.Load) and bool(self.flow.buffers.of(expr.base) & self.narrowed)
@@ -94,12 +92,14 @@ class Rounding:
             return True
         if id(expr) in self.pinned:
             return False
-        if self.is_set_at_launch(expr):  # A guard tests it, and it is off by no more than its last digit.
-            return not self.proven or not any(user.type == BOOL for user in self.flow.users(expr))
         if not self.proven or self._is_stored_as_is(expr):
             return True
-        gain, allowance = self._effect(expr)
-        return gain <= MAX_GAIN and self.flow.range(expr).greatest <= min(self.limits.greatest, allowance)
+        gain = self._sensitivity.gain(expr)
+        # A constant is known to be in range, and a guard tests an argument.
+        in_range = (
+            gain.absolute <= MOST_GAIN.absolute and self.flow.range(expr).greatest <= self.limits.greatest
+        )
+        return gain.relative <= MOST_GAIN.relative and (in_range or self.is_set_at_launch(expr))
 
     def is_set_at_launch(self, expr: Expr) -> bool:
         return self.flow.range(expr).point is not None or self._in_arguments(expr) is not None
@@ -117,14 +117,9 @@ class Rounding:
             case ir.Literal():
                 return expr
             case ir.Read(symbol) if symbol not in self._changing and is_floating(symbol.type):
-                origins = self.flow.inputs(expr)
-                return (
-                    expr
-                    if symbol.space == "parameter"
-                    else self._in_arguments(origins[0])
-                    if origins
-                    else None
-                )
+                if symbol.space == "parameter":
+                    return expr
+                return next((self._in_arguments(origin) for origin in self.flow.inputs(expr)), None)
             case ir.Convert() | ir.Unary("-") | ir.Binary("+" | "-" | "*" | "/") if is_floating(expr.type):
                 parts = {id(part): self._in_arguments(part) for part in operands(expr)}
                 if all(parts.values()):
@@ -136,18 +131,13 @@ class Rounding:
         if id(expr) not in self._exact:
             self._exact[id(expr)] = False  # A value that depends on itself is not.
             point, operation = self.flow.range(expr).point, operation_of(expr)
-            sources = (
-                self.flow.inputs(expr) if isinstance(expr, ir.Read) and not self._is_argument(expr) else []
-            )
+            is_variable = isinstance(expr, ir.Read) and expr.symbol.space == "local"
+            sources = self.flow.inputs(expr) if is_variable else []
             sources = operation[1] if operation and operation[0] in _PASS_ON else sources
             is_held = point is not None and self.limits.holds_exactly(point) and not contains(expr, ir.Load)
-            self._exact[id(expr)] = (
-                is_held or self.is_narrow_load(expr) or (bool(sources) and all(map(self.is_exact, sources)))
-            )
+            is_copy = bool(sources) and all(map(self.is_exact, sources))
+            self._exact[id(expr)] = is_held or is_copy or self.is_narrow_load(expr)
         return self._exact[id(expr)]
-
-    def _is_argument(self, expr: ir.Read) -> bool:
-        return expr.symbol.space != "local"
 
     def _is_stored_as_is(self, expr: Expr) -> bool:
         """Rounding commutes with signs, choices and clamps, so the store would round it just the same."""
@@ -164,44 +154,6 @@ class Rounding:
             self.stores_narrow(stmt) or isinstance(stmt, ir.Declare | ir.Assign) for stmt in takers
         )
         return only_stored and all(passes_on(user) for e in reached for user in self.flow.users(e))
-
-    def _effect(self, expr: Expr) -> tuple[float, float]:
-        """How much an error in `expr` may grow before it is stored, and how large `expr` may then be."""
-        if id(expr) not in self._effects:
-            self._effects[id(expr)] = math.inf, 0
-            effects = [(0.0, math.inf)]
-            for stmt in self.flow.statements[id(expr)]:
-                if not isinstance(stmt, ir.Declare | ir.Assign):
-                    stored = MAX_EXCESS * self.flow.range(expr).greatest
-                    effects.append((1, stored) if self.stores_narrow(stmt) else (math.inf, 0))
-            for user in self.flow.users(expr):
-                slope, (gain, allowance) = max(self._slope(user, expr), 1e-30), self._effect(user)
-                effects.append((slope * gain, allowance / slope) if slope < math.inf else (math.inf, 0))
-            self._effects[id(expr)] = max(gain for gain, _ in effects), min(limit for _, limit in effects)
-        return self._effects[id(expr)]
-
-    def _slope(self, user: Expr, source: Expr) -> float:
-        """A bound on how fast `user` changes with `source`."""
-        span = self.flow.range
-        match user:
-            case ir.Binary("*", left, right) | ir.Call(_, (left, right, _), "fma") if (
-                source is left or source is right
-            ):
-                return span(right if source is left else left).greatest
-            case ir.Binary("/", left, right):
-                inverse = span(right).reciprocal.greatest
-                return inverse if source is left else span(user).greatest * inverse
-            case ir.Call(op="exp" | "exp2"):
-                return span(user).high
-            case ir.Call(op="log" | "log2" | "log10"):
-                return 1.5 * span(source).reciprocal.greatest
-            case ir.Call(op="sqrt"):
-                return 0.5 * span(user).reciprocal.greatest
-            case ir.Call(op="sin" | "cos" | "tanh" | "abs" | "min" | "max" | "fma") | ir.Binary("+" | "-"):
-                return 1
-            case ir.Read() | ir.Unary() | ir.Select() | ir.Convert() if is_floating(user.type):
-                return 1
-        return math.inf
 
     def _around_float_data(self) -> list[Expr]:
         """What comes from, or goes into, data that stays wide: that may be why it does."""
@@ -221,27 +173,15 @@ class Rounding:
                 sinks += [expr] if into_kept or isinstance(stmt, ir.Atomic) else []
         return flow.closure(sources, flow.float_users) + flow.closure(sinks, flow.float_inputs)
 
-    @cached_property
     def _cancelling(self) -> list[Expr]:
-        """Differences that may lose most digits, and whatever was rounded on the way to them."""
-        flow, found = self.flow, []
-        for expr in flow.nodes.values():
-            if isinstance(expr, ir.Binary) and expr.op in ("+", "-") and is_floating(expr.type):
-                left, right = flow.range(expr.left), flow.range(expr.right)
-                opposed = left.low >= 0 >= right.high or left.high <= 0 <= right.low
-                subtracts = (
-                    expr.op == "-" or opposed or any(isinstance(side, ir.Unary) for side in operands(expr))
-                )
-                # Cancelling needs two terms of like size, and the smaller bounds what can be lost.
-                shrinks = flow.range(expr).least < min(left.greatest, right.greatest) / 4
-                _, parts = operation_of(expr) or ("", [])
-                if (
-                    subtracts
-                    and shrinks
-                    and not all(map(self.is_exact, parts))
-                    and not self.is_set_at_launch(expr)
-                ):
-                    found.append(expr)
-        return flow.closure(
-            found, lambda e: [source for source in flow.float_inputs(e) if not self.is_set_at_launch(source)]
-        )
+        """Differences of rounded values, and whatever was rounded on the way to them."""
+
+        def loses_digits(expr: Expr) -> bool:
+            _, parts = operation_of(expr) or ("", [])
+            is_rounded = not all(map(self.is_exact, parts)) and not self.is_set_at_launch(expr)
+            return is_rounded and self._sensitivity.is_difference(expr)
+
+        def sources(expr: Expr) -> list[Expr]:
+            return [source for source in self.flow.float_inputs(expr) if not self.is_set_at_launch(source)]
+
+        return self.flow.closure(filter(loses_digits, self.flow.nodes.values()), sources)

@@ -27,7 +27,7 @@ def convert(path: str, options: Options, output: str | None, report: str | None,
         for line in difflib.unified_diff(before, after, path, output or path):
             sys.stdout.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
     for attempt in conversion.attempts:
-        print(_summary(attempt), file=sys.stderr if diff else sys.stdout)
+        print(_summary(attempt), file=sys.stderr if diff or "-" in (output, report) else sys.stdout)
     fresh = [a for a in conversion.attempts if not (a.refusal and a.refusal.name == "already-converted")]
     return bool(conversion.attempts) and all(a.emitted and a.verdict.status == "passed" for a in fresh)
 

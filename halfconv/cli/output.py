@@ -1,6 +1,7 @@
 """Writes a command's files, all or none."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -34,7 +35,9 @@ def write_all(contents: dict[str, bytes]) -> None:
     with ExitStack() as staged:
         for path, content in contents.items():
             staged.enter_context(_naming(path))
-            if Path(path).exists() and not Path(path).is_file():
+            if path == "-":
+                sys.stdout.buffer.write(content)
+            elif Path(path).exists() and not Path(path).is_file():
                 Path(path).write_bytes(content)  # Such as /dev/null, which must not be replaced.
             else:
                 staged.enter_context(replacing(Path(path))).write_bytes(content)

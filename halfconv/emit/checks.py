@@ -27,8 +27,11 @@ def constants_relied_on(program: Program, function: Function) -> list[str]:
 def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str:
     advice = json.dumps(f"convert {kernel.name} again with this build's macros", ensure_ascii=False)
     lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
-    used = program.dependencies(kernel.cursor) - {kernel.cursor}
-    helpers = [cursor.place for cursor in used if cursor.kind == "FUNCTION_DECL"]
-    if switches := program.macros.switches(kernel.cursor.place, helpers):
-        lines += [f"#if {' || '.join(switches)}", f"#error {advice}", "#endif"]
+    tests = [
+        test for test in program.conditionals(kernel) if test.tells_gpus_apart or not test.is_about_device
+    ]
+    if others := " || ".join(dict.fromkeys(test.reversed for test in tests)):
+        on_device = any(test.is_about_device for test in tests)  # nvcc reads the file for the host too.
+        lines += [f"#if defined(__CUDA_ARCH__) && ({others})" if on_device else f"#if {others}"]
+        lines += [f"#error {advice}", "#endif"]
     return "\n".join(lines)

@@ -193,7 +193,7 @@ def number_text(value: int | float, type_: Type) -> str:
             if least
             else f"{value}{_SUFFIXES.get(type_.name, '')}"
         )
-        return f"({type_.name}){digits}" if type_.bits < 32 else digits
+        return f"({type_.name}){digits}" if type_ != INT and type_.name not in _SUFFIXES else digits
     if not math.isfinite(value):
         bits = f"__uint_as_float(0x{struct.unpack('I', struct.pack('f', value))[0]:08x})"
         return bits if type_ == FLOAT else f"(double){bits}"

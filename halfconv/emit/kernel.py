@@ -92,10 +92,13 @@ def _launcher(plan: Plan, entries: Entries, packed: Packed) -> Launcher:
 def _head(program: Program, kernel: Kernel) -> str:
     """What stands before an entry's name: the original's linkage and launch bounds."""
     signature = program.text.snippet(kernel.place.start, kernel.cursor.children[-1].place.start)
-    bounds = re.findall(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)", signature)
-    linkage = ['extern "C"'] * signature.startswith("extern") + ["static"] * (
-        kernel.cursor.storage == "STATIC"
-    )
+    macros = [
+        one.name for one in program.macros.used_by(signature) if one.body.startswith("__launch_bounds__")
+    ]
+    names = "|".join(["__launch_bounds__", *macros])
+    bounds = re.findall(rf"\b(?:{names})\b(?:\s*\((?:[^()]|\([^()]*\))*\))?", signature)
+    is_static = kernel.cursor.storage == "STATIC"
+    linkage = ["static"] if is_static else ['extern "C"'] * (kernel.cursor.link_name == kernel.name)
     return " ".join([*linkage, "__global__ void", *bounds, ""])
 
 

@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -309,8 +309,12 @@ def _type(raw: Any) -> Type:
         return Pointer(_type(raw.get_pointee()), raw.get_pointee().is_const_qualified())
     if kind in ("CONSTANTARRAY", "INCOMPLETEARRAY"):
         return Array(_type(raw.element_type), raw.get_array_size())
-    if kind == "ENUM" and not raw.get_declaration().is_scoped_enum() and raw.get_declaration().is_anonymous():
-        return INT
+    if kind == "ENUM" and isinstance(underlying := _type(raw.get_declaration().enum_type), Scalar):
+        declaration = Cursor(raw.get_declaration())
+        if raw.get_declaration().is_anonymous():
+            return INT
+        if all(scope.kind == "NAMESPACE" for scope in declaration.scopes):
+            return replace(underlying, name=declaration.qualified_name)
     return _SCALARS.get(kind) or Opaque(raw.spelling.removeprefix("const "))
 
 

@@ -38,7 +38,7 @@ def device_view(
             chosen[cursor.place.file].append(cursor)
     prelude = files("halfconv.frontend").joinpath("include/nvrtc_prelude.h").read_text()
     view = _View(program, chosen, after)
-    return "\n".join([prelude, preamble, *view.lines(DEFINITIONS), *view.lines(program.path), ""])
+    return "\n".join([prelude, *view.lines(DEFINITIONS), preamble, *view.lines(program.path), ""])
 
 
 class _View:

@@ -12,7 +12,7 @@ from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.text import Text
 from halfconv.ir import nodes as ir
-from halfconv.ir.inline import as_expression, expand, is_one_expression
+from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr, Stmt, Symbol
 from halfconv.ir.traverse import contains, module_variables
 from halfconv.ir.types import (
@@ -30,6 +30,7 @@ from halfconv.ir.types import (
 )
 
 MAX_DEPTH = 400
+MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
 
 _CASTS = ("CSTYLE_CAST_EXPR", "CXX_FUNCTIONAL_CAST_EXPR", "CXX_STATIC_CAST_EXPR")
 _CASTS_OF_POINTERS = ("CXX_REINTERPRET_CAST_EXPR", "CXX_CONST_CAST_EXPR")
@@ -44,6 +45,15 @@ _DESCRIPTIONS = {
     "STRING_LITERAL": "a string",
     "SWITCH_STMT": "switch",
 }
+
+DROPPED = (
+    "TYPEDEF_DECL",
+    "TYPE_ALIAS_DECL",
+    "ENUM_DECL",
+    "USING_DECLARATION",
+    "USING_DIRECTIVE",
+    "NAMESPACE_ALIAS",
+)
 
 Target = ir.Read | ir.Load
 
@@ -84,8 +94,21 @@ class Expressions:
         self.symbols: dict[Cursor, Symbol] = {}
         self.aliases: dict[Cursor, Target] = {}  # References, and what they are bound to.
         self.pending: list[Stmt] = []
-        self._expansions = unit.macros.whole_expansions(definition)
+        self.is_kernel = definition.has("CUDAGLOBAL_ATTR")
+        # The author's text can be reused only where its names will mean what they did. Inlining moves a
+        # helper's text to another scope, and lowering drops local declarations other than variables.
+        self._keeps_scope = self.is_kernel and not any(one.kind in DROPPED for one in definition.walk())
+        self._expansions = {
+            key: text
+            for key, text in unit.macros.whole_expansions(definition).items()
+            if self._is_reusable(text)
+        }
         self._depth = 0
+
+    def _is_reusable(self, text: str) -> bool:
+        macros = self.unit.macros
+        is_sized = any("sizeof" in code for code in (text, *(macro.body for macro in macros.used_by(text))))
+        return macros.is_constant(text) or (self._keeps_scope and not is_sized and macros.is_stable(text))
 
     @contextmanager
     def collecting(self) -> Iterator[list[Stmt]]:
@@ -139,6 +162,12 @@ class Expressions:
         if isinstance(target, ir.Load) or (isinstance(target, ir.Read) and target.symbol.space != "module"):
             return replace(target, macro=None, parenthesised=False)
         raise refusal(cursor, "a write to something other than a local variable or an array element")
+
+    def bound(self, value: Expr) -> Target:
+        """What a reference to `value` stands for from here on."""
+        if isinstance(value, ir.Load):
+            return ir.load(self.held(ir.address(value.base, value.index), "element"), ir.number(0))
+        return replace(value, macro=None) if isinstance(value, ir.Read) else self.held(value, "referent")
 
     def _apart(self, lower: Callable[[Cursor], Expr | None], cursor: Cursor) -> tuple[ir.Body, Expr]:
         with self.collecting() as statements:
@@ -238,7 +267,7 @@ class Expressions:
             nameable = all(scope.kind in ("NAMESPACE", "ENUM_DECL") for scope in declaration.scopes)
             if constant is not None:
                 name = declaration.qualified_name if nameable else None
-                return ir.Literal(constant, name, type=INT if is_enumerator else cursor.type, span=span)
+                return ir.Literal(constant, name, type=cursor.type, span=span)
         return replace(ir.read(self.unit.module_variable(declaration)), span=span)
 
     def _unary(self, cursor: Cursor) -> Expr:
@@ -289,7 +318,11 @@ class Expressions:
         else:
             op, operand = cursor.name[:-1], self.value(cursor.children[1])
             sugar = "op=" if op else None
-        target = self.target(cursor.children[0])
+        with self.collecting() as effects:
+            target = self.target(cursor.children[0])
+        if effects and not isinstance(operand, ir.Literal):  # C++17 evaluates the right side first.
+            operand = self.held(operand, "operand")
+        self.pending += effects
         before = self.held(target, "before") if wanted and sugar in ("x++", "x--") else None
         value = _combined(op, target, operand) if op else operand
         if wanted and not before and isinstance(target, ir.Load):
@@ -343,19 +376,26 @@ class Expressions:
         if not callee.is_definition:
             raise refusal(cursor, f"{callee.name}, a function with no body here")
         function, statements = self.unit.function(callee), len(self.pending)
-        arguments = []
+        arguments, by_name = list[Expr](), set[int]()
         for parameter, argument in zip(callee.arguments, cursor.arguments, strict=True):
             given = argument if argument.place.file else parameter.initialiser or argument  # Or its default.
-            by_address = takes_address(parameter)
-            arguments.append(_address(self.target(given), given) if by_address else self.value(given))
+            if takes_address(parameter):
+                arguments.append(_address(self.target(given), given))
+            elif parameter.is_reference and not is_pure(function):
+                arguments.append(self.bound(self.value(given)))
+                by_name.add(len(arguments) - 1)
+            else:
+                arguments.append(self.value(given))
         if not is_pure(function) or callee.is_instantiation:
-            work, result = expand(function, arguments)
+            if size_of(function) > MAX_SIZE:
+                raise Unsupported(f"inlining {callee.name} would make it too large", cursor.span)
+            work, result = expand(function, arguments, by_name)
             self.pending += work
             return result or ir.FALSE
         call = ir.Call(
             callee.qualified_name, tuple(arguments), None, function, type=cursor.type, span=cursor.span
         )
-        if not is_integer(function.result) or not is_one_expression(function):
+        if not is_integer(function.result) or not is_one_expression(function) or not is_small(function):
             return call
         # Index helpers are seen through, and printed as the author's call for as long as that is right.
         at, written = (
@@ -363,7 +403,7 @@ class Expressions:
             len(self.pending) == statements and cursor.spelled_at.start == cursor.place.start,
         )
         text = self.unit.text_of(at.file).snippet(at.start, at.end) if written else ""
-        stable = text.endswith(")") and self.unit.macros.is_stable(text) and not callee.scopes
+        stable = text.endswith(")") and self._is_reusable(text)
         return replace(
             as_expression(function, arguments), macro=text if stable else None, parenthesised=False
         )

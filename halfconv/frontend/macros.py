@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from halfconv.frontend.clang import Cursor, Place
-from halfconv.frontend.text import Directive, Text, identifiers
+from halfconv.frontend.text import Text, identifiers
 
 _NUMBER = re.compile(rb"\.?\d(?:[eEpP][+-]|[\w.'])*|'(?:\\.|[^'\\])+'|true|false")
 _OPENS_WITH_OPERAND = ("BINARY_OPERATOR", "COMPOUND_ASSIGNMENT_OPERATOR", "CONDITIONAL_OPERATOR")
@@ -143,48 +143,3 @@ class Macros:
         if macro.body.strip("() ") == text:
             return text, macro.name, None
         return text, None, f"({macro.name}) == ({macro.body})"
-
-    def switches(self, kernel: Place, helpers: Iterable[Place]) -> list[str]:
-        """Preprocessor conditions under which a kernel and its inlined helpers would not be what was parsed.
-
-        Inactive branches are not in clang's tree, so converted code is right only for the branches taken.
-        """
-        lines: list[Directive] = []
-        for place in (kernel, *helpers):
-            text = self._text_of(place.file)
-            lines += self._conditions_around(place) if place != kernel else []
-            lines += text.directives_in(place.start, place.end)
-            for macro in self.used_by(text.snippet(place.start, place.end)):
-                if not self.is_constant(macro.name):  # A constant keeps its name, and so follows the build.
-                    lines += self._conditions_around(macro.place)
-        tests = [line.rest for line in lines if line.word.startswith(("if", "elif"))]
-        names = {name for test in tests for name in identifiers(test)} - {"defined", "true", "false"}
-        # Names such as __CUDA_ARCH__ are the compiler's, and choose between ways to get one result.
-        chosen = (name for name in sorted(names) if not re.match("_[_A-Z]", name) and self.is_stable(name))
-        return [self._differs(name) for name in chosen]
-
-    def _differs(self, name: str) -> str:
-        macro = self.definitions.get(name)
-        if macro is None:
-            return f"defined({name})"
-        if re.fullmatch(r"\d+", macro.body) and macro.body != "1":
-            return f"!defined({name}) || {name} != {macro.body}"
-        # `-DNAME` and an empty `#define NAME` both mean "on".
-        return f"!defined({name})" if macro.body != "1" else f"!defined({name}) || {name} + 0 != 1"
-
-    def _conditions_around(self, place: Place) -> list[Directive]:
-        """The open conditionals at `place`, other than include guards and `#ifndef X` before `#define X`."""
-        lines = self._text_of(place.file).directives
-        open_tests: list[list[Directive]] = []
-        for line, following in zip(lines, [*lines[1:], None], strict=False):
-            if line.start >= place.start:
-                break
-            if line.word.startswith("if"):
-                defines = identifiers(following.rest)[:1] if following and following.word == "define" else []
-                is_guard = [name for name in identifiers(line.rest) if name != "defined"] == defines
-                open_tests.append([] if is_guard else [line])
-            elif line.word.startswith("elif") and open_tests:
-                open_tests[-1].append(line)
-            elif line.word == "endif" and open_tests:
-                open_tests.pop()
-        return [line for tests in open_tests for line in tests]

@@ -4,12 +4,13 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place, Problem, TranslationUnit
+from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.expressions import checked_type, cooperation
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.macros import Macros
@@ -22,6 +23,7 @@ from halfconv.ir.verify import verify
 DEFINITIONS = "/halfconv/command-line.h"
 _STRICTER_MESSAGES = r"__shared__ variables|relocatable device code|inline assembly|variable-sized object"
 _STRICTER_LINES = rb"<<\s+<|>>\s+>\s*\(|\basm\b"
+_AS_NVCC = ("-D__NVCC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0")
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
 _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
 
@@ -62,11 +64,12 @@ class Program:
         self.path = path
         self.standard = tuple(argument for argument in arguments if argument.startswith("-std=c++"))[-1:]
         self._texts = {name: Text(name, text) for name, text in texts.items()}
-        self.unit = TranslationUnit(path, texts, arch, ["-include", DEFINITIONS, *arguments])
+        self.unit = TranslationUnit(path, texts, arch, [*_AS_NVCC, "-include", DEFINITIONS, *arguments])
         self.macros = Macros(self.unit.cursors, self.text_of)
         self.diagnostics: list[Diagnostic] = []
         self.module_variables: dict[Cursor, Symbol] = {}
         self._functions: dict[Cursor, Function | None] = {}
+        self._tests: dict[str, list[Conditional]] = {}
         self._dependencies: dict[Cursor, set[Cursor]] = {}
         self.kernels = list(self._find_kernels())
         self._report_problems()
@@ -110,6 +113,25 @@ class Program:
             pending += self._dependencies[cursor] - found
             found |= self._dependencies[cursor]
         return found
+
+    def conditionals(self, kernel: Kernel) -> list[Conditional]:
+        """Those in the kernel, in or around the functions that it calls, and around the macros they use."""
+        used = self.dependencies(kernel.cursor)
+        functions = sorted((one.place for one in used if one.kind == "FUNCTION_DECL"), key=astuple)
+        code = " ".join(self.text_of(at.file).snippet(at.start, at.end) for at in functions)
+        # A constant keeps its name, and so follows the build.
+        macros = [one.place for one in self.macros.used_by(code) if not self.macros.is_constant(one.name)]
+        return [
+            test
+            for place in functions + macros
+            for test in self._tests_in(place.file)
+            if test.governs in place or (place in test.governs and kernel.cursor.place not in test.governs)
+        ]
+
+    def _tests_in(self, file: str) -> list[Conditional]:
+        if file not in self._tests:
+            self._tests[file] = evaluated_tests(self.text_of(file), self.unit.inactive(file))
+        return self._tests[file]
 
     def function(self, definition: Cursor) -> Function:
         if definition in self._functions:

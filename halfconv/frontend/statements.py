@@ -4,7 +4,15 @@ import re
 from dataclasses import replace
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Expressions, Unit, checked_type, cooperation, refusal, takes_address
+from halfconv.frontend.expressions import (
+    DROPPED,
+    Expressions,
+    Unit,
+    checked_type,
+    cooperation,
+    refusal,
+    takes_address,
+)
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
@@ -40,7 +48,6 @@ class _Statements(Expressions):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self.definition, self.text = definition, unit.text_of(definition.place.file)
-        self.is_kernel = definition.has("CUDAGLOBAL_ATTR")
         self.position = 0  # Comments before this offset have been placed.
 
     def function(self) -> ir.Function:
@@ -134,9 +141,7 @@ class _Statements(Expressions):
             raise refusal(cursor)
 
     def declare(self, declaration: Cursor) -> None:
-        if declaration.kind in ("TYPEDEF_DECL", "TYPE_ALIAS_DECL", "STATIC_ASSERT", "USING_DECLARATION"):
-            return
-        if declaration.kind in ("USING_DIRECTIVE", "NAMESPACE_ALIAS", "ENUM_DECL"):
+        if declaration.kind in (*DROPPED, "STATIC_ASSERT"):
             return
         if declaration.kind != "VAR_DECL":
             raise refusal(declaration, "a local type")
@@ -152,8 +157,8 @@ class _Statements(Expressions):
         ):
             self.effect(initialiser)  # Its refusal, if any, says more than the type's.
         _declarable(declaration)
-        if initialiser and takes_address(declaration):
-            self.aliases[declaration] = self.bound(initialiser)
+        if initialiser and declaration.is_reference:
+            self.aliases[declaration] = self.bound(self.value(initialiser))
             return
         self.symbols[declaration] = symbol = symbol_for(declaration, self.unit.macros, self.is_kernel)
         parts = declaration.expressions
@@ -162,13 +167,6 @@ class _Statements(Expressions):
             raise refusal(declaration, f"{symbol.name} in its own initialiser")
         extents = [self.value(part) for part in reversed(parts)] if isinstance(symbol.type, Array) else []
         self.pending.append(ir.Declare(symbol, value, tuple(extents), span=declaration.span))
-
-    def bound(self, initialiser: Cursor) -> ir.Read | ir.Load:
-        """What a reference stands for from here on."""
-        target = self.target(initialiser)
-        if isinstance(target, ir.Read):
-            return target
-        return ir.load(self.held(ir.address(target.base, target.index), "element"), ir.number(0))
 
     def loop(self, cursor: Cursor, pragma: str | None) -> None:
         if cursor.has("VAR_DECL"):

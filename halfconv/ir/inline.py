@@ -1,13 +1,19 @@
 """Expands a call in place."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
+from functools import lru_cache
 
 from halfconv.ir.exits import code_of, without_returns
 from halfconv.ir.nodes import (
+    FALSE,
+    NULL,
+    TRUE,
     AddressOf,
     Assign,
+    Binary,
     Body,
+    Call,
     Convert,
     Coordinate,
     Declare,
@@ -24,8 +30,21 @@ from halfconv.ir.nodes import (
     number,
     read,
 )
-from halfconv.ir.traverse import assigned, contains, declared, find, rewrite, rewrite_body, substitution
-from halfconv.ir.types import VOID
+from halfconv.ir.traverse import assigned, contains, declared, find, rewrite, rewrite_body, substitution, walk
+from halfconv.ir.types import BOOL, VOID
+
+SMALL = 2000  # Nodes in a function that is inlined, or seen through, by choice.
+
+
+@lru_cache(maxsize=256)
+def size_of(function: Function) -> int:
+    """In nodes, with every call expanded."""
+    calls = (call.function for call in find(function.body, Call) if call.function)
+    return sum(1 for _ in walk(function.body)) + sum(map(size_of, calls))
+
+
+def is_small(function: Function) -> bool:
+    return size_of(function) <= SMALL
 
 
 def is_one_expression(function: Function) -> bool:
@@ -33,17 +52,22 @@ def is_one_expression(function: Function) -> bool:
     return len(code) == 1 and isinstance(code[0], Return)
 
 
-def expand(function: Function, arguments: Sequence[Expr]) -> tuple[Body, Expr | None]:
-    """The statements that do the call's work, and the expression for its result."""
+def expand(
+    function: Function, arguments: Sequence[Expr], by_name: Set[int] = frozenset()
+) -> tuple[Body, Expr | None]:
+    """The statements that do the call's work, and the expression for its result.
+
+    The arguments at the positions `by_name` are bound to references, and are read anew at each use.
+    """
     values: dict[Symbol, Expr | Symbol] = {symbol: _fresh(symbol) for symbol in declared(function.body)}
     changing = assigned(function.body)
     exposed = {node.symbol for node in find(arguments, AddressOf)}
     setup: list[Stmt] = []
-    for parameter, argument in zip(function.parameters, arguments, strict=True):
+    for position, (parameter, argument) in enumerate(zip(function.parameters, arguments, strict=True)):
         uses = sum(node.symbol is parameter for node in find(function.body, Read))
         stable = not any(node.symbol in exposed for node in find(argument, Read))
         cheap = _is_trivial(argument) or (is_one_expression(function) and uses <= 1)
-        if parameter not in changing and stable and cheap:
+        if position in by_name or (parameter not in changing and (not uses or (stable and cheap))):
             values[parameter] = argument
         else:
             values[parameter] = copy = _fresh(parameter)
@@ -79,12 +103,16 @@ def _fresh(symbol: Symbol) -> Symbol:
 def _is_trivial(argument: Expr) -> bool:
     if isinstance(argument, Convert):
         return _is_trivial(argument.operand)
-    return isinstance(argument, Literal | Read | Coordinate | AddressOf)
+    return isinstance(argument, Literal | Read | Coordinate | AddressOf) and argument != NULL
 
 
 def _through_address(node: Node) -> Node:
-    """`*&x` is `x`."""
+    """`*&x` is `x`, and `&x` is not null."""
     match node:
+        case Convert(AddressOf()) if node.type == BOOL:
+            return TRUE
+        case Binary("==" | "!=" as op, AddressOf(), null) if null == NULL:
+            return TRUE if op == "!=" else FALSE
         case Load(AddressOf(symbol), index) if index == number(0):
             return replace(read(symbol), span=node.span)
         case Store(AddressOf(symbol), index, value) if index == number(0):

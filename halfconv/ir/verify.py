@@ -69,7 +69,7 @@ def _is_well_typed(node: Expr | Stmt) -> bool:
         case Load(base, index):
             return node.type == element_of(base.type) and is_integer(index.type)
         case Store(base, index, value):
-            return value.type == element_of(base.type) and is_integer(index.type)
+            return _agree(value.type, element_of(base.type)) and is_integer(index.type)
         case Assign(symbol, value) | Declare(symbol, Expr() as value):
             return _agree(symbol.type, value.type)
         case If(condition) | Loop(_, condition):

@@ -9,7 +9,7 @@ a condition stays a call, unless it is one expression.
 from dataclasses import replace
 
 from halfconv.ir import nodes as ir
-from halfconv.ir.inline import expand
+from halfconv.ir.inline import expand, is_small
 from halfconv.ir.nodes import Body, Expr, Function, Stmt
 from halfconv.ir.traverse import changed, map_bodies, map_operands
 
@@ -38,7 +38,7 @@ def _expression(expr: Expr, ahead: list[Stmt] | None) -> Expr:
         case ir.Binary("&&" | "||", left, right):
             return changed(expr, left=_expression(left, ahead), right=_expression(right, None))
     expr = map_operands(expr, lambda operand: _expression(operand, ahead))
-    if not isinstance(expr, ir.Call) or expr.function is None:
+    if not isinstance(expr, ir.Call) or expr.function is None or not is_small(expr.function):
         return expr
     work, result = expand(inline_calls(expr.function), expr.arguments)
     if result is None or (work and ahead is None):

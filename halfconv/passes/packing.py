@@ -32,7 +32,7 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, VOID, Pack, is_narrow
+from halfconv.ir.types import BOOL, VOID, Pack, Pointer, is_narrow
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.coordinates import map_coordinates
 from halfconv.passes.widen import Widener
@@ -113,7 +113,9 @@ class _Packer(Widener):
 
     def assignment(self, stmt: ir.Declare | ir.Assign) -> None:
         symbol, value = stmt.symbol, stmt.value
-        as_whole = value is not None and (self.is_wide(value) or self.lanes.is_uniform(value))
+        # C++ converts one pointer to another's type, but not a pack of them.
+        is_number = not isinstance(symbol.type, Pointer)
+        as_whole = is_number and value is not None and (self.is_wide(value) or self.lanes.is_uniform(value))
         if isinstance(stmt, ir.Declare):
             whole = self.as_pack(value) if value and as_whole else None
             single = self.in_lane(value) if value and not as_whole else None

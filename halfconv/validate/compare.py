@@ -7,6 +7,8 @@ import numpy as np
 
 from halfconv.validate.arrays import Array
 
+SENTINEL = 9000  # Values beyond this, such as -9999 and -1e9, may be markers and not results.
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -55,11 +57,14 @@ def compare(
     new_inf = int(((np.isinf(got) | np.isinf(want)) & (got != want) & ~np.isnan(got)).sum())
     errors = np.abs(np.where(finite, got, 0) - np.where(finite, want, 0))
     worst = int(np.argmax(np.where(finite | (got == want), errors, np.inf)))
-    scale = float(np.abs(want[finite]).max(initial=0))
+    # Sentinels that came through unchanged would drown every other element's error.
+    largest_wrong = np.abs(want[errors > 0]).max(initial=0)
+    weighed = want[finite & (np.abs(want) <= max(SENTINEL, largest_wrong))]
+    scale = float(np.abs(weighed).max(initial=0))
     return Comparison(
         name,
         elements=int(at.size),
-        relative_l2=math.inf if new_nan or new_inf else _ratio(_norm(errors), _norm(want[finite])),
+        relative_l2=math.inf if new_nan or new_inf else _ratio(_norm(errors), _norm(weighed)),
         worst_index=int(at[worst]),
         worst_expected=float(want[worst]),
         worst_actual=float(got[worst]),
@@ -80,13 +85,14 @@ def _ratio(error: float, scale: float) -> float:
 
 
 def first_disagreement(scalar: Array, packed: Array, slack: float) -> int | None:
-    """Where two entries differ by more than `slack` of the largest value. A NaN matches only a NaN."""
+    """Where two entries differ by more than `slack` of the largest result. A NaN matches only a NaN."""
     at = np.flatnonzero(changed(scalar, packed))
     if not at.size:
         return None
     a, b, everything = (values.astype(np.float64) for values in (scalar[at], packed[at], scalar))
     with np.errstate(invalid="ignore"):
-        scale = np.abs(everything[np.isfinite(everything)]).max(initial=0)
+        ordinary = np.abs(everything[np.abs(everything) <= SENTINEL]).max(initial=0)
+        scale = np.maximum(ordinary, np.minimum(np.abs(a), np.abs(b)))
         wrong = ~(np.abs(a - b) <= slack * scale) & ~(np.isnan(a) & np.isnan(b))
     return int(at[np.argmax(wrong)]) if wrong.any() else None
 

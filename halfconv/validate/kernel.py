@@ -77,7 +77,9 @@ class Validator:
 
     def _run(self, launch: Launch) -> dict[str, Array]:
         names = (symbol.name for symbol in self.kernel.parameters if isinstance(symbol.type, Pointer))
-        return dict(zip(names, self.device.run(launch).buffers, strict=True))
+        pairs = zip(launch.buffers, self.device.run(launch).buffers, strict=True)
+        # An input that came back unchanged need not be held twice.
+        return dict(zip(names, (new if changed(old, new).any() else old for old, new in pairs), strict=True))
 
     def _run_original(self) -> list[_Trial]:
         trials, causes = [], []

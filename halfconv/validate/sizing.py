@@ -18,7 +18,7 @@ from halfconv.ir.types import Array, count_of
 from halfconv.validate.guesses import Guess, guesses
 from halfconv.validate.usage import Usage
 
-MOST_ELEMENTS = 1 << 24  # In all buffers together.
+MOST_ELEMENTS = 20_000_000  # In all buffers together.
 MOST_ITERATIONS = 1 << 22  # Of the busiest access, in all threads together.
 MOST_THREADS = 1 << 16
 MOST_GUESSES = 16

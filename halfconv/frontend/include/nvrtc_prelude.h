@@ -1,4 +1,4 @@
-// What kernels take from the C and C++ libraries, which NVRTC lacks.
+// What kernels take from nvcc and from the C and C++ libraries, which NVRTC lacks.
 typedef signed char int8_t;
 typedef unsigned char uint8_t;
 typedef signed short int16_t;
@@ -14,6 +14,9 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
+#define __NVCC__ 1
+#define CUDA_VERSION 13000
+#define CUDART_VERSION 13000
 #define FLT_MAX 3.402823466e+38f
 #define FLT_MIN 1.175494351e-38f
 #define FLT_EPSILON 1.192092896e-07f

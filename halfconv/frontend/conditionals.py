@@ -1,0 +1,71 @@
+"""The `#if` branches that converted code was made from.
+
+Inactive branches are not in clang's tree, so a conversion is right only while the same ones are taken.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from halfconv.diagnostics import Span
+from halfconv.frontend.clang import Place
+from halfconv.frontend.text import Directive, Text, identifiers
+
+OLDEST_ARCH = 750
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """A condition that the preprocessor evaluated."""
+
+    condition: str
+    held: bool
+    governs: Place  # From its directive to the `#endif`.
+    span: Span
+
+    @property
+    def reversed(self) -> str:
+        """Holds in a build that would decide otherwise."""
+        is_operand = re.fullmatch(r"defined\(\w+\)|\w+", self.condition)
+        return "!" * self.held + (self.condition if is_operand else f"({self.condition})")
+
+    @property
+    def is_about_device(self) -> bool:
+        return "__CUDA_ARCH__" in self.condition
+
+    @property
+    def tells_gpus_apart(self) -> bool:
+        numbers = map(int, re.findall(r"\b\d{3,4}\b", self.condition))
+        return self.is_about_device and any(number >= OLDEST_ARCH for number in numbers)
+
+
+def evaluated_tests(text: Text, inactive: Sequence[Place]) -> list[Conditional]:
+    """Leaves out include guards and defaults: their own `#define` has since changed the answer."""
+    tests: list[Conditional] = []
+    chains: list[list[tuple[Directive, bool]] | None] = []  # None where none of it was looked at.
+    is_live: list[bool] = []
+    for line in text.directives:
+        after = Place(text.name, line.end + 1, line.end + 1)
+        taken = not any(after in skipped and after.end < skipped.end for skipped in inactive)
+        if line.word.startswith("if"):
+            chains.append([] if all(is_live) else None)
+            is_live.append(taken)
+        elif chains and line.word.startswith("el"):
+            is_live[-1] = taken
+        chain = chains[-1] if chains else None
+        if chain is not None and line.word.startswith(("if", "elif")) and not any(held for _, held in chain):
+            chain.append((line, taken))
+        elif chains and line.word == "endif":
+            is_live.pop()
+            tests += filter(None, (_test(text, start, held, line) for start, held in chains.pop() or []))
+    return tests
+
+
+def _test(text: Text, line: Directive, taken: bool, end: Directive) -> Conditional | None:
+    later = text.directives_in(line.start, len(text.code))
+    changed = {name for one in later if one.word in ("define", "undef") for name in identifiers(one.rest)[:1]}
+    if changed & set(identifiers(line.rest)) or not identifiers(line.rest):
+        return None
+    condition = f"defined({line.rest})" if line.word.endswith("def") else line.rest
+    held = taken != line.word.endswith("ndef")
+    return Conditional(condition, held, Place(text.name, line.start, end.end), text.span(line.start))
