@@ -145,6 +145,7 @@ def test_an_original_that_hangs_or_crashes_does_not_stop_its_neighbour(body):
         f"{{ {INDEX} y[(blockIdx.y * blockDim.y + threadIdx.y) * w + i] *= 2; }}",
         "__global__ void k(float *y, int n) { for (int c = threadIdx.x; c < n; c += 24) y[c] *= y[c]; }",
         elementwise("y[i] = x[i - 2] + x[i + 2];"),
+        elementwise("float at = i * step; y[i] = x[(int)at];", "const float *x, float *y, float step, int n"),
         elementwise(
             "for (int k = 0; k < m; ++k) y[i] += w[k] * x[i + k];",
             "const float *x, float *y, int m, int n",

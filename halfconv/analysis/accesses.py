@@ -99,6 +99,7 @@ class _Executor:
             for parameter in (*function.parameters, *module_variables(function))
         }
         self.truths: dict[Symbol, tuple[Condition, Condition]] = {}
+        self.data: set[Symbol] = set()  # The float variables that hold something loaded.
 
     def fresh(self, name: str) -> str:
         return f"{name}#{next(self.serial)}"
@@ -123,6 +124,8 @@ class _Executor:
                     self.truths[symbol] = self.condition(value, False), self.condition(value, True)
                 elif is_address(value) or is_integer(value.type):
                     self.values[symbol] = self.value(value)
+                elif self.is_float_data(value):
+                    self.data.add(symbol)
             case ir.Store() | ir.Atomic():
                 self.record(stmt)
                 self.forget(assigned(stmt))
@@ -263,9 +266,10 @@ class _Executor:
                 expr.type
             ):
                 return self.value(operand)
-        return self.unknown(
-            detail=FROM_FLOAT if any(is_floating(part.type) for part in operands(expr)) else None
-        )
+        return self.unknown(detail=FROM_FLOAT if self.is_float_data(expr) else None)
+
+    def is_float_data(self, expr: Expr) -> bool:
+        return any(is_floating(load.type) for load in find(expr, ir.Load)) or bool(reads(expr) & self.data)
 
     def choice(self, tests: tuple[Condition, Condition], sides: list[Polynomial]) -> Polynomial:
         return sides[0] if len(set(sides)) == 1 else self.operation(Operation("choice", tuple(sides), tests))

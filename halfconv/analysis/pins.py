@@ -159,7 +159,7 @@ class Pins:
         growing = self._downstream(
             [node for node in made if isinstance(node, ir.Convert) and counts(node)], stops_growing
         )
-        reason = f"it receives integers, which may be over {1 << self.limits.digits}, unless a range says not"
+        reason = f"it receives integers that may pass {1 << self.limits.digits}; declare its range if not"
         small = {buffer for buffer, known in flow.known.items() if known.greatest <= 1 << self.limits.digits}
         self._pin_where_stored(growing, reason, sparing=small)
 
