@@ -1,0 +1,23 @@
+"""Imports point one way, as docs/architecture.md says."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[1] / "halfconv"
+LAYERS = (
+    "files diagnostics ir plan frontend analysis passes planner emit devices validate "
+    "conversion report loaded api cli"
+)
+ORDER = LAYERS.split()
+
+
+@pytest.mark.parametrize("layer", ORDER)
+def test_a_layer_imports_only_earlier_ones(layer):
+    sources = [*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py")]
+    assert sources
+    imported = {
+        name for source in sources for name in re.findall(r"from halfconv\.(\w+)", source.read_text())
+    }
+    assert imported <= set(ORDER[: ORDER.index(layer) + 1])
