@@ -1,7 +1,6 @@
 """The emitted file: how it reads, that it builds, and that it stays right under other macros."""
 
 import os
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -17,7 +16,7 @@ NO_OPERATORS = [f"-D__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF2_OP
 
 
 def nvcc(*words):
-    compiler = shutil.which("nvcc") or cuda_root() / "bin" / "nvcc"
+    compiler = cuda_root() / "bin" / "nvcc"
     done = subprocess.run([compiler, "-Werror", "all-warnings", *words], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 

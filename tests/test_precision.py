@@ -103,6 +103,7 @@ def test_a_loop_that_never_runs_does_not_touch_its_sum(options):
         ("y[i] = fmaxf(x[i] * p[i], 1e-12f);", "", "y"),
         ("y[i] = x[i] * p[i];", "#pragma halfconv range(p, 0, 1e6)", "p"),
         ("y[i] = x[i] * p[i];", "#pragma halfconv range(p, 0, 1e3) range(x, 0, 1e3)", "y"),
+        ("y[i] = x[i] * p[i] * 1e6f;", "#pragma halfconv range(p, 0, 1) range(x, 0, 1)", "y"),
         ("y[i] = x[i] * p[i];", "#pragma halfconv keep(p)", "p"),
         ("float v = y[i] + 0.1f * x[i] * x[i]; y[i] = v; ((float *)p)[i] /= sqrtf(v) + n;", "", "y"),
         ("y[i] += x[i] * x[i]; ((float *)p)[i] *= rsqrtf(y[i]);", "", "y"),

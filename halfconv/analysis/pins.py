@@ -12,6 +12,8 @@ from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import assigned, find, operands, walk
 from halfconv.ir.types import BOOL, Scalar, is_floating, is_integer
 
+_COPIES = ("min", "max", "abs")
+
 
 @dataclass(frozen=True)
 class Pin:
@@ -24,6 +26,7 @@ class Pins:
         self.flow, self.narrow, self.limits = values, narrow, LIMITS[narrow]
         self.values: dict[int, Pin] = {}  # By `id`.
         self.buffers: dict[Symbol, Pin] = {}
+        self._from_integers: set[int] = set()  # Their ranges are those of their types, and say little.
         self._stores = list(find(values.function.body, ir.Store))
         tests = (test for test in find(values.function.body, ir.Binary) if test.op in ("==", "!="))
         self._equalities = [test for test in tests if is_floating(test.left.type)]
@@ -134,8 +137,9 @@ class Pins:
             and flow.range(node).point is None
         ]
         for node in made:
-            pin = Pin("it comes from an integer", node.span)
-            self._pin_values(self._downstream([node], self._ends_small), pin)
+            derived = self._downstream([node], self._ends_small)
+            self._pin_values(derived, Pin("it comes from an integer", node.span))
+            self._from_integers |= set(map(id, derived))
 
         for test in self._equalities:
             if {id(expr) for expr in self._copied(test)} & {id(node) for node in made}:
@@ -241,15 +245,9 @@ class Pins:
         for node in flow.nodes.values():
             greatest = flow.range(node).greatest
             if is_floating(node.type) and greatest < math.inf and not limits.holds(greatest):
-                pin = Pin(f"its magnitude may reach {greatest:.3g}", node.span)
-                if id(node) not in self.values:
-                    self._pin_values([node], pin)
-                    self._pin_where_stored(
-                        [node], f"it receives values of up to {greatest:.3g}, beyond {name}"
-                    )
-
-
-_COPIES = ("min", "max", "abs")
+                self._pin_values([node], Pin(f"its magnitude may reach {greatest:.3g}", node.span))
+                if id(node) not in self._from_integers:
+                    self._pin_where_stored([node], f"it receives up to {greatest:.3g}, beyond {name}")
 
 
 def _is_square(expr: Expr) -> bool:

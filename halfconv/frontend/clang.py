@@ -215,11 +215,6 @@ class Cursor:
         return None if raw.is_null() else Cursor(raw)
 
     @property
-    def included_file(self) -> str | None:
-        file = _function("getIncludedFile", cindex.c_object_p, cindex.Cursor)(self._raw)
-        return str(cindex.File(file).name) if file else None
-
-    @property
     def unary_operator(self) -> str:
         kind = _function("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor)(self._raw)
         return _UNARY_OPERATORS[kind] if kind < len(_UNARY_OPERATORS) else ""

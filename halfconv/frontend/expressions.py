@@ -1,20 +1,19 @@
 """Lowers clang's expressions. Their effects become statements ahead of the value."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol, cast
 
 from halfconv.diagnostics import Unsupported
-from halfconv.frontend import library
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.text import Text
 from halfconv.ir import nodes as ir
-from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr, Stmt, Symbol
-from halfconv.ir.traverse import contains, module_variables
+from halfconv.ir.traverse import contains
 from halfconv.ir.types import (
     BOOL,
     INT,
@@ -30,7 +29,6 @@ from halfconv.ir.types import (
 )
 
 MAX_DEPTH = 400
-MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
 
 _CASTS = ("CSTYLE_CAST_EXPR", "CXX_FUNCTIONAL_CAST_EXPR", "CXX_STATIC_CAST_EXPR")
 _CASTS_OF_POINTERS = ("CXX_REINTERPRET_CAST_EXPR", "CXX_CONST_CAST_EXPR")
@@ -88,7 +86,7 @@ def checked_type(cursor: Cursor) -> Type:
     return cursor.type
 
 
-class Expressions:
+class Expressions(ABC):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         self.unit = unit
         self.symbols: dict[Cursor, Symbol] = {}
@@ -101,11 +99,11 @@ class Expressions:
         self._expansions = {
             key: text
             for key, text in unit.macros.whole_expansions(definition).items()
-            if self._is_reusable(text)
+            if self.is_reusable(text)
         }
         self._depth = 0
 
-    def _is_reusable(self, text: str) -> bool:
+    def is_reusable(self, text: str) -> bool:
         macros = self.unit.macros
         is_sized = any("sizeof" in code for code in (text, *(macro.body for macro in macros.used_by(text))))
         return macros.is_constant(text) or (self._keeps_scope and not is_sized and macros.is_stable(text))
@@ -147,7 +145,7 @@ class Expressions:
             for side in cursor.children:
                 self.effect(side)
         elif cursor.kind == "CALL_EXPR":
-            self._call(cursor, wanted=False)
+            self.call(cursor, wanted=False)
         elif _is_update(cursor):
             self._update(cursor, wanted=False)
         elif cursor.kind == "CONDITIONAL_OPERATOR":
@@ -181,7 +179,7 @@ class Expressions:
         if kind == "DECL_REF_EXPR":
             return self._reference(cursor)
         if kind == "CALL_EXPR":
-            return self._call(cursor, wanted=True)
+            return self.call(cursor, wanted=True)
         if kind in ("CXX_NULL_PTR_LITERAL_EXPR", "GNU_NULL_EXPR"):
             return ir.NULL
         if kind == "PAREN_EXPR":
@@ -204,7 +202,7 @@ class Expressions:
             base, index = sorted(
                 (self.value(part) for part in parts), key=lambda x: isinstance(x.type, Scalar)
             )
-            return _element(base, index if is_integer(index.type) else ir.converted(index, INT), cursor)
+            return element_at(base, index if is_integer(index.type) else ir.converted(index, INT), cursor)
         if kind == "UNARY_OPERATOR":
             return self._unary(cursor)
         if kind == "BINARY_OPERATOR":
@@ -273,10 +271,10 @@ class Expressions:
     def _unary(self, cursor: Cursor) -> Expr:
         op, (inner,) = cursor.unary_operator, cursor.children
         if op == "&":
-            return _address(self.target(inner), cursor)
+            return address_of(self.target(inner), cursor)
         operand = self.value(inner)
         if op == "*":
-            return _element(*ir.subscript(operand), cursor)
+            return element_at(*ir.subscript(operand), cursor)
         if not op:
             raise refusal(cursor)
         return operand if op == "+" else ir.Unary(op, operand, type=cursor.type, span=cursor.span)
@@ -336,90 +334,9 @@ class Expressions:
         else:
             self.pending.append(ir.Store(target.base, target.index, value, span=cursor.span, sugar=sugar))
 
-    def _call(self, cursor: Cursor, wanted: bool) -> Expr:
-        callee = cursor.referenced
-        name = callee.name if callee else ""
-        if callee and not (callee.is_users and callee.is_definition) and library.COOPERATIVE.fullmatch(name):
-            raise cooperation(cursor, name)
-        if callee is None or callee.kind != "FUNCTION_DECL":
-            raise refusal(
-                cursor, f"the member function or constructor {name}" if callee else "an indirect call"
-            )
-        if name.startswith("__builtin_") and (constant := cursor.constant) is not None:
-            return ir.Literal(constant, type=cursor.type, span=cursor.span)
-        if callee.is_users and not name.startswith("__builtin_"):
-            return self._call_users(cursor, callee)
-        op = library.operation_of(name)
-        if not (op or name == "__ldg" or name in library.SINE_AND_COSINE or library.ATOMIC.fullmatch(name)):
-            raise refusal(cursor, f"a call to {name}")
-        arguments = [self.value(argument) for argument in cursor.arguments]
-        if op:
-            return ir.Call(name, tuple(arguments), op, type=checked_type(cursor), span=cursor.span)
-        if name == "__ldg":
-            return replace(ir.load(*ir.subscript(arguments[0]), cursor.span), cached=True)
-        if name in library.SINE_AND_COSINE:
-            angle = self.held(arguments[0], "angle")
-            for function, op, pointer in zip(
-                library.SINE_AND_COSINE[name], ("sin", "cos"), arguments[1:], strict=True
-            ):
-                value = ir.Call(function, (angle,), op, type=angle.type, span=cursor.span)
-                self.assign(cast(Target, _element(*ir.subscript(pointer), cursor)), value, cursor)
-            return ir.FALSE
-        old = Symbol("old", checked_type(cursor)) if wanted else None
-        self.pending += [ir.Declare(old)] if old else []
-        self.pending.append(
-            ir.Atomic(name, *ir.subscript(arguments[0]), tuple(arguments[1:]), old, span=cursor.span)
-        )
-        return ir.read(old) if old else ir.FALSE
-
-    def _call_users(self, cursor: Cursor, callee: Cursor) -> Expr:
-        if not callee.is_definition:
-            raise refusal(cursor, f"{callee.name}, a function with no body here")
-        function, statements = self.unit.function(callee), len(self.pending)
-        arguments, by_name = list[Expr](), set[int]()
-        for parameter, argument in zip(callee.arguments, cursor.arguments, strict=True):
-            given = argument if argument.place.file else parameter.initialiser or argument  # Or its default.
-            if takes_address(parameter):
-                arguments.append(_address(self.target(given), given))
-            elif parameter.is_reference and not is_pure(function):
-                arguments.append(self.bound(self.value(given)))
-                by_name.add(len(arguments) - 1)
-            else:
-                arguments.append(self.value(given))
-        if not is_pure(function) or callee.is_instantiation:
-            if size_of(function) > MAX_SIZE:
-                raise Unsupported(f"inlining {callee.name} would make it too large", cursor.span)
-            work, result = expand(function, arguments, by_name)
-            self.pending += work
-            return result or ir.FALSE
-        call = ir.Call(
-            callee.qualified_name, tuple(arguments), None, function, type=cursor.type, span=cursor.span
-        )
-        if not is_integer(function.result) or not is_one_expression(function) or not is_small(function):
-            return call
-        # Index helpers are seen through, and printed as the author's call for as long as that is right.
-        at, written = (
-            cursor.place,
-            len(self.pending) == statements and cursor.spelled_at.start == cursor.place.start,
-        )
-        text = self.unit.text_of(at.file).snippet(at.start, at.end) if written else ""
-        stable = text.endswith(")") and self._is_reusable(text)
-        return replace(
-            as_expression(function, arguments), macro=text if stable else None, parenthesised=False
-        )
-
-
-def takes_address(parameter: Cursor) -> bool:
-    """A `const &` to a scalar is passed as the value."""
-    return parameter.is_reference and not (isinstance(parameter.type, Pointer) and parameter.type.const)
-
-
-def is_pure(function: ir.Function) -> bool:
-    """Whether converted code can go on calling it: it sees no memory and no thread coordinates."""
-    scalar = all(
-        isinstance(type_, Scalar) for type_ in (function.result, *(p.type for p in function.parameters))
-    )
-    return scalar and not contains(function.body, ir.Coordinate) and not module_variables(function)
+    @abstractmethod
+    def call(self, cursor: Cursor, wanted: bool) -> Expr:
+        """`wanted` says that its value is read."""
 
 
 def _is_update(cursor: Cursor) -> bool:
@@ -441,7 +358,7 @@ def _combined(op: str, target: Expr, operand: Expr) -> Expr:
     return ir.converted(ir.binary(op, ir.converted(target, common), right), target.type)
 
 
-def _element(base: Expr, index: Expr, cursor: Cursor) -> Expr:
+def element_at(base: Expr, index: Expr, cursor: Cursor) -> Expr:
     if isinstance(base, ir.AddressOf) and index == ir.number(0):
         return ir.read(base.symbol)
     if isinstance(row := element_of(base.type), Array):
@@ -449,7 +366,7 @@ def _element(base: Expr, index: Expr, cursor: Cursor) -> Expr:
     return ir.load(base, index, cursor.span)
 
 
-def _address(target: Target, cursor: Cursor) -> Expr:
+def address_of(target: Target, cursor: Cursor) -> Expr:
     if isinstance(target, ir.Load):
         return replace(ir.address(target.base, target.index), span=cursor.span)
     if not isinstance(target.type, Scalar):

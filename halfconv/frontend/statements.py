@@ -3,15 +3,14 @@
 import re
 from dataclasses import replace
 
+from halfconv.frontend.calls import Calls, takes_address
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.expressions import (
     DROPPED,
-    Expressions,
     Unit,
     checked_type,
     cooperation,
     refusal,
-    takes_address,
 )
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.text import decode
@@ -44,7 +43,7 @@ def symbol_for(declaration: Cursor, macros: Macros, authored: bool) -> Symbol:
     )
 
 
-class _Statements(Expressions):
+class _Statements(Calls):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self.definition, self.text = definition, unit.text_of(definition.place.file)

@@ -1,5 +1,7 @@
 """Checks the invariants that every pass must keep. A failure here is halfconv's bug, never the user's."""
 
+from functools import partial
+
 from halfconv.ir.nodes import (
     COMPARISONS,
     Assign,
@@ -49,7 +51,7 @@ def _check_statements(body: Body, scope: set[Symbol]) -> None:
             visible = set(scope)
             _check_statements(stmt.start, visible)
         _check(stmt, visible)
-        map_bodies(stmt, lambda inner, visible=visible: _check_body(inner, visible))  # type: ignore[misc]
+        map_bodies(stmt, partial(_check_body, outer=visible))
 
 
 def _check(node: Node, scope: set[Symbol]) -> None:

@@ -52,8 +52,8 @@ def narrow_precision(
     fast = rewriter.function(function)
     if not rewriter.guards:
         return Narrowed(fast, fast, ())
-    tests = (ir.Helper("fits", (guard,), type=BOOL) for guard in rewriter.guards)
-    safe = _either(reduce(ir.conjunction, tests, ir.TRUE), fast.body, in_float.body)  # type: ignore[arg-type]
+    tests: list[Expr] = [ir.Helper("fits", (guard,), type=BOOL) for guard in rewriter.guards]
+    safe = _either(reduce(ir.conjunction, tests), fast.body, in_float.body)
     return Narrowed(fast, replace(fast, body=safe), tuple(rewriter.guards))
 
 

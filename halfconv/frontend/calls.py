@@ -1,0 +1,111 @@
+"""Lowers calls: CUDA's library to nodes of its own, and the user's functions to calls or inlined bodies."""
+
+from dataclasses import replace
+from typing import cast
+
+from halfconv.diagnostics import Unsupported
+from halfconv.frontend import library
+from halfconv.frontend.clang import Cursor
+from halfconv.frontend.expressions import (
+    Expressions,
+    Target,
+    address_of,
+    checked_type,
+    cooperation,
+    element_at,
+    refusal,
+)
+from halfconv.ir import nodes as ir
+from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
+from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.traverse import contains, module_variables
+from halfconv.ir.types import Pointer, Scalar, is_integer
+
+MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
+
+
+class Calls(Expressions):
+    def call(self, cursor: Cursor, wanted: bool) -> Expr:
+        callee = cursor.referenced
+        name = callee.name if callee else ""
+        if callee and not (callee.is_users and callee.is_definition) and library.COOPERATIVE.fullmatch(name):
+            raise cooperation(cursor, name)
+        if callee is None or callee.kind != "FUNCTION_DECL":
+            raise refusal(
+                cursor, f"the member function or constructor {name}" if callee else "an indirect call"
+            )
+        if name.startswith("__builtin_") and (constant := cursor.constant) is not None:
+            return ir.Literal(constant, type=cursor.type, span=cursor.span)
+        if callee.is_users and not name.startswith("__builtin_"):
+            return self._call_users(cursor, callee)
+        op = library.operation_of(name)
+        if not (op or name == "__ldg" or name in library.SINE_AND_COSINE or library.ATOMIC.fullmatch(name)):
+            raise refusal(cursor, f"a call to {name}")
+        arguments = [self.value(argument) for argument in cursor.arguments]
+        if op:
+            return ir.Call(name, tuple(arguments), op, type=checked_type(cursor), span=cursor.span)
+        if name == "__ldg":
+            return replace(ir.load(*ir.subscript(arguments[0]), cursor.span), cached=True)
+        if name in library.SINE_AND_COSINE:
+            angle = self.held(arguments[0], "angle")
+            for function, op, pointer in zip(
+                library.SINE_AND_COSINE[name], ("sin", "cos"), arguments[1:], strict=True
+            ):
+                value = ir.Call(function, (angle,), op, type=angle.type, span=cursor.span)
+                self.assign(cast(Target, element_at(*ir.subscript(pointer), cursor)), value, cursor)
+            return ir.FALSE
+        old = Symbol("old", checked_type(cursor)) if wanted else None
+        self.pending += [ir.Declare(old)] if old else []
+        self.pending.append(
+            ir.Atomic(name, *ir.subscript(arguments[0]), tuple(arguments[1:]), old, span=cursor.span)
+        )
+        return ir.read(old) if old else ir.FALSE
+
+    def _call_users(self, cursor: Cursor, callee: Cursor) -> Expr:
+        if not callee.is_definition:
+            raise refusal(cursor, f"{callee.name}, a function with no body here")
+        function, statements = self.unit.function(callee), len(self.pending)
+        arguments, by_name = list[Expr](), set[int]()
+        for parameter, argument in zip(callee.arguments, cursor.arguments, strict=True):
+            given = argument if argument.place.file else parameter.initialiser or argument  # Or its default.
+            if takes_address(parameter):
+                arguments.append(address_of(self.target(given), given))
+            elif parameter.is_reference and not is_pure(function):
+                arguments.append(self.bound(self.value(given)))
+                by_name.add(len(arguments) - 1)
+            else:
+                arguments.append(self.value(given))
+        if not is_pure(function) or callee.is_instantiation:
+            if size_of(function) > MAX_SIZE:
+                raise Unsupported(f"inlining {callee.name} would make it too large", cursor.span)
+            work, result = expand(function, arguments, by_name)
+            self.pending += work
+            return result or ir.FALSE
+        call = ir.Call(
+            callee.qualified_name, tuple(arguments), None, function, type=cursor.type, span=cursor.span
+        )
+        if not is_integer(function.result) or not is_one_expression(function) or not is_small(function):
+            return call
+        # Index helpers are seen through, and printed as the author's call for as long as that is right.
+        at, written = (
+            cursor.place,
+            len(self.pending) == statements and cursor.spelled_at.start == cursor.place.start,
+        )
+        text = self.unit.text_of(at.file).snippet(at.start, at.end) if written else ""
+        stable = text.endswith(")") and self.is_reusable(text)
+        return replace(
+            as_expression(function, arguments), macro=text if stable else None, parenthesised=False
+        )
+
+
+def takes_address(parameter: Cursor) -> bool:
+    """A `const &` to a scalar is passed as the value."""
+    return parameter.is_reference and not (isinstance(parameter.type, Pointer) and parameter.type.const)
+
+
+def is_pure(function: ir.Function) -> bool:
+    """Whether converted code can go on calling it: it sees no memory and no thread coordinates."""
+    scalar = all(
+        isinstance(type_, Scalar) for type_ in (function.result, *(p.type for p in function.parameters))
+    )
+    return scalar and not contains(function.body, ir.Coordinate) and not module_variables(function)
