@@ -120,9 +120,11 @@ def _check_convertible(program: Program, kernel: Kernel, options: Options) -> No
         raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
     if kernel.place.file != program.path:
         raise Unsupported("it is in an included file; convert that file too", kernel.span, "included-file")
-    for test in program.conditionals(kernel) if options.arch is None else ():
-        if test.tells_gpus_apart:
+    for test in program.conditionals(kernel):
+        if test.tells_gpus_apart and options.arch is None:
             raise Unsupported("its code differs between GPUs; choose one with --arch", test.span)
+        if test.is_beyond_clang:
+            raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
     wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
     for name in sorted(wanted & program.declared_names):
         raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")

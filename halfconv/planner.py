@@ -8,12 +8,13 @@ from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.pins import Pin, Pins
-from halfconv.analysis.relations import Relations, Setting
+from halfconv.analysis.recurrences import recurrences
+from halfconv.analysis.relations import TYPICAL_BLOCK, Relations, Setting
 from halfconv.analysis.values import Values
 from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Expr, Function, Symbol
+from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import contains, declared, find, reads
 from halfconv.ir.types import FLOAT, Array, Pointer, Scalar, innermost, is_floating
 from halfconv.passes.accumulators import hold_accumulators
@@ -24,7 +25,6 @@ from halfconv.plan import Options, Plan
 
 LEAST_PACKED_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.
 WIDTH_BY_VARIABLES = ((16, 8), (40, 4))  # Each float variable takes a register per lane.
-TYPICAL_BLOCK = (32, 4, 2)
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Planner:
         ]
         whole = hold_accumulators(inline_calls(self.function), set(floats))
         values = Values(whole, self.stated.ranges)
-        self.pins = _sums_in_memory(values) | Pins(values, narrow).buffers
+        self.pins = recurrences(values) | Pins(values, narrow).buffers
         self.pins |= {buffer: Pin("a hint says to keep it", buffer.span) for buffer in self.stated.keep}
         while mixed := [
             group
@@ -177,20 +177,3 @@ class Planner:
             f"overrides this"
         )
         return Pin(reason, worst.node.span if worst else None)
-
-
-def _sums_in_memory(values: Values) -> dict[Symbol, Pin]:
-    """The buffers that hold a running sum or other recurrence which no variable could take over."""
-    accesses = [access for access in find_accesses(values.function) if access.counters]
-    relations, pins = Relations(accesses, Setting(TYPICAL_BLOCK)), {}
-
-    def sources(expr: Expr) -> list[Expr]:
-        return [] if isinstance(expr, ir.Helper) else values.float_inputs(expr)
-
-    for store in accesses:
-        if isinstance(store.node, ir.Store) and store.node.value.type == FLOAT:
-            used = {id(expr) for expr in values.closure([store.node.value], sources)}
-            feeding = (load for load in accesses if id(load.node) in used and load.buffer is store.buffer)
-            if any(relations.is_revisited(store, load) for load in feeding):
-                pins[store.buffer] = Pin("a loop accumulates in it", store.node.span)
-    return pins

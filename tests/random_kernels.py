@@ -71,6 +71,7 @@ class Writer:
             f"x[{self.pick('m', '3', *self.counters)}]",
             f"peek(x, (int)i + {self.integer(0)} - 4, n)",
             f"(i >= {self.small()} ? x[AT(i) - 1] : 2.0f)",
+            "(i + (m - 3) * 1u < n ? x[i + (m - 3) * 1u] : 1.0f)",
             "y[i]",
             "z[i]",
             "*mine",
@@ -100,6 +101,7 @@ class Writer:
             f"i {compare} {self.pick('m', 'n - 9', '40', 'n / 2')}",
             f"i - {self.small()} {compare} {self.pick('50', 'n - 20')}",
             f"{self.integer()} {compare} {self.integer(0)}",
+            f"i + (m - 3) * 2u {compare} {self.pick('7', 'n')}",
             f"m {compare} 2",
         )
         if depth == 0 or self.random.random() < 0.6:

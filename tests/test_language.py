@@ -67,6 +67,19 @@ BODIES = {
         "__device__ float f0(float v) { return v / 4096; }\n"
         + "".join(f"__device__ float f{k + 1}(float v) {{ return f{k}(v) + f{k}(v); }}\n" for k in range(12)),
     ),
+    "negative offset, unsigned": (
+        "int m = -1; unsigned u = i, s = u + n / 203 * m * 2u; y[u] = s >= n ? 0 : x[s];",
+        "",
+    ),
+    "negative choice, unsigned": (
+        "unsigned u = i, d = n > 0 ? -3 : 1u; if (x[u] < 2 && u + d < n) y[u] = x[u + d];",
+        "",
+    ),
+    "complement, unsigned": ("unsigned u = i; size_t s = u + ~2u; if (s < n) y[u] = x[s];", ""),
+    "definitions by compiler": (
+        "y[i] = ID(x[i]);",
+        "#if __GNUC__ >= 5\n#define ID(v) (v)\n#else\n#define ID(v) v\n#endif",
+    ),
     "comma": ("int a, b; for (a = 0, b = 3; a < b; ++a, --b) y[i] += x[i];", ""),
     "effects behind &&": ("int k = 0; if (x[i] > 0 && ++k) y[i] = k; else y[i] = k - 1;", ""),
     "effects in ?:": ("int k = 1; y[i] = x[i] > 0 ? k++ : k--; y[i] += k;", ""),
@@ -183,6 +196,11 @@ REFUSALS = {
         "",
         "unsupported",
     ),
+    "only nvcc can decide": (
+        "\n#if __GNUC__ >= 5\ny[i] = x[i];\n#else\ny[i] = 1;\n#endif\n",
+        "",
+        "unsupported",
+    ),
     "switch": ("switch (i) { case 1: y[i] = x[i]; }", "", "unsupported"),
     "goto": ("goto end; end: y[i] = x[i];", "", "unsupported"),
     "inline assembly": ('asm("exit;"); y[i] = x[i];', "", "unsupported"),
@@ -284,3 +302,8 @@ def test_linkage_and_bounds_may_come_from_macros():
     above = '#define API extern "C"\n#define BOUNDS(n) __launch_bounds__(n)\nAPI '
     source = above + SAXPY.replace("void", "void BOUNDS(256)")
     assert 'extern "C" __global__ void BOUNDS(256) saxpy_half(' in convert(source).source
+
+
+def test_a_definition_that_would_change_a_helper_keeps_the_kernel():
+    assert "the macro Width" in entry(convert(SAXPY, defines={"Width": 2}))["reason"]
+    assert entry(convert("#define Width 2\n" + SAXPY, check=True))["validation"]["status"] == "passed"

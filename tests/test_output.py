@@ -188,7 +188,7 @@ def test_a_row_length_macro_may_change_after_conversion():
     ],
 )
 def test_a_build_with_other_macros_stops_where_it_would_go_wrong(above, body, definition):
-    output = convert(elementwise(body, above=above), pack="always").source
+    output = convert(elementwise(body, above=above) + "#undef NEGATE\n", pack="always").source
     compile_ptx(output)
     with pytest.raises(CompileError) as caught:
         compile_ptx(output, options=[definition])

@@ -28,6 +28,7 @@ def zeros(count=64):
         "for (int k = 0; k < 6000; ++k) y[i] = y[i] + x[k] * x[i];",
         "for (int r = 0; r < n; ++r) for (int k = 0; k < 90; ++k) y[i] += x[r * 90 + k];",
         "y[i] = 0; for (int k = 0; k < 6000; ++k) y[i] += 100 * x[k]; y[i] /= 6000;",
+        "float a[2] = {0, 0}; for (int k = 0; k < 6000; ++k) a[k & 1] += x[k] * x[i]; y[i] = a[0] + a[1];",
         "float *p = &y[i]; int k = 0; while (k < 6000) *p += x[k++];",
         "for (int k = 0; k < 6000; ++k) { float old = y[i]; y[i] = old + x[k]; }",
     ],
@@ -318,3 +319,38 @@ def test_an_argument_that_may_cancel_is_not_rounded_by_auto():
 def test_the_fraction_of_a_coordinate_does_not_keep_a_buffer_float():
     body = "float at = i * 0.37f; int k = at; float t = at - k; y[i] = x[k] + t * (x[k + 1] - x[k]);"
     assert entry(convert(elementwise(body)))["narrowed"] == ["x", "y"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "for (int k = 0; k < m; ++k) if (k & 1) y[i] = z[i] + x[i]; else z[i] = y[i] + x[i];",
+        "for (int k = 1; k < m; ++k) { z[k] = y[k - 1] + x[k]; y[k] = z[k - 1] + x[k]; }",
+    ],
+)
+def test_a_sum_that_passes_through_two_buffers_keeps_both_float(body):
+    source = elementwise(body, "const float *x, float *y, float *z, int m, int n")
+    assert entry(convert(source))["narrowed"] == ["x"]
+
+
+def test_aliasing_is_followed_where_an_unsigned_index_would_wrap():
+    body = "for (unsigned k = 0; k < 3; ++k) { y[4 * i] += 1; if (k > 0) z[4 * i + k] = (x + 4 * i)[k - 1]; }"
+    result, outcomes = convert(elementwise(body, "float *x, float *y, float *z, int n")), []
+    for version in (original(result), result):
+        data, copies = np.ones(256, np.float32), zeros(256)
+        launch(version, 2, 32, data, data, copies, 64)
+        outcomes.append(copies)
+    np.testing.assert_array_equal(*outcomes)
+
+
+def test_arith_half_moves_no_threshold():
+    result = convert(elementwise("y[i] = x[i] >= 2048.5f ? 1.0f : 2.0f;"), arith="half")
+    assert error(result, np.full(64, 2048, np.float32), zeros(), 64) == 0
+
+
+@pytest.mark.parametrize(
+    "body", ["a *= 2e5f; y[i] = x[i] * a;", "y[i] = x[i] * expf(a);", "a *= a; a *= a * a; y[i] = x[i] * a;"]
+)
+def test_arith_half_rounds_no_unguarded_function_of_an_argument(body):
+    result = convert(elementwise(body, "float a, const float *x, float *y, int n"), arith="half")
+    assert error(result, 12.0, uniform(64, 1e-3, 2e-3), zeros(), 64) < 1e-3

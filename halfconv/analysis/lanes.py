@@ -12,8 +12,8 @@ from math import gcd
 from halfconv.analysis.liveness import Liveness
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, declared, map_bodies, operands
-from halfconv.ir.types import Array, Pointer, Scalar, bits_of, is_integer
+from halfconv.ir.traverse import assigned, declared, find, map_bodies, operands
+from halfconv.ir.types import Array, Pointer, Scalar, Type, bits_of, is_integer
 
 # A buffer whose start must be aligned, or a macro that must be a multiple of the width.
 Premise = Symbol | ir.Literal
@@ -56,7 +56,9 @@ class Lanes:
         self.width, self.live = width, Liveness(function.body)
         self._given = given
         self._variables: dict[Symbol, Shape] = {
-            symbol: Shape(0, width, 0, frozenset([symbol])) if isinstance(symbol.type, Pointer) else UNIFORM
+            symbol: Shape(0, width, 0, frozenset([symbol]))
+            if isinstance(symbol.type, Pointer)
+            else Shape(0, wraps=_is_unsigned(symbol.type))
             for symbol in function.parameters
         } | dict(given)
         self._settled = False
@@ -124,13 +126,18 @@ class Lanes:
                 return self._product(left, ir.number(1 << places))
             case ir.Helper("whenever"):
                 return UNIFORM
-        return UNIFORM if all(self.is_uniform(operand) for operand in operands(expr)) else VARYING
+        shapes = [self.shape(operand) for operand in operands(expr)]
+        if any(shape.stride != 0 for shape in shapes):
+            return VARYING
+        shrinks = isinstance(expr, ir.Binary) and expr.op in ("/", "%", ">>", "&")
+        is_small = isinstance(expr, ir.Coordinate | ir.Literal) or (shrinks and not shapes[0].wraps)
+        return Shape(0, wraps=_is_unsigned(expr.type) and not is_small)
 
     def _converted(self, expr: Expr, operand: Expr) -> Shape:
         shape = self.shape(operand)
         assert isinstance(expr.type, Scalar) and isinstance(operand.type, Scalar)
         if expr.type.bits < 32 or (expr.type.bits > 32 and self.may_wrap(operand)):
-            return UNIFORM if shape.stride == 0 else VARYING
+            return Shape(0, wraps=shape.wraps) if shape.stride == 0 else VARYING
         may_be_negative = operand.type.kind == "signed" and not (
             isinstance(operand, ir.Literal) and operand.value >= 0
         )
@@ -140,7 +147,10 @@ class Lanes:
         a, b = self.shape(left), self.shape(right)
         if a.stride != 0 or b.stride != 0:
             return VARYING
-        a, b = (replace(s, wraps=False) if _is_size(side) else s for s, side in ((a, left), (b, right)))
+        a, b = (
+            replace(a, wraps=False) if _is_row_length(left, right) else a,
+            replace(b, wraps=False) if _is_row_length(right, left) else b,
+        )
         for alone in sorted((a, b), key=lambda shape: len(shape.premises)):
             if self.is_aligned(alone):
                 return replace(alone, wraps=a.wraps or b.wraps)
@@ -184,15 +194,22 @@ def _sum(a: Shape, b: Shape) -> Shape:
 def _negated(shape: Shape, expr: Expr) -> Shape:
     if shape.stride is None:
         return VARYING
-    is_unsigned = isinstance(expr.type, Scalar) and expr.type.kind == "unsigned"
-    return replace(shape, stride=-shape.stride, remainder=-shape.remainder % shape.modulus, wraps=is_unsigned)
+    return replace(
+        shape, stride=-shape.stride, remainder=-shape.remainder % shape.modulus, wraps=_is_unsigned(expr.type)
+    )
 
 
 def _holds_scalars(pointer: Expr) -> bool:
     return isinstance(pointer.type, Pointer | Array) and isinstance(pointer.type.element, Scalar)
 
 
-def _is_size(factor: Expr) -> bool:
-    """A parameter that multiplies an unsigned index is a row length, and so not negative."""
+def _is_unsigned(type_: Type) -> bool:
+    return isinstance(type_, Scalar) and type_.kind == "unsigned"
+
+
+def _is_row_length(factor: Expr, row: Expr) -> bool:
+    """A parameter that multiplies a thread's row is not negative."""
     inner = factor.operand if isinstance(factor, ir.Convert) else factor
-    return isinstance(inner, ir.Read) and inner.symbol.space == "parameter"
+    is_position = any("Idx" in node.name for node in find(row, ir.Coordinate))
+    is_row = is_position or (isinstance(row, ir.Read) and row.symbol.space == "local")
+    return is_row and isinstance(inner, ir.Read) and inner.symbol.space == "parameter"

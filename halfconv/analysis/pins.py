@@ -88,7 +88,8 @@ class Pins:
         def sources(expr: Expr) -> list[Expr]:
             if isinstance(expr, ir.Load):
                 buffers = flow.buffers.of(expr.base)
-                return [store.value for store in self._stores if flow.buffers.of(store.base) & buffers]
+                stored = [store.value for store in self._stores if flow.buffers.of(store.base) & buffers]
+                return stored + flow.float_inputs(expr)
             # Which of two indices is taken is a branch like any other.
             return operands(expr)[1:] if isinstance(expr, ir.Select) else flow.inputs(expr)
 
@@ -117,7 +118,8 @@ class Pins:
     def _accumulators(self) -> None:
         """A half sum stalls once it is 2,048 times its terms."""
         flow = self.flow
-        for update in find(flow.function.body, ir.Assign):
+        updates: list[ir.Assign | ir.Store] = [*find(flow.function.body, ir.Assign), *self._stores]
+        for update in updates:
             value = update.value
             if is_floating(value.type) and flow.depth[id(value)] and id(value) not in self.values:
                 later = flow.closure(flow.float_users(value), flow.float_users)
@@ -270,7 +272,7 @@ def _never(source: Expr, user: Expr) -> bool:
 
 def _computes(_: Expr, user: Expr) -> bool:
     """Whether `user` makes a new value, as against passing one on."""
-    passes = isinstance(user, ir.Read | ir.Select | ir.Convert | ir.Unary)
+    passes = isinstance(user, ir.Read | ir.Load | ir.Select | ir.Convert | ir.Unary)
     return not passes and not (isinstance(user, ir.Call) and user.op in _COPIES)
 
 

@@ -17,6 +17,7 @@ from halfconv.analysis.accesses import Access, Condition, Operation
 from halfconv.analysis.polynomial import Atom, Monomial, Polynomial
 
 SECTOR_BYTES, WARP = 32, 32
+TYPICAL_BLOCK = (32, 4, 2)  # For questions that are asked before any launch is known.
 MAX_OPERATIONS = 400_000  # Of isl's, for one question. Real kernels need under a tenth of this.
 THREAD = [Atom(f"{name}.{axis}", "coordinate") for name in ("blockIdx", "threadIdx") for axis in "xyz"]
 _ISL_WORDS = {"and", "or", "not", "mod", "min", "max", "floor", "ceil", "exists", "true", "false", "rat"}

@@ -71,6 +71,8 @@ class Rounding:
         self._changing, self._kept = assigned(function.body), kept
         self._exact: dict[int, bool] = {}
         self._sensitivity = Sensitivity(self.flow, self.is_narrow_load, self.stores_narrow)
+        loads = (expr for expr in self.flow.nodes.values() if isinstance(expr, ir.Load))
+        self._from_data = set(map(id, self.flow.closure(loads, self.flow.users)))
         self.pinned = set(Pins(Values(function, declared), narrow).values)
         self.pinned |= {id(expr) for expr in self._around_float_data() + self._cancelling()}
 
@@ -92,7 +94,9 @@ class Rounding:
             return True
         if id(expr) in self.pinned:
             return False
-        if not self.proven or self._is_stored_as_is(expr):
+        if not self.proven:
+            return self._is_fair_risk(expr)
+        if self._is_stored_as_is(expr):
             return True
         gain = self._sensitivity.gain(expr)
         # A constant is known to be in range, and a guard tests an argument.
@@ -100,6 +104,13 @@ class Rounding:
             gain.absolute <= MOST_GAIN.absolute and self.flow.range(expr).greatest <= self.limits.greatest
         )
         return gain.relative <= MOST_GAIN.relative and (in_range or self.is_set_at_launch(expr))
+
+    def _is_fair_risk(self, expr: Expr) -> bool:
+        """`--arith half` trusts the data to stay in range. It does not trust arguments, or move "
+        "thresholds."""
+        if self.is_set_at_launch(expr):
+            return not any(user.type == BOOL for user in self.flow.users(expr))
+        return id(expr) in self._from_data or self.flow.range(expr).greatest <= self.limits.greatest
 
     def is_set_at_launch(self, expr: Expr) -> bool:
         return self.flow.range(expr).point is not None or self._in_arguments(expr) is not None

@@ -38,6 +38,7 @@ class Values:
         self.exit_tests: list[Expr] = []
         self._ranges: dict[int, Interval] = {}
         self._origins: dict[int, _Held] = {}
+        self._in_arrays: dict[Symbol, list[Expr]] = defaultdict(list)
         self._loops = 0
         self._held = {
             symbol: _Held(known.get(symbol) or Interval.of_type(symbol.type))
@@ -53,10 +54,11 @@ class Values:
         return self._ranges.get(id(expr), Interval())
 
     def inputs(self, expr: Expr) -> list[Expr]:
-        """Its operands; for a variable, the values that it may hold here."""
+        """Its operands; for a variable or a local array, the values that it may hold here."""
         if isinstance(expr, ir.Read):
             return [origin for origin in self._origins[id(expr)].origins if id(origin) in self.nodes]
-        return operands(expr)
+        arrays = self.buffers.of(expr.base) if isinstance(expr, ir.Load) else ()
+        return operands(expr) + [value for array in arrays for value in self._in_arrays.get(array, ())]
 
     def users(self, expr: Expr) -> list[Expr]:
         return self._users[id(expr)]
@@ -86,10 +88,17 @@ class Values:
                 self._evaluate(operand)
                 self.statements[id(operand)].append(stmt)
             match stmt:
+                case ir.Declare(symbol, ir.Aggregate() as items):
+                    self._in_arrays[symbol] += [
+                        item for rows in find(items, ir.Aggregate) for item in rows.items
+                    ]
                 case ir.Declare(symbol, Expr() as value) | ir.Assign(symbol, value):
                     self._held[symbol] = _Held(self.range(value), (value,))
                 case ir.Declare(symbol) | ir.Atomic(symbol=Symbol() as symbol):
                     self._held.pop(symbol, None)
+                case ir.Store(base, _, value):
+                    for array in self.buffers.of(base):
+                        self._in_arrays[array] += [value] if array.space == "local" else []
                 case ir.Block(inner):
                     self._body(inner, tests)
                 case ir.If():

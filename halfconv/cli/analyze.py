@@ -7,7 +7,7 @@ from typing import Any
 
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.patterns import Pattern, Patterns
-from halfconv.analysis.relations import Setting
+from halfconv.analysis.relations import TYPICAL_BLOCK, Setting
 from halfconv.cli.output import as_json, check_report_path, write_all
 from halfconv.conversion import chosen_kernels, read_program
 from halfconv.diagnostics import Diagnostic, Span, Unsupported, listed
@@ -17,7 +17,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.types import FLOAT, innermost
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options
-from halfconv.planner import TYPICAL_BLOCK, Planner
+from halfconv.planner import Planner
 from halfconv.report import FORMAT
 from halfconv.validate.sizing import Sizer, Underivable
 

@@ -2,6 +2,7 @@
 
 import json
 
+from halfconv.diagnostics import listed
 from halfconv.emit.expressions import number_text
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir import nodes as ir
@@ -25,7 +26,8 @@ def constants_relied_on(program: Program, function: Function) -> list[str]:
 
 
 def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str:
-    advice = json.dumps(f"convert {kernel.name} again with this build's macros", ensure_ascii=False)
+    again = f"convert {kernel.name} again with this build's macros"
+    advice = json.dumps(again, ensure_ascii=False)
     lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
     tests = [
         test for test in program.conditionals(kernel) if test.tells_gpus_apart or not test.is_about_device
@@ -33,5 +35,6 @@ def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str
     if others := " || ".join(dict.fromkeys(test.reversed for test in tests)):
         on_device = any(test.is_about_device for test in tests)  # nvcc reads the file for the host too.
         lines += [f"#if defined(__CUDA_ARCH__) && ({others})" if on_device else f"#if {others}"]
-        lines += [f"#error {advice}", "#endif"]
+        names = listed(list(dict.fromkeys(name for test in tests for name in test.names)))
+        lines += [f"#error {json.dumps(f'{again}: it depends on {names}', ensure_ascii=False)}", "#endif"]
     return "\n".join(lines)

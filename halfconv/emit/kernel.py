@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import checks_text, constants_relied_on
-from halfconv.emit.helpers import helper_name
+from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.launcher import Launcher, comment, launcher_text
 from halfconv.emit.statements import Printer
-from halfconv.frontend.program import Kernel, Program
-from halfconv.frontend.text import decode
+from halfconv.frontend.program import DEFINITIONS, Kernel, Program
+from halfconv.frontend.text import decode, identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
@@ -69,16 +69,22 @@ def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) 
     parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
 
     helpers = frozenset[str]().union(*(printer.expressions.helpers for printer in printers))
-    for word in sorted(
-        {helper_name(one, plan.narrow) for one in helpers} & program.macros.definitions.keys()
-    ):
-        raise Unsupported(f"the macro {word} would replace a helper; rename it", kernel.span, "name-taken")
+    _check_macros(program, kernel, helpers, plan)
     calls = find(entries.scalar.body, ir.Call)
     is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
     text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
     return Emitted(text, helpers, entries.scalar.parameters, scalar, packed, launcher, is_narrowed)
+
+
+def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], plan: Plan) -> None:
+    """The file's macros come after the helpers and can reach only their names. `-D` reaches inside them."""
+    code = re.sub("//.*", "", helper_block(helpers, plan.narrow, hide_half=False))
+    inside, called = set(identifiers(code)), {helper_name(helper, plan.narrow) for helper in helpers}
+    for name, macro in program.macros.definitions.items():
+        if name in called or (macro.place.file == DEFINITIONS and name in inside):
+            raise Unsupported(f"the macro {name} would change a helper; rename it", kernel.span, "name-taken")
 
 
 def _launcher(plan: Plan, entries: Entries, packed: Packed) -> Launcher:

@@ -3,6 +3,7 @@
 Inactive branches are not in clang's tree, so a conversion is right only while the same ones are taken.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from halfconv.frontend.clang import Place
 from halfconv.frontend.text import Directive, Text, identifiers
 
 OLDEST_ARCH = 750
+_DIFFER = re.compile(r"__(clang|llvm|GNUC|NVPTX|CUDACC_RTC)\w*|__CUDA__|CUDA_VERSION")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,21 @@ class Conditional:
     held: bool
     governs: Place  # From its directive to the `#endif`.
     span: Span
+    outdated_at: float  # The offset of the next `#define` or `#undef` of a macro in it, as in a guard.
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in identifiers(self.condition) if name != "defined"]
+
+    @property
+    def is_portability(self) -> bool:
+        """Whether it only asks which compiler or system this is."""
+        return all(re.match("_[_A-Z]", name) for name in self.names) and not self.tells_gpus_apart
+
+    @property
+    def is_beyond_clang(self) -> bool:
+        """Whether nvcc or NVRTC may decide it otherwise, in the very same build."""
+        return any(map(_DIFFER.fullmatch, self.names))
 
     @property
     def reversed(self) -> str:
@@ -40,7 +57,6 @@ class Conditional:
 
 
 def evaluated_tests(text: Text, inactive: Sequence[Place]) -> list[Conditional]:
-    """Leaves out include guards and defaults: their own `#define` has since changed the answer."""
     tests: list[Conditional] = []
     chains: list[list[tuple[Directive, bool]] | None] = []  # None where none of it was looked at.
     is_live: list[bool] = []
@@ -62,10 +78,13 @@ def evaluated_tests(text: Text, inactive: Sequence[Place]) -> list[Conditional]:
 
 
 def _test(text: Text, line: Directive, taken: bool, end: Directive) -> Conditional | None:
-    later = text.directives_in(line.start, len(text.code))
-    changed = {name for one in later if one.word in ("define", "undef") for name in identifiers(one.rest)[:1]}
-    if changed & set(identifiers(line.rest)) or not identifiers(line.rest):
+    names = set(identifiers(line.rest))
+    if not names:
         return None
+    later = (one for one in text.directives_in(line.start, len(text.code)) if one.word in ("define", "undef"))
+    outdated_at = next((one.start for one in later if names & set(identifiers(one.rest)[:1])), math.inf)
     condition = f"defined({line.rest})" if line.word.endswith("def") else line.rest
     held = taken != line.word.endswith("ndef")
-    return Conditional(condition, held, Place(text.name, line.start, end.end), text.span(line.start))
+    return Conditional(
+        condition, held, Place(text.name, line.start, end.end), text.span(line.start), outdated_at
+    )

@@ -1,5 +1,6 @@
 """Reads a source file and finds its kernels."""
 
+import math
 import os
 import re
 from collections import Counter
@@ -121,12 +122,16 @@ class Program:
         code = " ".join(self.text_of(at.file).snippet(at.start, at.end) for at in functions)
         # A constant keeps its name, and so follows the build.
         macros = [one.place for one in self.macros.used_by(code) if not self.macros.is_constant(one.name)]
-        return [
-            test
-            for place in functions + macros
-            for test in self._tests_in(place.file)
-            if test.governs in place or (place in test.governs and kernel.cursor.place not in test.governs)
-        ]
+        found = []
+        for place in functions + macros:
+            end = kernel.place.end if place.file == kernel.place.file else math.inf
+            for test in self._tests_in(place.file):
+                is_around = place in test.governs and kernel.cursor.place not in test.governs
+                if test.outdated_at >= end and (
+                    test.governs in place or (is_around and not test.is_portability)
+                ):
+                    found.append(test)
+        return found
 
     def _tests_in(self, file: str) -> list[Conditional]:
         if file not in self._tests:

@@ -32,7 +32,7 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, FLOAT
+from halfconv.ir.types import BOOL, FLOAT, UNSIGNED
 
 
 def hold_accumulators(function: Function, narrowed: set[Symbol]) -> Function:
@@ -213,6 +213,8 @@ def _extent(
         return None
     if not moving:
         return ir.address(access.base, access.index), ir.address(access.base, access.index)
+    if access.index.type == UNSIGNED:  # At an end that a test keeps it from, it may have wrapped.
+        return None
     (counter,) = moving
     limits = next(filter(None, (_limits(loop, counter) for loop in loops)), None)
     if limits is None or local_form(access.index).slope(variable_atom(counter)) is None:

@@ -20,7 +20,7 @@ from halfconv.ir.traverse import (
     operands,
     reads,
 )
-from halfconv.ir.types import BOOL, FLOAT, INT, Pack, Pointer, Type, element_of, is_narrow
+from halfconv.ir.types import BOOL, FLOAT, INT, Pack, Pointer, Scalar, Type, element_of, is_narrow
 
 Place = tuple[Expr, Polynomial]
 
@@ -243,7 +243,11 @@ class Widener:
         test = ir.binary(op, high if op in ("<", "<=") else low, bound)
         if op == "!=":
             test = ir.binary("||", ir.binary(">", low, bound), ir.binary("<", high, bound))
-        return ir.binary("&&", ir.binary("<", low, high), test) if shape.wraps else test
+        is_unsigned = isinstance(value.type, Scalar) and value.type.kind == "unsigned"
+        may_wrap = is_unsigned and not (
+            shape.stride > 0 and self.lanes.is_aligned(shape) and not shape.premises
+        )
+        return ir.binary("&&", ir.binary("<", low, high), test) if may_wrap else test
 
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
