@@ -45,6 +45,7 @@ def first_error(log: str) -> str:
 class Batch:
     def __init__(self, program: Program, options: Options, device: Device) -> None:
         self.program, self.options, self.device = program, options, device
+        self._is_abandoned = False
         self._validators: dict[int, Validator] = {}  # Each plan for a kernel is held to the same results.
 
     def check(self, candidates: Sequence[Candidate]) -> list[Verdict]:
@@ -61,6 +62,9 @@ class Batch:
         try:
             futures = [pool.submit(self._check_together, group, self._source(group)) for group in groups]
             outcomes = [future.result() for future in futures]
+        except BaseException:
+            self._is_abandoned = True  # Python waits for its threads at exit, even after Ctrl-C.
+            raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         verdicts: list[Verdict] = []
@@ -88,7 +92,8 @@ class Batch:
         module = self._compile(source)
         if isinstance(module, CompileError):
             return module
-        return [self._validators[id(one.kernel)].check(module, one.plan, one.emitted) for one in group]
+        wanted = (one for one in group if not self._is_abandoned)
+        return [self._validators[id(one.kernel)].check(module, one.plan, one.emitted) for one in wanted]
 
     def _after_rejection(self, group: Sequence[Candidate], error: CompileError) -> list[Verdict]:
         """Finds out whose fault it is."""

@@ -105,9 +105,8 @@ class Validator:
             try:
                 expected = self._run(self._launch(workload, converted=False))
             except KernelFault as fault:
-                raise Underivable(
-                    f"the original fails on generated inputs ({fault}); {self.sizer.advice()}"
-                ) from None
+                advice = "reduce its sizes with -D, or " * ("runaway" in str(fault)) + self.sizer.advice()
+                raise Underivable(f"the original fails on generated inputs ({fault}); {advice}") from None
             written = [values[changed(workload.buffers[name], values)] for name, values in expected.items()]
             if not any(np.isnan(values).any() for values in written) and any(
                 np.isfinite(values).any() for values in written
