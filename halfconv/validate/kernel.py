@@ -1,6 +1,11 @@
 """Runs one kernel and its conversion on the same generated inputs."""
 
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -24,6 +29,11 @@ from halfconv.validate.workloads import FRACTIONS, POSITIVE, SIGNED, Generator, 
 # The compiler may fuse float products and sums differently in the two entries. This many last digits
 # of the stored format cover that; a lane that is misplaced or missed is off by far more.
 ENTRY_SLACK = 4
+
+LARGE = 4_000_000  # Elements. Such a kernel gets one launch, and runs alone, to stay under a gigabyte.
+_ONE_LARGE_KERNEL = threading.Lock()
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,10 @@ class Validator:
     def check(self, module: Compiled, plan: Plan, emitted: Emitted) -> Verdict:
         self.module, self.plan, self.emitted = module, plan, emitted
         try:
-            self._trials = self._trials or self._run_original()
-            verdict = self._judge()
+            is_large = any(sizes.total > LARGE for sizes, _ in self._launches)
+            with _ONE_LARGE_KERNEL if is_large else nullcontext():
+                self._trials = self._trials or self._run_original()
+                verdict = self._judge()
         except Underivable as cause:
             verdict = Verdict("skipped", reason=str(cause))
         except DeviceError as cause:
@@ -81,16 +93,16 @@ class Validator:
         # An input that came back unchanged need not be held twice.
         return dict(zip(names, (new if changed(old, new).any() else old for old, new in pairs), strict=True))
 
+    @cached_property
+    def _launches(self) -> list[tuple[Sizes, Scheme]]:
+        def sized(ragged: bool, scheme: Scheme) -> tuple[Sizes, Scheme]:
+            return self.sizer.find(ragged), scheme
+
+        launches = _those_derivable([partial(sized, True, SIGNED), partial(sized, False, POSITIVE)])
+        return launches[:1] if launches[0][0].total > LARGE else launches
+
     def _run_original(self) -> list[_Trial]:
-        trials, causes = [], []
-        for ragged, scheme in ((True, SIGNED), (False, POSITIVE)):
-            try:
-                trials.append(self._usable_trial(self.sizer.find(ragged), scheme))
-            except Underivable as cause:
-                causes.append(cause)
-        if not trials:
-            raise causes[0]
-        return trials
+        return _those_derivable([partial(self._usable_trial, *launch) for launch in self._launches])
 
     def _usable_trial(self, sizes: Sizes, first_choice: Scheme) -> _Trial:
         floats = [
@@ -179,11 +191,11 @@ class Validator:
             return _Failure(Verdict("failed", reason=f"{name} {reason}", blames="packing"))
 
         trial = self._trials[0]
-        wide = self.generator.generate(trial.sizes, trial.scheme, widened=self.plan.narrowed)
-        try:
-            runs = [*runs, (wide, launch := self._launch(wide, converted=True), self._run(launch))]
-        except KernelFault:
-            runs = list(runs)  # Data outside the kernel's domain shows nothing about packing.
+        if trial.sizes.total <= LARGE:
+            wide = self.generator.generate(trial.sizes, trial.scheme, widened=self.plan.narrowed)
+            launch = self._launch(wide, converted=True)
+            with suppress(KernelFault):  # Data outside the kernel's domain shows nothing about packing.
+                runs = [*runs, (wide, launch, self._run(launch))]
         digits = LIMITS[self.plan.narrow if self.plan.narrowed else FLOAT].digits
         slack = ENTRY_SLACK * 2.0 ** -min(digits, 16)
         tested = False
@@ -206,3 +218,16 @@ class Validator:
                     raise failure(f"and {self.emitted.scalar_name} disagree at {buffer}[{at}]")
         if not tested:
             raise failure("cannot take the launches that were tried")
+
+
+def _those_derivable(attempts: Sequence[Callable[[], T]]) -> list[T]:
+    """Raises the first one's cause if none is."""
+    results, causes = [], []
+    for attempt in attempts:
+        try:
+            results.append(attempt())
+        except Underivable as cause:
+            causes.append(cause)
+    if not results:
+        raise causes[0]
+    return results

@@ -39,6 +39,10 @@ class Sizes:
     elements: dict[str, tuple[int, int]]  # For each buffer: how many lie before its pointer, and from it on.
     flaws: tuple[bool, ...]  # The ways in which the author would not launch it so, worst first.
 
+    @property
+    def total(self) -> int:
+        return sum(map(sum, self.elements.values()))
+
 
 class Sizer:
     def __init__(self, function: Function, hints: Hints) -> None:

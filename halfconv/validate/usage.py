@@ -16,6 +16,8 @@ from halfconv.ir.types import is_integer
 # `i < bound`, `i * row`, `i / divisor`, `x[i + offset]` and `i > margin`.
 Role = Literal["bound", "row", "divisor", "offset", "margin"]
 
+LONG_ROW = 256
+
 
 class Usage:
     def __init__(self, function: Function, accesses: Sequence[Access]) -> None:
@@ -44,7 +46,14 @@ class Usage:
         grid_strides = sum(self.reads("gridDim", axis) for axis in "xyz")
         monomials = (monomial for value in self._indices + self._tests for monomial, _ in value.terms)
         degree = max((sum(atom.kind == "parameter" for atom in factors) for factors in monomials), default=0)
-        return max(len(self.axes) + max(self.loops - grid_strides, 0), degree, 1)
+        return max(len(self.axes) + max(self.loops - grid_strides, 0), degree, 1 + self._has_long_rows)
+
+    @property
+    def _has_long_rows(self) -> bool:
+        """Whether a constant row length multiplies the size of a buffer, as in `a[i * 2048 + j]`."""
+        terms = (term for index in self._indices for term in index.substituted(_constant_value).terms)
+        rows = (factors for factors, length in terms if abs(length) >= LONG_ROW)
+        return any(atom.kind == "counter" or "threadIdx" in atom.name for factors in rows for atom in factors)
 
     @cached_property
     def roles(self) -> dict[str, set[Role]]:
@@ -92,3 +101,7 @@ class Usage:
     def holds_loop_bounds(self, buffer: Symbol) -> bool:
         looped = (test for test in self._tests if any(atom.kind == "counter" for atom in test.atoms))
         return any(atom.detail is buffer for test in looped for atom in test.atoms)
+
+
+def _constant_value(atom: Atom) -> int | None:
+    return int(atom.detail) if atom.kind == "constant" else None
