@@ -11,7 +11,7 @@ from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_na
 from halfconv.emit.source import edited, why_needed
 from halfconv.frontend.program import Kernel, Program
 from halfconv.passes.pipeline import run_passes
-from halfconv.plan import DEFAULT_ARCH, Options, Plan
+from halfconv.plan import DEFAULT_ARCH, Options, Plan, narrow_format
 from halfconv.planner import Planner
 from halfconv.validate.verdict import Verdict
 
@@ -89,7 +89,7 @@ def convert_file(path: str, content: bytes, options: Options) -> Conversion:
 
     converted = [(attempt.kernel, attempt.emitted) for attempt in attempts if attempt.emitted]
     dropped = [a.kernel for a in attempts if options.replace and a.emitted and _can_drop(program, a)]
-    output = edited(program, converted, dropped, Plan(options.storage, (), options.arith, 1).narrow)
+    output = edited(program, converted, dropped, narrow_format(options.storage))
     diagnostics = [
         *program.diagnostics,
         *(one for attempt in attempts for one in _findings(attempt, options)),

@@ -15,7 +15,7 @@ from halfconv.devices.nvrtc import CompileError
 from halfconv.diagnostics import Error, listed
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer, Scalar, is_narrow
-from halfconv.plan import Plan
+from halfconv.plan import narrow_format
 from halfconv.validate.arrays import Array, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
 from halfconv.validate.module import as_packed, module_source, qualified, uninitialised_variables
@@ -71,7 +71,7 @@ class LoadedKernel:
             )
         self.device = open_device_or_fail(replace(options, device=device).device)
         narrow, arch = (
-            Plan(options.storage, (), options.arith, 1).narrow,
+            narrow_format(options.storage),
             architecture_for(self.device, options.arch),
         )
         try:

@@ -15,6 +15,11 @@ CHOICES = {
 DEFAULT_ARCH = "sm_80"
 
 
+def narrow_format(storage: str) -> Scalar:
+    """The 16-bit format, of storage and of arithmetic."""
+    return HALF if FORMATS[storage] == FLOAT else FORMATS[storage]
+
+
 @dataclass(frozen=True)
 class Options:
     storage: str = "half"
@@ -54,5 +59,4 @@ class Plan:
 
     @property
     def narrow(self) -> Scalar:
-        """The 16-bit format, of storage and of arithmetic."""
-        return HALF if FORMATS[self.storage] == FLOAT else FORMATS[self.storage]
+        return narrow_format(self.storage)

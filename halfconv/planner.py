@@ -21,7 +21,7 @@ from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.pipeline import Stated
 from halfconv.passes.placement import LOOP_TRIPS
-from halfconv.plan import Options, Plan
+from halfconv.plan import Options, Plan, narrow_format
 
 LEAST_PACKED_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.
 WIDTH_BY_VARIABLES = ((16, 8), (40, 4))  # Each float variable takes a register per lane.
@@ -65,8 +65,7 @@ class Planner:
         if not self.used:
             raise Unsupported("it reads and writes no float buffer", self.function.span, "nothing-to-narrow")
         arith = "float" if options.arith == "auto" and options.storage != "half" else options.arith
-        plan = Plan(options.storage, (), arith, 1)
-        narrowed = [] if options.storage == "float" else self._narrowable(plan.narrow)
+        narrowed = [] if options.storage == "float" else self._narrowable(narrow_format(options.storage))
         if options.storage != "float" and not set(narrowed) & set(self.used):
             reasons = "; ".join(f"{buffer.name}: {self.pins[buffer].reason}" for buffer in self.used)
             raise Unsupported(

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfconv.analysis.formats import LIMITS
+from halfconv.analysis.relations import Dim3
 from halfconv.emit.layout import LINE_LENGTH, wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.types import HALF, bits_of, innermost
 
-Dim3 = tuple[int, int, int]
 MOST_THREADS = 0x7FFFFFFF
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
