@@ -27,12 +27,15 @@ class Attempt:
 
     kernel: Kernel
     planner: Planner | None = None
-    plan: Plan | None = None
     emitted: Emitted | None = None  # None for a kept kernel.
     refusal: Unsupported | None = None
     verdict: Verdict = field(default_factory=lambda: Verdict("skipped"))
     tried: list[Plan] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.tried[-1] if self.tried else None
 
     def say(self, severity: Severity, name: str, message: str, span: Span | None = None) -> None:
         self.diagnostics.append(Diagnostic(severity, name, span or self.kernel.span, message))
@@ -132,7 +135,6 @@ def _check_convertible(program: Program, kernel: Kernel, options: Options) -> No
 
 def _apply(program: Program, attempt: Attempt, plan: Plan) -> None:
     assert attempt.planner
-    attempt.plan = plan
     attempt.tried.append(plan)
     entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
     attempt.emitted = emit_kernel(program, attempt.kernel, plan, entries)

@@ -13,7 +13,7 @@ from halfconv.ir.exits import always_exits
 from halfconv.ir.inline import expand as expand_call
 from halfconv.ir.inline import is_small
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, contains, find, module_variables, operands, reads
+from halfconv.ir.traverse import assigned, contains, defined, find, module_variables, operands, reads
 from halfconv.ir.types import BOOL, Scalar, bits_of, count_of, element_of, innermost, is_floating, is_integer
 
 ONE = Polynomial.of(1)
@@ -188,7 +188,7 @@ class _Executor:
         self.forget(changing)
 
     def loads(self, expr: Expr) -> None:
-        if isinstance(expr, ir.Select) or (isinstance(expr, ir.Binary) and expr.op in ("&&", "||")):
+        if ir.short_circuits(expr):
             test, *sides = operands(expr)
             self.loads(test)
             outer = self.conditions
@@ -326,7 +326,7 @@ def _steps(loop: ir.Loop) -> dict[Symbol, Expr]:
     """The variables that grow by the same amount in every iteration."""
     everything = loop.body + loop.step
     every_time = loop.step if contains(loop.body, ir.Continue, into_loops=False) else everything
-    changing = assigned(everything) | {node.symbol for node in find(everything, ir.Declare)}
+    changing = defined(everything)
     updates = [node.symbol for node in find(everything, ir.Assign)]
     steps: dict[Symbol, Expr] = {}
     for stmt in (*loop.step, *every_time):

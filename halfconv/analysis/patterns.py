@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from halfconv.analysis.accesses import Access
-from halfconv.analysis.polynomial import Atom, Polynomial
+from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
 from halfconv.analysis.relations import WARP, Relations, Setting, TooHard
 
 ACCESS_BYTES = 16
@@ -84,9 +84,7 @@ class Patterns:
         width, conditions = ACCESS_BYTES // 2, []
         for monomial, coefficient in access.index.terms:
             names = {atom.name for atom in monomial}
-            value = Polynomial(((monomial, coefficient),)).substituted(
-                lambda a: a.detail if a.kind == "constant" else None
-            )
+            value = Polynomial(((monomial, coefficient),)).substituted(constant_value)
             if (
                 monomial
                 and not names & {"threadIdx.x", "blockDim.x"}

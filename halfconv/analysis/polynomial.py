@@ -28,6 +28,11 @@ class Atom:
 Monomial = tuple[Atom, ...]
 
 
+def constant_value(atom: Atom) -> int | None:
+    """A named constant's value in this build."""
+    return int(atom.detail) if atom.kind == "constant" else None
+
+
 @dataclass(frozen=True)
 class Polynomial:
     terms: tuple[tuple[Monomial, int], ...] = ()

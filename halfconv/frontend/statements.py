@@ -15,7 +15,7 @@ from halfconv.frontend.expressions import (
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Stmt, Symbol
+from halfconv.ir.nodes import Body, Symbol
 from halfconv.ir.traverse import contains, find, reads
 from halfconv.ir.types import VOID, Array, Pointer, Scalar, Type, element_of
 
@@ -195,7 +195,9 @@ class _Statements(Calls):
             return
         stable = pragma if pragma and self.unit.macros.is_stable(pragma) and self.is_kernel else None
         loop = ir.Loop(tuple(start), condition, body, tuple(steps), not is_do, stable, span=cursor.span)
-        self.pending.append(loop if _fits_header(start) else ir.Block((*start, replace(loop, start=()))))
+        self.pending.append(
+            loop if ir.fits_loop_header(start) else ir.Block((*start, replace(loop, start=())))
+        )
 
     def loop_parts(self, cursor: Cursor) -> tuple[Cursor | None, Cursor | None, Cursor | None, Cursor]:
         parts = cursor.children
@@ -221,9 +223,3 @@ def _declarable(declaration: Cursor) -> Type:
 
 def _leaves(body: Body) -> bool:
     return contains(body, ir.Break, ir.Continue, into_loops=False)
-
-
-def _fits_header(start: list[Stmt]) -> bool:
-    return all(isinstance(stmt, ir.Assign) for stmt in start) or (
-        len(start) == 1 and isinstance(start[0], ir.Declare)
-    )

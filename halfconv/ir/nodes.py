@@ -5,6 +5,7 @@ by structure and symbols by identity; spans and the author's spelling take no pa
 Thread coordinates are logical: only the packing pass maps them to physical ones.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal as Choice
 
@@ -256,6 +257,17 @@ def binary(op: str, left: Expr, right: Expr) -> Binary:
     return Binary(
         op, left, right, type=BOOL if op in (*COMPARISONS, "&&", "||") else left.type, span=left.span
     )
+
+
+def short_circuits(expr: Expr) -> bool:
+    """Whether only its first operand is sure to be evaluated."""
+    return isinstance(expr, Select) or (isinstance(expr, Binary) and expr.op in ("&&", "||"))
+
+
+def fits_loop_header(body: Sequence[Stmt]) -> bool:
+    """Whether it can be the `start` or `step` of a loop."""
+    is_declaration = len(body) == 1 and isinstance(body[0], Declare)
+    return is_declaration or all(isinstance(stmt, Assign) for stmt in body)
 
 
 def conjunction(left: Expr, right: Expr) -> Expr:

@@ -83,6 +83,11 @@ def declared(tree: Tree) -> list[Symbol]:
     return [node.symbol for node in find(tree, Declare)]
 
 
+def defined(tree: Tree) -> set[Symbol]:
+    """The variables that get a value in `tree`, so that an expression over them may not move out of it."""
+    return assigned(tree) | set(declared(tree))
+
+
 def module_variables(function: Function) -> list[Symbol]:
     symbols = (node.symbol for node in find(function.body, Read))
     return list(dict.fromkeys(symbol for symbol in symbols if symbol.space == "module"))

@@ -23,7 +23,7 @@ from halfconv.ir.traverse import (
     assigned,
     children,
     contains,
-    declared,
+    defined,
     find,
     map_bodies,
     map_operands,
@@ -78,7 +78,7 @@ class _Promoter:
         place = store.base, store.index
         loaded = set[Symbol]().union(*(self.buffers.of(load.base) for load in find(place, ir.Load)))
         jumps = contains(stmt, ir.Return) or contains(stmt, ir.Break, ir.Continue, into_loops=False)
-        return not (jumps or loaded & self.buffers.written or reads(place) & _changing(stmt))
+        return not (jumps or loaded & self.buffers.written or reads(place) & defined(stmt))
 
     def promote(self, body: Body, position: int, store: ir.Store) -> Body | None:
         cell, first, last = _Cell.of(store), position, position
@@ -155,7 +155,7 @@ class _Promoter:
 
     def overlap(self, region: Body, store: ir.Store) -> Expr:
         """A condition that holds if any other access in `region` reaches the element."""
-        cell, changing, tests = _Cell.of(store), _changing(region), dict[Expr, None]()
+        cell, changing, tests = _Cell.of(store), defined(region), dict[Expr, None]()
         for access, loops in _accesses(region, ()):
             if not cell.is_at(access) and self.may_alias(access.base, store.base):
                 ends = _extent(access, loops, changing)
@@ -163,10 +163,6 @@ class _Promoter:
                     return ir.TRUE
                 tests[ir.Helper("between", (ir.address(store.base, store.index), *ends), type=BOOL)] = None
         return reduce(lambda a, b: ir.binary("||", a, b), tests) if tests else ir.FALSE
-
-
-def _changing(tree: Tree) -> set[Symbol]:
-    return assigned(tree) | set(declared(tree))
 
 
 def _when(condition: Expr, stmt: Stmt) -> Body:
@@ -192,7 +188,7 @@ def _surely_written(stmt: Stmt, cell: _Cell) -> Expr | None:
     parts = [part for part in inner if cell.is_in(part)]
     tests = [_surely_written(part, cell) for part in parts]
     test = ir.TRUE if ir.TRUE in tests else tests[0] if len(tests) == 1 else None
-    if test is None or reads(test) & _changing(stmt) or contains(test, ir.Load):
+    if test is None or reads(test) & defined(stmt) or contains(test, ir.Load):
         return None
     if not isinstance(stmt, ir.Loop) or not stmt.tests_first:
         return test
@@ -237,7 +233,7 @@ def _limits(loop: ir.Loop, counter: Symbol) -> tuple[Expr, Expr] | None:
         ) if symbol is counter and step.symbol is counter and counter not in assigned(loop.body):
             amount = step_of(step)
             is_counter = local_form(left) == Polynomial.of(variable_atom(counter))
-            if is_counter and amount is not None and not reads(amount) & _changing(loop):
+            if is_counter and amount is not None and not reads(amount) & defined(loop):
                 return first, bound
     return None
 

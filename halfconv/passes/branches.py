@@ -14,7 +14,7 @@ from functools import partial
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, contains, declared, map_bodies, map_operands, reads
+from halfconv.ir.traverse import contains, defined, map_bodies, map_operands, reads
 from halfconv.ir.types import is_floating
 
 
@@ -41,17 +41,19 @@ def _branch(stmt: ir.If) -> Body:
             left, ir.Load
         ):
             return (replace(stmt, condition=left, then=_branch(replace(stmt, condition=right))),)
-        case ir.If(condition, then, otherwise) if contains(condition, ir.Load) or any(
-            is_floating(s.type) for s in reads(condition)
-        ):
+        case ir.If(condition, then, otherwise) if _tests_data(condition):
             store = _last_store(then)
             if store and otherwise and _ends_with((stmt,), store) and not contains(stmt, ir.Break):
                 place = store.base, store.index
-                if not reads(place) & (assigned(stmt) | set(declared(stmt))) and not contains(place, ir.Load):
+                if not reads(place) & defined(stmt) and not contains(place, ir.Load):
                     value = Symbol(f"{min(s.name for s in reads(store.base))}_value", store.value.type)
                     merged = replace(store, value=ir.read(value), sugar=None)
                     return ir.Declare(value), *_body(_assigning((stmt,), value)), merged
     return (map_bodies(stmt, _body),)
+
+
+def _tests_data(condition: Expr) -> bool:
+    return contains(condition, ir.Load) or any(is_floating(symbol.type) for symbol in reads(condition))
 
 
 def _last_store(body: Body) -> ir.Store | None:
@@ -78,7 +80,7 @@ def _assigning(body: Body, value: Symbol) -> Body:
 def _guarded_loads(expr: Expr, ahead: list[Stmt]) -> Expr:
     match expr:
         case ir.Select(test, chosen, other) if is_floating(expr.type) and contains((chosen, other), ir.Load):
-            if contains(test, ir.Load) or any(is_floating(symbol.type) for symbol in reads(test)):
+            if _tests_data(test):
                 return expr  # Lanes will seldom agree about data.
             value = Symbol("chosen", expr.type)
             then, otherwise = (_body((ir.Assign(value, side, span=expr.span),)) for side in (chosen, other))

@@ -201,10 +201,10 @@ class _Packer(Widener):
             output.clear()
             self.forget(loop)
             body, step = self.body(loop.body, self.mask), self.body(loop.step, self.mask)
-            if not _fits_header(step):
+            if not ir.fits_loop_header(step):
                 hides = {symbol.name for symbol in declared(body)} & {symbol.name for symbol in reads(step)}
                 body, step = ((ir.Block(body),) if hides else body) + step, ()
-            in_header = _fits_header(start) and not diverges
+            in_header = ir.fits_loop_header(start) and not diverges
             output.append(
                 replace(loop, start=start if in_header else (), condition=test, body=body, step=step)
             )
@@ -239,12 +239,6 @@ class _Packer(Widener):
             single = replace(single, condition=condition)
         uses_packs = self.mask is not None or any(isinstance(symbol.type, Pack) for symbol in reads(single))
         self.for_each_lane((*copies, single), unrolled=uses_packs)
-
-
-def _fits_header(body: Body) -> bool:
-    return all(isinstance(stmt, ir.Assign) for stmt in body) or (
-        len(body) == 1 and isinstance(body[0], ir.Declare)
-    )
 
 
 def _fused(body: Body, lane: Symbol) -> Body:

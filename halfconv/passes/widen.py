@@ -11,10 +11,9 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import (
     Tree,
-    assigned,
     changed,
     contains,
-    declared,
+    defined,
     find,
     map_operands,
     operands,
@@ -46,7 +45,7 @@ class Widener:
 
     def forget(self, tree: Tree) -> None:
         """Drops the loaded packs that `tree` may outdate. Any two pointers may alias."""
-        changing = assigned(tree) | set(declared(tree))
+        changing = defined(tree)
         writes = contains(tree, ir.Store, ir.Atomic)
         self._loaded = {
             at: held for at, held in self._loaded.items() if not writes and not held[1] & changing
@@ -111,7 +110,7 @@ class Widener:
         """Loads what `exprs` surely read, a stencil's centres before their neighbours."""
 
         def certain(expr: Expr) -> Iterator[ir.Load]:
-            for part in operands(expr)[: 1 if _short_circuits(expr) else None]:
+            for part in operands(expr)[: 1 if ir.short_circuits(expr) else None]:
                 yield from certain(part)
             if isinstance(expr, ir.Load) and self.is_contiguous(expr):
                 yield expr
@@ -206,7 +205,7 @@ class Widener:
                 chosen=self.in_lane(expr.chosen, False),
                 other=self.in_lane(expr.other, False),
             )
-        if isinstance(expr, ir.Binary) and _short_circuits(expr):
+        if isinstance(expr, ir.Binary) and ir.short_circuits(expr):
             return changed(expr, left=self.in_lane(expr.left, certain), right=self.in_lane(expr.right, False))
         return map_operands(expr, lambda operand: self.in_lane(operand, certain))
 
@@ -255,7 +254,3 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
 def _place(load: ir.Load) -> Place:
     return load.base, local_form(load.index)
-
-
-def _short_circuits(expr: Expr) -> bool:
-    return isinstance(expr, ir.Select) or (isinstance(expr, ir.Binary) and expr.op in ("&&", "||"))

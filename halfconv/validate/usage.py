@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from halfconv.analysis.accesses import Access
-from halfconv.analysis.polynomial import Atom, Polynomial
+from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
 from halfconv.analysis.relations import is_fixed_at_launch
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
@@ -51,7 +51,7 @@ class Usage:
     @property
     def _has_long_rows(self) -> bool:
         """Whether a constant row length multiplies the size of a buffer, as in `a[i * 2048 + j]`."""
-        terms = (term for index in self._indices for term in index.substituted(_constant_value).terms)
+        terms = (term for index in self._indices for term in index.substituted(constant_value).terms)
         rows = (factors for factors, length in terms if abs(length) >= LONG_ROW)
         return any(atom.kind == "counter" or "threadIdx" in atom.name for factors in rows for atom in factors)
 
@@ -101,7 +101,3 @@ class Usage:
     def holds_loop_bounds(self, buffer: Symbol) -> bool:
         looped = (test for test in self._tests if any(atom.kind == "counter" for atom in test.atoms))
         return any(atom.detail is buffer for test in looped for atom in test.atoms)
-
-
-def _constant_value(atom: Atom) -> int | None:
-    return int(atom.detail) if atom.kind == "constant" else None
