@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = (
-    "files diagnostics ir plan frontend analysis passes planner emit devices validate "
+    "files diagnostics ir plan project frontend analysis passes planner emit devices validate "
     "conversion report loaded api cli"
 )
 ORDER = LAYERS.split()

@@ -3,74 +3,128 @@
 import argparse
 import gc
 import io
+import math
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
 from halfconv import __version__
 from halfconv.diagnostics import Error
 from halfconv.plan import CHOICES, Options
+from halfconv.project import Source, sources_of
 
 DONE, FINDING, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
 
 
-def _shared_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("input", metavar="IN", help="a CUDA source file")
-    add("-I", dest="include_dirs", metavar="DIR", action="append", default=[], help="search DIR for headers")
-    add("-D", dest="defines", metavar="NAME[=VALUE]", action="append", default=[], help="define a macro")
-    add(
-        "--extra-arg", dest="extra_args", metavar="ARG", action="append", default=[], help="pass ARG to clang"
-    )
-    add("--arch", metavar="sm_NN", help="the architecture to parse and compile for")
-    add(
-        "--kernel",
-        dest="kernels",
-        metavar="NAME",
-        action="append",
-        default=[],
-        help="only this kernel; may repeat",
-    )
-    add("--report", metavar="FILE.json", help="write the findings as JSON")
-    add("--device", choices=CHOICES["device"], default="auto", help="where to validate")
-    add(
-        "--tolerance",
-        type=float,
-        default=1e-2,
-        help="the relative L2 error allowed per buffer (default 1e-2)",
-    )
-    add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
-    add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
-    add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
+USAGE = """halfconv IN... -o OUT [options]
+       halfconv analyze IN [options]
+       halfconv run IN... [options] [-- ARGS]
+       halfconv check IN... [options] [-- ARGS]"""
 
 
-def _conversion_parser() -> argparse.ArgumentParser:
+def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentParser:
+    """With the options that every command has."""
     parser = argparse.ArgumentParser(
-        "halfconv",
-        usage="halfconv IN -o OUT [options]\n       halfconv analyze IN [options]",
-        description="Converts float CUDA kernels to packed half precision, and validates them.",
-        epilog="Exit status: 0 done; 1 a kept or unvalidated kernel under --strict; 2 unusable input.",
-        allow_abbrev=False,
+        f"halfconv {command}".strip(), description=description, allow_abbrev=False
     )
     add = parser.add_argument
-    add("-o", "--output", metavar="OUT", help="the file to write")
-    _shared_options(parser)
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add("inputs", metavar="IN", nargs=1 if command == "analyze" else "*", help="a source file")
+    add("-I", dest="include_dirs", metavar="DIR", help="search DIR for headers", **repeated)
+    add("-D", dest="defines", metavar="NAME[=VALUE]", help="define a macro", **repeated)
+    add("-p", dest="database", metavar="PATH", help="take files and options from compile_commands.json")
+    add("--extra-arg", dest="extra_args", metavar="ARG", help=f"pass ARG to {compiler}", **repeated)
+    add("--arch", metavar="sm_NN", help="the architecture to parse and compile for")
+    add("--device", choices=CHOICES["device"], default="auto", help="where kernels run")
+    add("--tolerance", type=float, default=1e-2, help="the relative L2 error allowed per buffer (1e-2)")
+    add("--report", metavar="FILE.json", help="write the findings as JSON")
+    if command != "run":
+        add("--kernel", dest="kernels", metavar="NAME", help="only this kernel; may repeat", **repeated)
+        add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
+        add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
+        add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
+    if command in ("run", "check"):
+        parser.usage = f"halfconv {command} IN... [options] [-- ARGS]"
+        add("--timeout", type=_seconds, metavar="SECONDS", help="stop a program that runs for longer")
+    return parser
+
+
+def _seconds(word: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is not a positive number of seconds")
+
+
+def _sources(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Source]:
+    if not arguments.inputs and not arguments.database:
+        parser.error("the following arguments are required: IN")
+    return sources_of(arguments.inputs, _options(arguments), arguments.database)
+
+
+# Each command is imported once it is chosen, so that `--help` and usage errors answer at once.
+def _convert(words: list[str]) -> int:
+    parser = _parser("", "Converts float CUDA kernels and programs to packed half precision.", "clang")
+    parser.usage = USAGE
+    parser.epilog = "Exit status: 0 done; 1 a failed check, or a finding under --strict; 2 unusable input."
+    add = parser.add_argument
+    add("-o", "--output", metavar="OUT", help="the file to write; with several files, the folder")
     add("--no-check", dest="check", action="store_false", help="neither compile nor validate")
     add("--strict", action="store_true", help="exit 1 if a kernel is kept or not validated")
     add("--diff", action="store_true", help="print the change as a unified diff")
     add("--replace", action="store_true", help="drop the originals of converted kernels")
     add("--version", action="version", version=f"halfconv {__version__}")
-    return parser
+    arguments = parser.parse_intermixed_args(_joined(words))
+    sources = _sources(parser, arguments)
+    if not (arguments.output or arguments.diff or arguments.report):
+        parser.error("say where the result goes: -o OUT, --diff or --report FILE.json")
+    from halfconv.cli.convert import convert
+
+    is_complete = convert(
+        sources[0].path, _options(arguments), arguments.output, arguments.report, arguments.diff
+    )
+    return FINDING if arguments.strict and not is_complete else DONE
 
 
-def _analysis_parser() -> argparse.ArgumentParser:
+def _analyze(words: list[str]) -> int:
     description = "Shows each access's pattern, alignment, coalescing and reuse at its source line."
-    parser = argparse.ArgumentParser("halfconv analyze", description=description, allow_abbrev=False)
-    _shared_options(parser)
+    parser = _parser("analyze", description, "clang")
     parser.add_argument("--relations", action="store_true", help="also print each access as an isl relation")
-    return parser
+    arguments = parser.parse_args(_joined(words))
+    from halfconv.cli.analyze import analyze
+
+    analyze(_sources(parser, arguments)[0].path, _options(arguments), arguments.report, arguments.relations)
+    return DONE
+
+
+def _run(words: list[str]) -> int:
+    parser = _parser("run", "Builds a program and runs it on a GPU or on the CPU device.", "nvcc")
+    parser.add_argument("--profile", metavar="FILE.json", help="write each launch's counts (CPU device)")
+    own, programs = _split(words)
+    arguments = parser.parse_intermixed_args(_joined(own))
+    sources, options = _sources(parser, arguments), _options(arguments)
+    from halfconv.cli.run import run
+
+    return run(sources, options, programs, arguments.timeout, arguments.profile, arguments.report)
+
+
+def _check(words: list[str]) -> int:
+    parser = _parser("check", "Runs a program as it is and converted, and compares the results.", "nvcc")
+    own, programs = _split(words)
+    arguments = parser.parse_intermixed_args(_joined(own))
+    sources, options = _sources(parser, arguments), _options(arguments)
+    from halfconv.cli.check import check
+
+    return DONE if check(sources, options, programs, arguments.timeout, arguments.report) else FINDING
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """halfconv's own words, and those for the user's program."""
+    at = words.index("--") if "--" in words else len(words)
+    return words[:at], words[at + 1 :]
 
 
 def _joined(words: Sequence[str]) -> list[str]:
@@ -87,24 +141,9 @@ def _options(arguments: argparse.Namespace) -> Options:
     return Options(**given)
 
 
-def _run(words: list[str]) -> int:
-    # Each command is imported once it is chosen, so that `--help` and usage errors answer at once.
-    if words[:1] == ["analyze"]:
-        arguments = _analysis_parser().parse_args(words[1:])
-        from halfconv.cli.analyze import analyze
-
-        analyze(arguments.input, _options(arguments), arguments.report, arguments.relations)
-        return DONE
-    parser = _conversion_parser()
-    arguments = parser.parse_args(words)
-    if not (arguments.output or arguments.diff or arguments.report):
-        parser.error("say where the result goes: -o OUT, --diff or --report FILE.json")
-    from halfconv.cli.convert import convert
-
-    is_complete = convert(
-        arguments.input, _options(arguments), arguments.output, arguments.report, arguments.diff
-    )
-    return FINDING if arguments.strict and not is_complete else DONE
+def _dispatch(words: list[str]) -> int:
+    command = {"analyze": _analyze, "run": _run, "check": _check}.get(words[0] if words else "")
+    return command(words[1:]) if command else _convert(words)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -112,7 +151,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")
     try:
-        status = _run(_joined(sys.argv[1:] if argv is None else argv))
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except Error as error:
         print(error, file=sys.stderr)
