@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_block, helper_name
-from halfconv.emit.launcher import Launcher, comment, launcher_text
+from halfconv.emit.launcher import Launcher, launcher_text
+from halfconv.emit.layout import MARK, comment
+from halfconv.emit.records import Variant
 from halfconv.emit.statements import Printer
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.text import decode, identifiers
@@ -18,8 +20,6 @@ from halfconv.passes.packing import Packed
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
-MARK = "halfconv:"  # Opens the comment above each generated kernel.
-
 
 @dataclass(frozen=True)
 class Emitted:
@@ -30,6 +30,7 @@ class Emitted:
     packed_name: str | None
     launcher: Launcher | None
     has_narrow_arithmetic: bool
+    records: frozenset[Variant] = frozenset()  # The variants of structs that `text` names.
 
 
 def scalar_name(kernel: Kernel) -> str:

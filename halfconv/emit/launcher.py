@@ -1,13 +1,12 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
 import operator
-import textwrap
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
-from halfconv.emit.layout import LINE_LENGTH, wrapped
+from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
@@ -61,10 +60,6 @@ def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
     except ZeroDivisionError:
         return False
     return magnitude == 0 or LIMITS[HALF].least <= magnitude <= LIMITS[HALF].greatest
-
-
-def comment(text: str) -> str:
-    return "\n".join(textwrap.wrap(text, LINE_LENGTH, initial_indent="// ", subsequent_indent="// "))
 
 
 def launcher_text(

@@ -1,15 +1,21 @@
-"""Breaks long lines of C."""
+"""Breaks long lines of C, and of comments."""
 
 import re
+import textwrap
 from itertools import pairwise
 
 LINE_LENGTH = 110
+MARK = "halfconv:"  # Opens the comment above each generated kernel and struct.
 _TOKENS = re.compile(
     r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|<\w[\w :*]*, \w+>|[()\[\]{}]|[,;] | (?:\|\||&&|[-+?:*/]) """
 )
 _RANK = {"; ": 0, ", ": 1, " ? ": 2, " : ": 2, " || ": 3, " && ": 4, " + ": 5, " - ": 5, " * ": 6, " / ": 6}
 _DEPTH = {"(": 1, ")": -1, "{": 1, "}": -1, "[": 9, "]": -9}  # A subscript is the last place to break.
 _CONTINUATION = "    "
+
+
+def comment(text: str) -> str:
+    return "\n".join(textwrap.wrap(text, LINE_LENGTH, initial_indent="// ", subsequent_indent="// "))
 
 
 def wrapped(line: str) -> list[str]:

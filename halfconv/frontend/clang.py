@@ -287,6 +287,44 @@ class Cursor:
     def is_restrict(self) -> bool:
         return bool(self._raw.type.get_canonical().is_restrict_qualified())
 
+    @property
+    def struct(self) -> "Cursor | None":
+        """The declaration of the struct that is its type, under any reference and arrays."""
+        type_ = self._raw.type.get_canonical()
+        while _kind(type_) in ("LVALUEREFERENCE", "CONSTANTARRAY"):
+            type_ = type_.element_type if "ARRAY" in _kind(type_) else type_.get_pointee()
+        is_struct = _kind(type_) == "RECORD" and not type_.is_volatile_qualified()
+        return Cursor(type_.get_declaration()) if is_struct else None
+
+    @property
+    def resolved_spelling(self) -> str:
+        """What `type_spelling` stands for once typedefs are resolved, with its qualifiers."""
+        return str(self._written_type.get_canonical().spelling)
+
+    @property
+    def size(self) -> int:
+        """Of its type, in bytes."""
+        return int(self._raw.type.get_size())
+
+    @property
+    def field_offset(self) -> int | None:
+        """In bytes. None for a bit-field or a member that is not public."""
+        is_plain = not self._raw.is_bitfield() and self._raw.access_specifier.name == "PUBLIC"
+        return int(self._raw.get_field_offsetof()) // 8 if is_plain else None
+
+    @property
+    def name_offset(self) -> int:
+        return int(self._raw.location.offset)
+
+    @property
+    def file_content(self) -> bytes:
+        """Of the file that it stands in, as clang read it."""
+        size, unit = ctypes.c_size_t(), self._raw.translation_unit
+        read = _function(
+            "getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p
+        )
+        return ctypes.string_at(read(unit, self._raw.location.file, ctypes.byref(size)), size.value)
+
 
 def _kind(type_: Any) -> str:
     try:

@@ -82,7 +82,9 @@ class Program:
 
     def text_of(self, file: str) -> Text:
         if file not in self._texts:
-            self._texts[file] = Text(file, Path(file).read_bytes())
+            # A record names its file by the real path, and the main file need not be on disk.
+            is_main = file == os.path.realpath(self.path)
+            self._texts[file] = Text(file, self.text.content if is_main else Path(file).read_bytes())
         return self._texts[file]
 
     @cached_property
