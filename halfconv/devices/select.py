@@ -122,7 +122,7 @@ class _Worker:
         try:
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the worker.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, kind, str(self._owner), *_import_path()],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, kind, str(self._owner), *import_path()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
@@ -188,7 +188,7 @@ class _Worker:
         return "; ".join([str(how), *last_line])
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     """The caller's, less its working folder, where a user's `random.py` would shadow the real one."""
     folders = [folder for folder in sys.path if os.path.isabs(folder) and not _is_working_folder(folder)]
     return [*folders, str(Path(__file__).parents[2])]
