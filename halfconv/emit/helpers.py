@@ -15,8 +15,9 @@ _OPERATIONS = {**CUDA.operations, **CUDA.comparisons}
 
 
 @cache
-def _sections() -> dict[str, tuple[list[str], str]]:
-    text = files("halfconv.emit").joinpath("helpers.cuh").read_text()
+def read_sections(file_name: str) -> dict[str, tuple[list[str], str]]:
+    """What each section needs, and its code, in the file's order."""
+    text = files("halfconv.emit").joinpath(file_name).read_text()
     found = re.findall(r"^//@ (\w+):(.*?)\n(.*?)(?=^//@|\Z)", text, re.MULTILINE | re.DOTALL)
     return {name: (needs.split(), code.strip()) for name, needs, code in found}
 
@@ -32,7 +33,7 @@ def _section_of(name: str) -> str:
 
 def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
     """`hide_half` keeps CUDA from declaring `half` and `half2`, for a program that has its own."""
-    sections, pending, names = _sections(), list(used), set()
+    sections, pending, names = read_sections("helpers.cuh"), list(used), set()
     while pending:
         names.add(name := pending.pop())
         pending += [*sections[_section_of(name)][0], *filter(None, [CUDA.emulated.get((narrow, name))])]
@@ -52,7 +53,7 @@ def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
 
 
 def _helper(name: str, narrow: Scalar) -> str:
-    code, spelling = _sections()[_section_of(name)][1], CUDA.formats[narrow]
+    code, spelling = read_sections("helpers.cuh")[_section_of(name)][1], CUDA.formats[narrow]
     words = asdict(spelling) | {"format": narrow.name, "name": helper_name(name, narrow)}
     operation = CUDA.operation(name, narrow) if name in _OPERATIONS else None
     if operation:
@@ -60,7 +61,12 @@ def _helper(name: str, narrow: Scalar) -> str:
         words["intrinsic"] = operation.pair
         words["parameters"] = ", ".join(f"pack<{spelling.scalar}, Width> {operand}" for operand in operands)
         words["arguments"] = ", ".join(f"pairs({operand})[pair]" for operand in operands)
-    guard = "_".join(["HALFCONV", name, *[narrow.name] * ("$" in code)]).upper()
     lines = Template(code).substitute(words).splitlines()
     body = (part for line in lines for part in (wrapped(line) if operation else [line]))
-    return "\n".join([f"#ifndef {guard}", f"#define {guard}", *body, "#endif"])
+    return guarded(name, narrow if "$" in code else None, body)
+
+
+def guarded(name: str, narrow: Scalar | None, lines: Iterable[str]) -> str:
+    """`narrow` is None for a helper that is the same in every format."""
+    guard = (f"HALFCONV_{name}_{narrow.name}" if narrow else f"HALFCONV_{name}").upper()
+    return "\n".join([f"#ifndef {guard}", f"#define {guard}", *lines, "#endif"])

@@ -1,0 +1,53 @@
+"""Writes out the host code that converted programs call at their copies."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict
+from string import Template
+
+from halfconv.emit.helpers import guarded, read_sections
+from halfconv.emit.layout import comment, wrapped
+from halfconv.emit.target import CUDA
+from halfconv.ir.types import Scalar
+
+_SECTIONS = read_sections("transfers.cuh")
+
+
+def _with_needs(names: Iterable[str]) -> set[str]:
+    return {needed for name in names for needed in (name, *_with_needs(_SECTIONS[name][0]))}
+
+
+NEEDS_NVCC = frozenset(
+    name for name in _SECTIONS if any("__global__" in _SECTIONS[needed][1] for needed in _with_needs([name]))
+)
+
+
+def transfer_name(name: str, narrow: Scalar) -> str:
+    return f"halfconv::{name}_{narrow.name}" if "$" in _SECTIONS[name][1] else f"halfconv::{name}"
+
+
+def transfer_block(used: Iterable[str], narrow: Scalar) -> str:
+    names = _with_needs(used)
+    if not names:
+        return ""
+    copying = [CUDA.formats[narrow].header, "cuda_runtime_api.h", "stdio.h", "string.h"]
+    lines = [
+        *(f"#include <{header}>" for header in (["stddef.h"] if names == {"narrow_bytes"} else copying)),
+        "",
+        comment(
+            f"Copies for the device buffers that halfconv narrowed to {narrow.name}. Each takes the original "
+            "count of bytes, of floats, and returns what the call that it replaces would."
+        ),
+        "namespace halfconv {",
+        *(_transfer(name, narrow) for name in _SECTIONS if name in names),
+        "}  // namespace halfconv",
+    ]
+    return "\n".join([*lines, "", ""])
+
+
+def _transfer(name: str, narrow: Scalar) -> str:
+    code = _SECTIONS[name][1]
+    chosen = re.sub(r"^@(\w+) (.*\n)", lambda line: line[2] * (line[1] == narrow.name), code, flags=re.M)
+    text = Template(chosen).substitute(asdict(CUDA.formats[narrow]), format=narrow.name)
+    lines = (part for line in text.splitlines() for part in ([line] if "//" in line else wrapped(line)))
+    return guarded(name, narrow if "$" in code else None, lines)
