@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_block, helper_name
-from halfconv.emit.launcher import Launcher, launcher_text
+from halfconv.emit.launcher import Launcher, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, comment
 from halfconv.emit.records import Variant
 from halfconv.emit.statements import Printer
@@ -30,6 +30,7 @@ class Emitted:
     packed_name: str | None
     launcher: Launcher | None
     has_narrow_arithmetic: bool
+    launcher_prototype: str  # Valid wherever a prototype of the kernel is.
     records: frozenset[Variant] = frozenset()  # The variants of structs that `text` names.
 
 
@@ -44,10 +45,15 @@ def launcher_name(kernel: Kernel) -> str:
 def is_generated(program: Program, kernel: Kernel) -> bool:
     above = program.text_of(kernel.place.file).content[max(kernel.place.start - 2000, 0) : kernel.place.start]
     is_marked = re.search(rb"// %s.*\n([ \t]*//.*\n)*\s*\Z" % MARK.encode(), above)
-    return bool(is_marked and re.search(r"_half(_x\d)?$", kernel.name))
+    return kernel.scope.startswith("halfconv::") or bool(
+        is_marked and re.search(r"_half(_x\d)?$", kernel.name)
+    )
 
 
-def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) -> Emitted:
+def emit_kernel(
+    program: Program, kernel: Kernel, plan: Plan, entries: Entries, *, exported: bool = False
+) -> Emitted:
+    """`exported` makes the launcher one that other files can call."""
     name, scalar, head = kernel.name, scalar_name(kernel), _head(program, kernel)
     reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
 
@@ -65,7 +71,8 @@ def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) 
         packed, launcher = f"{scalar}_x{plan.width}", _launcher(plan, entries, entries.packed)
         description = f"{scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
-    launch = launcher_text(_launcher_head(kernel), printer_for(entries.scalar), scalar, packed, launcher)
+    opening = _launcher_head(kernel, exported, is_definition=True)
+    launch = launcher_text(opening, printer_for(entries.scalar), scalar, packed, launcher)
     purpose = comment(f"Stands for {name}<<<grid, block, shared, stream>>>(...).")
     parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
 
@@ -76,7 +83,9 @@ def emit_kernel(program: Program, kernel: Kernel, plan: Plan, entries: Entries) 
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
     text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
-    return Emitted(text, helpers, entries.scalar.parameters, scalar, packed, launcher, is_narrowed)
+    types = [printers[0].expressions.type(symbol.type) for symbol in entries.scalar.parameters]
+    prototype = prototype_text(_launcher_head(kernel, exported, is_definition=False), types)
+    return Emitted(text, helpers, entries.scalar.parameters, scalar, packed, launcher, is_narrowed, prototype)
 
 
 def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], plan: Plan) -> None:
@@ -98,7 +107,8 @@ def _launcher(plan: Plan, entries: Entries, packed: Packed) -> Launcher:
 
 def _head(program: Program, kernel: Kernel) -> str:
     """What stands before an entry's name: the original's linkage and launch bounds."""
-    signature = program.text.snippet(kernel.place.start, kernel.cursor.children[-1].place.start)
+    text = program.text_of(kernel.place.file)
+    signature = text.snippet(kernel.place.start, kernel.cursor.children[-1].place.start)
     macros = [
         one.name for one in program.macros.used_by(signature) if one.body.startswith("__launch_bounds__")
     ]
@@ -109,10 +119,13 @@ def _head(program: Program, kernel: Kernel) -> str:
     return " ".join([*linkage, "__global__ void", *bounds, ""])
 
 
-def _launcher_head(kernel: Kernel) -> str:
-    """Two files may each have a static kernel of one name, and then need a launcher each."""
-    linkage = "[[maybe_unused]] static " if kernel.cursor.is_internal else ""
-    return f"{linkage}inline void {launcher_name(kernel)}"
+def _launcher_head(kernel: Kernel, exported: bool, is_definition: bool) -> str:
+    if kernel.cursor.is_internal:  # Two files may each have such a kernel, and then need a launcher each.
+        return f"[[maybe_unused]] static inline void {launcher_name(kernel)}"
+    # A C kernel's prototype and its definition may each stand inside `extern "C" {}` or outside it.
+    is_outside = is_definition and not exported and kernel.place != kernel.cursor.place
+    linkage = 'extern "C++" ' * (kernel.cursor.link_name == kernel.name and not is_outside)
+    return f"{linkage}{'inline ' * (not exported)}void {launcher_name(kernel)}"
 
 
 def _reserved_names(program: Program, kernel: Kernel) -> set[str]:
@@ -123,5 +136,6 @@ def _reserved_names(program: Program, kernel: Kernel) -> set[str]:
 
 def _indent(program: Program, kernel: Kernel) -> str:
     body = kernel.cursor.children[-1].place
-    first = re.search(r"\n(\t| {2,4})[\t ]*[^\s#]", decode(program.text.content[body.start : body.end]))
+    code = decode(program.text_of(body.file).content[body.start : body.end])
+    first = re.search(r"\n(\t| {2,4})[\t ]*[^\s#]", code)
     return first[1] if first else "  "

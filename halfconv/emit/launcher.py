@@ -1,7 +1,7 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from halfconv.analysis.formats import LIMITS
@@ -60,6 +60,11 @@ def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
     except ZeroDivisionError:
         return False
     return magnitude == 0 or LIMITS[HALF].least <= magnitude <= LIMITS[HALF].greatest
+
+
+def prototype_text(head: str, types: Sequence[str]) -> str:
+    """Its parameters have no names, which a macro could replace."""
+    return "\n".join(wrapped(f"{head}({', '.join(['dim3', 'dim3', 'size_t', 'cudaStream_t', *types])});"))
 
 
 def launcher_text(

@@ -249,9 +249,10 @@ class Program:
             self.diagnostics.append(Diagnostic("warning", "does-not-compile", elsewhere[0].span, message))
 
     def _attach_hints(self) -> None:
-        configured = read_configuration(Path(self.path))
+        files = dict.fromkeys([self.path, *(kernel.place.file for kernel in self.kernels)])
+        configured = {file: read_configuration(Path(os.path.abspath(file))) for file in files}
         stated: dict[int, list[Clause]] = {id(kernel): [] for kernel in self.kernels}
-        for file in dict.fromkeys([self.path, *(kernel.place.file for kernel in self.kernels)]):
+        for file in files:
             text, inactive = self.text_of(file), self.unit.inactive(file)
             for line in text.directives:
                 word, _, rest = line.rest.partition(" ")
@@ -270,7 +271,9 @@ class Program:
                 stated[id(kernel)] += clauses
                 kernel.pragmas.append(line)
         for kernel in self.kernels:
-            clauses = configured.get(kernel.name, []) + stated[id(kernel)]
+            # The file that is converted has the last word over the folder of a header that it includes.
+            tables = (configured[file] for file in dict.fromkeys([kernel.place.file, self.path]))
+            clauses = [one for table in tables for one in table.get(kernel.name, [])] + stated[id(kernel)]
             kernel.hints = gather(clauses, kernel.parameters, self.macros)
 
 
