@@ -19,6 +19,14 @@ class Address:
 
 
 @dataclass(frozen=True)
+class Struct:
+    """A struct argument. Each address is written over `content` at its byte offset."""
+
+    content: bytes
+    addresses: tuple[tuple[int, Address], ...] = ()
+
+
+@dataclass(frozen=True)
 class Launch:
     """One kernel launch. Each buffer is copied to its own allocation, aligned to 256 bytes."""
 
@@ -26,7 +34,7 @@ class Launch:
     entry: str  # The mangled name.
     grid: Dim3
     block: Dim3
-    arguments: tuple[np.generic | Address, ...]
+    arguments: tuple[np.generic | Address | Struct, ...]
     buffers: tuple[NDArray[Any], ...]
     symbols: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # Contents of module variables.
     shared_bytes: int = 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from halfconv.devices.interface import Address, Counts, DeviceError, Dim3
+from halfconv.devices.interface import Address, Counts, DeviceError, Dim3, Struct
 
 if TYPE_CHECKING:  # Only the worker pays for importing the parser.
     from halfconv.devices.ptx_syntax import Function
@@ -22,7 +22,7 @@ class Request:
     entry: str
     grid: Dim3
     block: Dim3
-    arguments: tuple[bytes | Address, ...]
+    arguments: tuple[bytes | Address | Struct, ...]
     buffers: tuple[bytes, ...]
     symbols: dict[str, bytes]
     shared_bytes: int
@@ -78,11 +78,17 @@ def check_symbol(name: str, size: int, content: bytes) -> None:
         raise DeviceError(f"the variable {name} holds {size} bytes, not {len(content)}")
 
 
-def argument_bytes(arguments: Sequence[bytes | Address], addresses: Sequence[int]) -> list[bytes]:
+def argument_bytes(arguments: Sequence[bytes | Address | Struct], addresses: Sequence[int]) -> list[bytes]:
     """The arguments as the kernel gets them, given where each buffer was put."""
-    return [
-        ((addresses[argument.buffer] + argument.offset) % 2**64).to_bytes(8, "little")
-        if isinstance(argument, Address)
-        else argument
-        for argument in arguments
-    ]
+
+    def resolved(argument: bytes | Address | Struct) -> bytes:
+        if isinstance(argument, Address):
+            return ((addresses[argument.buffer] + argument.offset) % 2**64).to_bytes(8, "little")
+        if isinstance(argument, Struct):
+            content = bytearray(argument.content)
+            for offset, address in argument.addresses:
+                content[offset : offset + 8] = resolved(address)
+            return bytes(content)
+        return argument
+
+    return [resolved(argument) for argument in arguments]

@@ -16,7 +16,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from halfconv.devices.interface import Address, Device, DeviceError, Dim3, KernelFault, Launch, Outcome
+from halfconv.devices.interface import (
+    Address,
+    Device,
+    DeviceError,
+    Dim3,
+    KernelFault,
+    Launch,
+    Outcome,
+    Struct,
+)
 from halfconv.devices.requests import Identity, Reply, Request
 
 _BOOTSTRAP = """
@@ -202,23 +211,27 @@ def _is_working_folder(folder: str) -> bool:
 
 
 def _request(launch: Launch) -> Request:
-    for argument in launch.arguments:
-        if not isinstance(argument, Address | np.generic):
+    def address(at: Address) -> Address:
+        if not 0 <= at.buffer < len(launch.buffers):
+            raise DeviceError(f"an argument points to buffer {at.buffer} of {len(launch.buffers)}")
+        return Address(int(at.buffer), int(at.offset))
+
+    def plain(argument: object) -> bytes | Address | Struct:
+        if isinstance(argument, Address):
+            return address(argument)
+        if isinstance(argument, Struct):
+            return Struct(argument.content, tuple((offset, address(at)) for offset, at in argument.addresses))
+        if not isinstance(argument, np.generic):
             raise DeviceError(f"the argument {argument!r} is neither a NumPy scalar nor an Address")
-        if isinstance(argument, Address) and not 0 <= argument.buffer < len(launch.buffers):
-            raise DeviceError(f"an argument points to buffer {argument.buffer} of {len(launch.buffers)}")
+        return np.asarray(argument).tobytes()
+
     if launch.shared_bytes < 0:
         raise DeviceError(f"a launch cannot have {launch.shared_bytes} bytes of shared memory")
     return Request(
         entry=launch.entry,
         grid=_plain(launch.grid),
         block=_plain(launch.block),
-        arguments=tuple(
-            Address(int(argument.buffer), int(argument.offset))
-            if isinstance(argument, Address)
-            else np.asarray(argument).tobytes()
-            for argument in launch.arguments
-        ),
+        arguments=tuple(map(plain, launch.arguments)),
         buffers=tuple(buffer.tobytes() for buffer in launch.buffers),
         symbols={name: content.tobytes() for name, content in launch.symbols.items()},
         shared_bytes=int(launch.shared_bytes),
