@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +13,14 @@ from halfconv.conversion import Conversion, open_device_or_fail
 from halfconv.devices.interface import Address, DeviceError, Dim3, KernelFault, Launch, Outcome
 from halfconv.devices.nvrtc import CompileError
 from halfconv.diagnostics import Error, listed
+from halfconv.frontend.members import is_all_leaves, leaves
+from halfconv.frontend.records import Record
 from halfconv.ir.nodes import Symbol
-from halfconv.ir.types import Pointer, Scalar, is_narrow
+from halfconv.ir.types import Pointer, Scalar, count_of, is_narrow
 from halfconv.plan import narrow_format
-from halfconv.validate.arrays import Array, dtype_of, stored_as
+from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
-from halfconv.validate.module import as_packed, module_source, qualified, uninitialised_variables
+from halfconv.validate.module import as_packed, grouped, module_source, qualified, uninitialised_variables
 
 
 @dataclass
@@ -62,6 +64,7 @@ class LoadedKernel:
         (attempt,) = found
         self.kernel, self.emitted = attempt.kernel, attempt.emitted
         self.parameters = self.emitted.parameters if self.emitted else self.kernel.parameters
+        self.inputs = self.emitted.inputs if self.emitted else self.kernel.inputs
         self.written = (
             {buffer.name for buffer in attempt.planner.buffers.written} if attempt.planner else None
         )
@@ -95,7 +98,12 @@ class LoadedKernel:
             raise TypeError(
                 f"{self.kernel.name} takes {len(self.parameters)} arguments ({names}), not {len(arguments)}"
             )
-        pairs = list(zip(self.parameters, arguments, strict=True))
+        declared = dict(zip(self.kernel.parameters, arguments, strict=True))
+        given = [value for symbol, whole in declared.items() for value in self._members(symbol, whole)]
+        pairs = list(zip(self.inputs, given, strict=True))
+        contents = {
+            symbol: value.tobytes() for symbol, value in declared.items() if isinstance(value, np.void)
+        }
         allocations = _allocations(
             [
                 (symbol, self._array(symbol, value))
@@ -115,7 +123,7 @@ class LoadedKernel:
         ]
         launch = Launch(self.module.ptx, entry, _dim3(grid), _dim3(block), values, buffers, **settings)
         try:
-            outcome = self.device.run(self._best_entry(launch))
+            outcome = self.device.run(grouped(self._best_entry(launch), self.kernel, contents))
         except (KernelFault, DeviceError) as fault:
             raise Error("kernel-fault", self.kernel.span, f"{self.kernel.name}: {fault}") from None
         for allocation, before, after in zip(allocations, buffers, outcome.buffers, strict=True):
@@ -126,11 +134,23 @@ class LoadedKernel:
                     )
         return outcome
 
+    def _members(self, parameter: Symbol, value: Any) -> list[Any]:
+        """One value for each of the kernel's inputs that `parameter` stands for."""
+        record = self.kernel.records.get(parameter)
+        if record is None:
+            return [value]
+        if isinstance(value, np.void):
+            return _from_bytes(parameter.name, record, value.tobytes()) if parameter.name else []
+        if not self.kernel.function and not is_all_leaves(record):  # It may read a member that has no value.
+            raise TypeError(f"{parameter.name} must be a NumPy scalar with the layout of its type")
+        return list(_by_member(parameter.name, record, value)) if parameter.name else []
+
     def _best_entry(self, launch: Launch) -> Launch:
         if not self.emitted or not self.emitted.launcher or not self.emitted.packed_name:
             return launch
-        values = (at.offset if isinstance(at, Address) else at.item() for at in launch.arguments)
-        arguments = dict(zip((symbol.name for symbol in self.parameters), values, strict=True))
+        pairs = list(zip((symbol.name for symbol in self.inputs), launch.arguments, strict=True))
+        arguments = {name: at.item() for name, at in pairs if isinstance(at, np.generic)}
+        arguments |= {name: at.offset for name, at in pairs if isinstance(at, Address)}
         if not self.emitted.launcher.accepts(launch.grid, launch.block, arguments):
             return launch
         return as_packed(
@@ -186,6 +206,8 @@ def _allocations(arrays: list[tuple[Symbol, Array]]) -> list[_Allocation]:
 def _scalar(symbol: Symbol, value: Any) -> np.generic:
     if isinstance(symbol.type, Pointer):
         return np.uint64(0)
+    if symbol.space == "table":
+        return _table(symbol, value)
     if not isinstance(symbol.type, Scalar):
         if not isinstance(value, np.generic):
             raise TypeError(f"{symbol.name} must be a NumPy scalar with the layout of its type")
@@ -196,6 +218,44 @@ def _scalar(symbol: Symbol, value: Any) -> np.generic:
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"{symbol.name} must be a {symbol.type.name}, which {value!r} is not") from None
     return result
+
+
+def _table(symbol: Symbol, value: Any) -> np.generic:
+    values, dtype, count = np.asarray(value), dtype_of(symbol.type), count_of(symbol.type)
+    if values.size != count or values.dtype.kind not in ("biuf" if dtype.kind == "f" else "biu"):
+        raise TypeError(f"{symbol.name} must be {count} values of {dtype}")
+    stored = values.astype(dtype)
+    if dtype.kind != "f" and (stored != values).any():
+        raise TypeError(f"{symbol.name} has a value that {dtype} cannot hold")
+    return as_argument(stored)
+
+
+def _by_member(name: str, record: Record, value: Any) -> Iterator[Any]:
+    """A struct is a mapping, a tuple or list in the order of its members, or an object with attributes."""
+    names = [member.name for member in record.members]
+    wanted = {leaf.path.partition(".")[0] for leaf in leaves(record)}
+    if isinstance(value, tuple | list) and not hasattr(value, "_fields"):
+        value = dict(zip(names, value, strict=True)) if len(value) == len(names) else {}
+    elif not isinstance(value, Mapping):
+        value = {member: getattr(value, member) for member in names if hasattr(value, member)}
+    if not wanted <= value.keys() <= set(names):
+        raise TypeError(f"{name} must be a dict or a tuple with the members {', '.join(names)}")
+    for member in (member for member in record.members if member.name in wanted):
+        inner, path = value[member.name], f"{name}.{member.name}"
+        yield from _by_member(path, member.record, inner) if member.record else [inner]
+
+
+def _from_bytes(name: str, record: Record, content: bytes) -> list[Any]:
+    if len(content) != record.size:
+        raise TypeError(f"{name} takes {record.size} bytes, not {len(content)}")
+    values: list[Any] = []
+    for leaf in leaves(record):
+        if isinstance(leaf.type, Pointer):
+            values.append(None)  # A host's address means nothing on the device.
+        else:
+            numbers = np.frombuffer(content, dtype_of(leaf.type), count_of(leaf.type), leaf.offset)
+            values.append(numbers[0] if isinstance(leaf.type, Scalar) else numbers)
+    return values
 
 
 def _dim3(extent: int | Sequence[int]) -> Dim3:

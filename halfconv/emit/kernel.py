@@ -8,7 +8,8 @@ from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.launcher import Launcher, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, comment
-from halfconv.emit.records import Variant
+from halfconv.emit.records import Variant, taken_name
+from halfconv.emit.signature import Signature
 from halfconv.emit.statements import Printer
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.text import decode, identifiers
@@ -25,13 +26,14 @@ from halfconv.plan import Plan
 class Emitted:
     text: str
     helpers: frozenset[str]
-    parameters: tuple[Symbol, ...]
+    parameters: tuple[Symbol, ...]  # As declared.
+    inputs: tuple[Symbol, ...]  # With the members of each struct in its place.
     scalar_name: str
     packed_name: str | None
     launcher: Launcher | None
     has_narrow_arithmetic: bool
     launcher_prototype: str  # Valid wherever a prototype of the kernel is.
-    records: frozenset[Variant] = frozenset()  # The variants of structs that `text` names.
+    records: frozenset[Variant]  # The variants of structs that `text` names.
 
 
 def scalar_name(kernel: Kernel) -> str:
@@ -56,9 +58,14 @@ def emit_kernel(
     """`exported` makes the launcher one that other files can call."""
     name, scalar, head = kernel.name, scalar_name(kernel), _head(program, kernel)
     reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
+    signature = Signature(program, kernel, plan)
+    records = frozenset(variant for variant in signature.variants.values() if variant.narrowed)
+    if taken := taken_name(program, records, plan.narrow):
+        raise Unsupported(f"the name {taken} is taken; rename that declaration", kernel.span, "name-taken")
 
-    def printer_for(function: Function) -> Printer:
-        printers.append(Printer(function, reserved, plan.narrow, indent))
+    def printer_for(function: Function, on_device: bool = True) -> Printer:
+        parameters = signature.parameters(function, on_device)
+        printers.append(Printer(function, parameters, reserved, plan.narrow, indent))
         return printers[-1]
 
     def entry(function: Function, entry_name: str, description: str) -> str:
@@ -72,7 +79,7 @@ def emit_kernel(
         description = f"{scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
     opening = _launcher_head(kernel, exported, is_definition=True)
-    launch = launcher_text(opening, printer_for(entries.scalar), scalar, packed, launcher)
+    launch = launcher_text(opening, printer_for(entries.scalar, on_device=False), scalar, packed, launcher)
     purpose = comment(f"Stands for {name}<<<grid, block, shared, stream>>>(...).")
     parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
 
@@ -83,9 +90,12 @@ def emit_kernel(
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
     text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
-    types = [printers[0].expressions.type(symbol.type) for symbol in entries.scalar.parameters]
+    types = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
     prototype = prototype_text(_launcher_head(kernel, exported, is_definition=False), types)
-    return Emitted(text, helpers, entries.scalar.parameters, scalar, packed, launcher, is_narrowed, prototype)
+    parameters, inputs = signature.parameters(entries.scalar), entries.scalar.parameters
+    return Emitted(
+        text, helpers, parameters, inputs, scalar, packed, launcher, is_narrowed, prototype, records
+    )
 
 
 def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], plan: Plan) -> None:

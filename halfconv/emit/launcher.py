@@ -75,7 +75,7 @@ def launcher_text(
         printer.fresh, ("grid", "block", "shared", "stream", "threads")
     )
     geometry = f"dim3 {grid}, dim3 {block}, size_t {shared}, cudaStream_t {stream}"
-    arguments = [printer.name_of(symbol) for symbol in printer.function.parameters]
+    arguments = [printer.name_of(symbol) for symbol in printer.signature]
     one, two = printer.indent, printer.indent * 2
 
     def launch(entry: str, *more: str) -> str:

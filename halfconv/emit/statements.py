@@ -1,6 +1,6 @@
 """Prints a function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one
 from halfconv.emit.layout import LINE_LENGTH, wrapped
@@ -15,17 +15,18 @@ _NESTING = (ir.If, ir.Loop, ir.Block, ir.Comment, ir.Declare)
 class Printer:
     """The author's names stay. Other names take a number if they are `reserved` or already in scope."""
 
-    def __init__(self, function: Function, reserved: set[str], narrow: Scalar, indent: str) -> None:
-        self.function, self.indent = function, indent
-        authored = {
-            symbol.name for symbol in (*function.parameters, *declared(function.body)) if symbol.authored
-        }
+    def __init__(
+        self, function: Function, signature: Sequence[Symbol], reserved: set[str], narrow: Scalar, indent: str
+    ) -> None:
+        """`signature` has a whole struct where the function has its members."""
+        self.function, self.signature, self.indent = function, signature, indent
+        authored = {symbol.name for symbol in (*signature, *declared(function.body)) if symbol.authored}
         outside = {node.name for node in find(function.body, ir.Call)}
         outside |= {node.name for node in find(function.body, ir.Literal) if node.name}
         self._taken = reserved | authored | outside | {symbol.name for symbol in module_variables(function)}
-        self._names: dict[Symbol, str] = {}
+        self._names = {member: member.name for member in function.parameters if member not in signature}
         self.expressions = ExpressionPrinter(self.name_of, authored, narrow)
-        self.parameters = [self.declarator(symbol) for symbol in function.parameters]
+        self.parameters = [self.declarator(symbol) for symbol in signature]
 
     def name_of(self, symbol: Symbol) -> str:
         return self._names[symbol]
@@ -40,7 +41,8 @@ class Printer:
         return "\n".join(lines)
 
     def declarator(self, symbol: Symbol, extents: tuple[Expr, ...] = (), inferred: bool = False) -> str:
-        name = self._names[symbol] = symbol.name if symbol.authored else self.fresh(symbol.name or "unused")
+        name = symbol.name if symbol.authored else self.fresh(symbol.name.replace(".", "_") or "unused")
+        self._names[symbol] = name
         type_ = "auto" if inferred else self.expressions.type(symbol.type, symbol.spelling)
         if isinstance(symbol.type, Pointer):
             return f"{type_}{'const ' * symbol.const}{'__restrict__ ' * symbol.restrict}{name}"

@@ -7,7 +7,6 @@ from halfconv.diagnostics import Unsupported
 from halfconv.frontend import library
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.expressions import (
-    Expressions,
     Target,
     address_of,
     checked_type,
@@ -15,6 +14,7 @@ from halfconv.frontend.expressions import (
     element_at,
     refusal,
 )
+from halfconv.frontend.members import Members, record_held
 from halfconv.ir import nodes as ir
 from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr, Symbol
@@ -24,12 +24,15 @@ from halfconv.ir.types import Pointer, Scalar, is_integer
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
 
 
-class Calls(Expressions):
+class Calls(Members):
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
         callee = cursor.referenced
         name = callee.name if callee else ""
         if callee and not (callee.is_users and callee.is_definition) and library.COOPERATIVE.fullmatch(name):
             raise cooperation(cursor, name)
+        if name == "operator=" and not wanted and self.struct(cursor.arguments[0]) is not None:
+            self.assign_struct(cursor)
+            return ir.FALSE
         if callee is None or callee.kind != "FUNCTION_DECL":
             raise refusal(
                 cursor, f"the member function or constructor {name}" if callee else "an indirect call"
@@ -66,16 +69,26 @@ class Calls(Expressions):
             raise refusal(cursor, f"{callee.name}, a function with no body here")
         function, statements = self.unit.function(callee), len(self.pending)
         arguments, by_name = list[Expr](), set[int]()
+        referents: list[tuple[Symbol, Cursor]] = []
+        is_called = is_pure(function) and not any(record_held(one, True) for one in callee.arguments)
         for parameter, argument in zip(callee.arguments, cursor.arguments, strict=True):
             given = argument if argument.place.file else parameter.initialiser or argument  # Or its default.
-            if takes_address(parameter):
+            first = len(arguments)
+            if record_held(parameter, or_referred_to=True):
+                members = self.known_struct(given).values()
+                arguments += [ir.read(member) for member in members if parameter.name]
+                by_name.update(range(first, len(arguments)) if parameter.is_reference else ())
+            elif takes_address(parameter):
                 arguments.append(address_of(self.target(given), given))
-            elif parameter.is_reference and not is_pure(function):
+            elif parameter.is_reference and not is_called:
                 arguments.append(self.bound(self.value(given)))
                 by_name.add(len(arguments) - 1)
             else:
                 arguments.append(self.value(given))
-        if not is_pure(function) or callee.is_instantiation:
+            variables = (one for one in arguments[first:] if isinstance(one, ir.Read | ir.AddressOf))
+            referents += [(one.symbol, parameter) for one in variables if parameter.is_reference]
+        _check_apart(referents, cursor)
+        if not is_called or callee.is_instantiation:
             if size_of(function) > MAX_SIZE:
                 raise Unsupported(f"inlining {callee.name} would make it too large", cursor.span)
             work, result = expand(function, arguments, by_name)
@@ -96,6 +109,14 @@ class Calls(Expressions):
         return replace(
             as_expression(function, arguments), macro=text if stable else None, parenthesised=False
         )
+
+
+def _check_apart(referents: list[tuple[Symbol, Cursor]], call: Cursor) -> None:
+    """A function is lowered as if the members of its structs had no other names."""
+    for symbol in dict.fromkeys(symbol for symbol, parameter in referents if parameter.struct):
+        names = [parameter for other, parameter in referents if other is symbol]
+        if len(names) > 1 and any(map(takes_address, names)):
+            raise refusal(call, f"two references to {symbol.name} in one call")
 
 
 def takes_address(parameter: Cursor) -> bool:

@@ -13,6 +13,7 @@ from importlib.resources import files
 
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
+from halfconv.frontend.records import Record, plain_record
 from halfconv.frontend.text import Directive, Text, decode
 
 _HEADERS_FOR_NVRTC = re.compile(r'[<"](cuda_(fp16|bf16)\.h|math_constants\.h|cuda/std/.*)[>"]')
@@ -21,9 +22,16 @@ _ALWAYS = ("USING_DIRECTIVE",)
 
 
 def device_view(
-    program: Program, kernels: Sequence[Kernel], additions: Mapping[int, str], preamble: str = ""
+    program: Program,
+    kernels: Sequence[Kernel],
+    additions: Mapping[int, str],
+    preamble: str = "",
+    structs: Sequence[tuple[Record, str, str]] = (),
 ) -> str:
-    """`additions` is text to put after some of the kernels, by their position in `kernels`."""
+    """`additions` is text to put after some of the kernels, by their position in `kernels`.
+
+    `structs` has the name and the definition of each struct to put after a record.
+    """
     needed = set().union(*(program.dependencies(kernel.cursor) for kernel in kernels))
     names = {cursor.name for cursor in needed if cursor.kind in ("FUNCTION_DECL", "FUNCTION_TEMPLATE")}
     places = defaultdict(list)
@@ -36,14 +44,29 @@ def device_view(
         holds_needed = cursor in needed or any(place in cursor.place for place in places[cursor.place.file])
         if holds_needed or is_prototype or cursor.kind in _ALWAYS:
             chosen[cursor.place.file].append(cursor)
+    present = {cursor.qualified_name for cursors in chosen.values() for cursor in cursors}
+    ends = {}
+    for cursor in (cursor for cursors in chosen.values() for cursor in cursors if cursor.is_definition):
+        if record := plain_record(cursor):
+            ends[cursor] = record.body[1]  # Clang's extent leaves out an attribute after the brace.
+            # Arguments are laid out by clang's offsets.
+            layout = f'static_assert(sizeof({cursor.name}) == {record.size}, "its layout is not clang\'s");'
+            added = (text for original, name, text in structs if original == record and name not in present)
+            after[cursor] = "\n".join([layout, *added])
     prelude = files("halfconv.frontend").joinpath("include/nvrtc_prelude.h").read_text()
-    view = _View(program, chosen, after)
+    view = _View(program, chosen, after, ends)
     return "\n".join([prelude, *view.lines(DEFINITIONS), preamble, *view.lines(program.path), ""])
 
 
 class _View:
-    def __init__(self, program: Program, chosen: dict[str, list[Cursor]], after: dict[Cursor, str]) -> None:
-        self.program, self.chosen, self.after = program, chosen, after
+    def __init__(
+        self,
+        program: Program,
+        chosen: dict[str, list[Cursor]],
+        after: dict[Cursor, str],
+        ends: dict[Cursor, int],
+    ) -> None:
+        self.program, self.chosen, self.after, self.ends = program, chosen, after, ends
         self.users_files = {cursor.place.file for cursor in program.unit.cursors}
 
     def lines(self, file: str, inside: tuple[str, ...] = ()) -> Iterator[str]:
@@ -59,7 +82,7 @@ class _View:
         """Declarations overlap in `float a, b;` and `typedef struct {...} s;`."""
         merged: list[tuple[int, int, list[Cursor]]] = []
         for cursor in sorted(self.chosen[file], key=lambda cursor: cursor.place.start):
-            start, end, cursors = cursor.place.start, cursor.place.end, [cursor]
+            start, end, cursors = cursor.place.start, self.ends.get(cursor, cursor.place.end), [cursor]
             if merged and start < merged[-1][1]:
                 start, previous_end, earlier = merged.pop()
                 end, cursors = max(end, previous_end), [*earlier, cursor]
@@ -79,7 +102,8 @@ class _View:
         yield "}" * len(namespaces)
 
     def directive(self, text: Text, line: Directive, inside: tuple[str, ...]) -> Iterator[str]:
-        if line.word in ("define", "undef", *_CONDITIONALS):
+        is_layout = line.word == "pragma" and re.match(r"pack\b", line.rest)
+        if is_layout or line.word in ("define", "undef", *_CONDITIONALS):
             yield f"#{line.word} {line.rest}"
         elif line.word == "include":
             header = self.program.unit.entered.get((text.name, text.span(line.start).line))

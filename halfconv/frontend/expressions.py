@@ -95,7 +95,7 @@ class Expressions(ABC):
         self.is_kernel = definition.has("CUDAGLOBAL_ATTR")
         # The author's text can be reused only where its names will mean what they did. Inlining moves a
         # helper's text to another scope, and lowering drops local declarations other than variables.
-        self._keeps_scope = self.is_kernel and not any(one.kind in DROPPED for one in definition.walk())
+        self._keeps_scope = self.is_kernel and not any(map(_is_dropped, definition.walk()))
         self._expansions = {
             key: text
             for key, text in unit.macros.whole_expansions(definition).items()
@@ -175,7 +175,7 @@ class Expressions(ABC):
     def _explicit(self, cursor: Cursor) -> Expr:
         kind, span, parts = cursor.kind, cursor.span, cursor.expressions
         if kind == "MEMBER_REF_EXPR":
-            return self._coordinate(cursor)
+            return self.member(cursor)
         if kind == "DECL_REF_EXPR":
             return self._reference(cursor)
         if kind == "CALL_EXPR":
@@ -234,7 +234,8 @@ class Expressions(ABC):
         portable = name if re.fullmatch(r"(std::)?(size|ptrdiff|u?int\d+)_t", name) else ""
         return ir.Convert(value, portable, type=cursor.type, span=cursor.span)
 
-    def _coordinate(self, cursor: Cursor) -> Expr:
+    def member(self, cursor: Cursor) -> Expr:
+        """Of a thread coordinate. Structs are a subclass's."""
         owner = cursor.children[0] if cursor.children else cursor
         axis = cursor.referenced.name if cursor.referenced else self._member_name(cursor)
         if owner.name not in _COORDINATES or not owner.referenced or owner.referenced.is_users or not axis:
@@ -337,6 +338,13 @@ class Expressions(ABC):
     @abstractmethod
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
         """`wanted` says that its value is read."""
+
+
+def _is_dropped(cursor: Cursor) -> bool:
+    """A local struct is taken apart, and one that is passed on may no longer have its type."""
+    if cursor.kind == "CALL_EXPR":
+        return any(argument.struct for argument in cursor.arguments)
+    return cursor.kind in DROPPED or (cursor.kind == "VAR_DECL" and cursor.struct is not None)
 
 
 def _is_update(cursor: Cursor) -> bool:

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 from halfconv.diagnostics import Error, Span
-from halfconv.frontend.text import identifiers
 
 Number = int | float
 
@@ -37,7 +36,8 @@ class Formula:
 
     @property
     def names(self) -> set[str]:
-        return set(identifiers(self.text)) - _FUNCTIONS.keys()
+        paths = re.findall(r"(?<![\w.])[A-Za-z_]\w*(?:\s*\.\s*[A-Za-z_]\w*)*", self.text)
+        return {"".join(path.split()) for path in paths} - _FUNCTIONS.keys()
 
     def check(self) -> None:
         with self._reporting():
@@ -57,8 +57,8 @@ class Formula:
                     return int(re.sub(r"^0(?=\d)", "0o", node.value.rstrip("uUlL")), 0)
                 case "Constant":
                     return float(node.value.rstrip("fFlL"))
-                case "ID":
-                    return value_of(node.name)
+                case "ID" | "StructRef":
+                    return value_of(_path(node))
                 case "UnaryOp" if node.op in "+-":
                     return value(node.expr) * (-1 if node.op == "-" else 1)
                 case "BinaryOp" if node.op in _BINARY:
@@ -71,6 +71,14 @@ class Formula:
 
         with self._reporting():
             return value(_parse(self.text))
+
+
+def _path(node: Any) -> str:
+    if type(node).__name__ == "ID":
+        return str(node.name)
+    if type(node).__name__ != "StructRef" or node.type != ".":
+        raise ValueError("a member is written as `parameter.member`")
+    return f"{_path(node.name)}.{node.field.name}"
 
 
 @cache

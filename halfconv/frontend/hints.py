@@ -137,9 +137,16 @@ def _clauses(table: dict[str, Any], span: Span) -> Iterator[Clause]:
     def words(value: Any) -> tuple[str, ...]:
         return tuple(map(str, value)) if isinstance(value, list) else (str(value),)
 
+    def subjects(entries: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """TOML reads `m.value = 1` as a table inside a table."""
+        for key, value in entries.items():
+            yield from (
+                subjects(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+            )
+
     for name, value in table.items():
         if isinstance(value, dict):
-            yield from (Clause(name, (subject, *words(rest)), span) for subject, rest in value.items())
+            yield from (Clause(name, (subject, *words(rest)), span) for subject, rest in subjects(value))
         else:
             yield Clause(name, words(value), span)
 

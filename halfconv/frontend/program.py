@@ -15,6 +15,8 @@ from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.expressions import checked_type, cooperation
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.macros import Macros
+from halfconv.frontend.members import flattened, record_held
+from halfconv.frontend.records import Record
 from halfconv.frontend.statements import lower_function, symbol_for
 from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
 from halfconv.ir.nodes import Function, Symbol
@@ -32,8 +34,10 @@ _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE
 @dataclass
 class Kernel:
     cursor: Cursor
-    parameters: tuple[Symbol, ...]
+    parameters: tuple[Symbol, ...]  # As declared.
     place: Place  # With any `extern "C"` of its own.
+    records: dict[Symbol, Record]  # For the parameters that are plain structs.
+    inputs: tuple[Symbol, ...]  # The parameters, with the members of those structs in their place.
     function: Function | None = None
     refusal: Unsupported | None = None  # Why there is no `function`.
     hints: Hints = field(default_factory=Hints)
@@ -174,10 +178,7 @@ class Program:
         ]
         uses = Counter(cursor.qualified_name for cursor in cursors)
         for cursor in cursors:
-            parameters = tuple(
-                symbol_for(child, self.macros, True) for child in cursor.children if child.kind == "PARM_DECL"
-            )
-            kernel = Kernel(cursor, parameters, self._with_linkage(cursor.place))
+            kernel = self._kernel(cursor)
             try:
                 self._check_compiles(cursor)
                 if cursor.kind == "FUNCTION_TEMPLATE" or cursor.is_instantiation:
@@ -185,10 +186,23 @@ class Program:
                 if uses[cursor.qualified_name] > 1 or cursor.is_out_of_line:
                     raise Unsupported("it is overloaded, or defined outside its namespace", cursor.span)
                 kernel.function = verify(self.function(cursor), "lowering")
-                kernel.parameters = kernel.function.parameters
+                kernel.inputs = kernel.function.parameters
+                separate = (symbol for symbol in kernel.inputs if "." not in symbol.name)
+                kernel.parameters = tuple(
+                    symbol if symbol in kernel.records else next(separate) for symbol in kernel.parameters
+                )
             except Exception as cause:
                 kernel.refusal = as_refusal(cause, cursor.span)
             yield kernel
+
+    def _kernel(self, cursor: Cursor) -> Kernel:
+        parameters, records, inputs = [], {}, list[Symbol]()
+        for child in (child for child in cursor.children if child.kind == "PARM_DECL"):
+            parameters.append(symbol := symbol_for(child, self.macros, True))
+            if record := record_held(child):
+                records[symbol] = record
+            inputs += flattened(child, record, True).values() if record else [symbol]
+        return Kernel(cursor, tuple(parameters), self._with_linkage(cursor.place), records, tuple(inputs))
 
     def _with_linkage(self, place: Place) -> Place:
         window = max(place.start - 200, 0)
@@ -274,7 +288,7 @@ class Program:
             # The file that is converted has the last word over the folder of a header that it includes.
             tables = (configured[file] for file in dict.fromkeys([kernel.place.file, self.path]))
             clauses = [one for table in tables for one in table.get(kernel.name, [])] + stated[id(kernel)]
-            kernel.hints = gather(clauses, kernel.parameters, self.macros)
+            kernel.hints = gather(clauses, kernel.inputs, self.macros)
 
 
 def _is_declared_by_user(cursor: Cursor) -> bool:

@@ -13,6 +13,7 @@ from halfconv.frontend.expressions import (
     refusal,
 )
 from halfconv.frontend.macros import Macros
+from halfconv.frontend.members import check_tables, flattened, record_held
 from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Symbol
@@ -51,8 +52,12 @@ class _Statements(Calls):
 
     def function(self) -> ir.Function:
         definition = self.definition
-        parameters = []
+        parameters: list[Symbol] = []
         for declaration in definition.arguments:
+            if record := record_held(declaration, or_referred_to=not self.is_kernel):
+                self.structs[declaration] = flattened(declaration, record, self.is_kernel)
+                parameters += self.structs[declaration].values()
+                continue
             (_declarable if self.is_kernel else checked_type)(declaration)
             self.symbols[declaration] = symbol = symbol_for(declaration, self.unit.macros, self.is_kernel)
             if takes_address(declaration):
@@ -67,6 +72,8 @@ class _Statements(Calls):
         body = self.body(block)
         for escaped in find(body, ir.AddressOf):
             raise refusal(definition, f"a pointer to the variable {escaped.symbol.name}")
+        body = self.without_unread_copies(body)
+        check_tables(parameters, body, definition)
         return ir.Function(definition.name, tuple(parameters), body, definition.result_type, definition.span)
 
     def body(self, cursor: Cursor) -> Body:
@@ -149,6 +156,8 @@ class _Statements(Calls):
         if declaration.storage in ("STATIC", "EXTERN") and not declaration.holds_const:
             raise refusal(declaration, "a static variable")
         initialiser = declaration.initialiser
+        if initialiser and record_held(declaration, or_referred_to=True):
+            return self.declare_struct(declaration, self.known_struct(initialiser))
         if (
             initialiser
             and initialiser.kind == "CALL_EXPR"

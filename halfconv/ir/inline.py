@@ -58,16 +58,21 @@ def expand(
     """The statements that do the call's work, and the expression for its result.
 
     The arguments at the positions `by_name` are bound to references, and are read anew at each use.
+    One that the function assigns to must be a variable.
     """
     values: dict[Symbol, Expr | Symbol] = {symbol: _fresh(symbol) for symbol in declared(function.body)}
     changing = assigned(function.body)
-    exposed = {node.symbol for node in find(arguments, AddressOf)}
+    bound = ((function.parameters[position], arguments[position]) for position in by_name)
+    written = {name: to.symbol for name, to in bound if name in changing and isinstance(to, Read)}
+    exposed = {*(node.symbol for node in find(arguments, AddressOf)), *written.values()}
     setup: list[Stmt] = []
     for position, (parameter, argument) in enumerate(zip(function.parameters, arguments, strict=True)):
         uses = sum(node.symbol is parameter for node in find(function.body, Read))
         stable = not any(node.symbol in exposed for node in find(argument, Read))
         cheap = _is_trivial(argument) or (is_one_expression(function) and uses <= 1)
-        if position in by_name or (parameter not in changing and (not uses or (stable and cheap))):
+        if parameter in written:
+            values[parameter] = written[parameter]
+        elif position in by_name or (parameter not in changing and (not uses or (stable and cheap))):
             values[parameter] = argument
         else:
             values[parameter] = copy = _fresh(parameter)

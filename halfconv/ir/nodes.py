@@ -15,9 +15,9 @@ from halfconv.ir.types import BOOL, INT, UNSIGNED, VOID, Pointer, Scalar, Type, 
 
 @dataclass(frozen=True, eq=False)
 class Symbol:
-    name: str
+    name: str  # A member of a struct is named by its path, such as `m.value`.
     type: Type
-    space: Choice["local", "parameter", "module"] = "local"
+    space: Choice["local", "parameter", "module", "table"] = "local"  # A table is an array in a parameter.
     const: bool = False
     restrict: bool = False
     spelling: str | None = None  # The author's name for the scalar in its type, such as `size_t`.

@@ -25,6 +25,11 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
     )
 
 
+def as_argument(values: Array) -> np.generic:
+    """An array that is passed by value, as one inside a struct is."""
+    return np.void(values.tobytes())
+
+
 def stored_as(values: Array, type_: Type) -> Array:
     """Rounds to nearest. What overflows becomes infinite, as it would on upload."""
     with np.errstate(over="ignore"):

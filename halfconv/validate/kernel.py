@@ -21,7 +21,7 @@ from halfconv.plan import Plan
 from halfconv.planner import Planner
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
-from halfconv.validate.module import as_packed, qualified, uninitialised_variables
+from halfconv.validate.module import as_packed, grouped, qualified, uninitialised_variables
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.verdict import Verdict
 from halfconv.validate.workloads import FRACTIONS, POSITIVE, SIGNED, Generator, Scheme, Workload
@@ -84,12 +84,12 @@ class Validator:
 
     def _launch(self, workload: Workload, converted: bool) -> Launch:
         name = self.emitted.scalar_name if converted else self.kernel.name
-        parameters = self.emitted.parameters if converted else self.kernel.parameters
+        parameters = self.emitted.inputs if converted else self.kernel.inputs
         return workload.launch(self.module.ptx, self.module.names, qualified(self.kernel, name), parameters)
 
     def _run(self, launch: Launch) -> dict[str, Array]:
-        names = (symbol.name for symbol in self.kernel.parameters if isinstance(symbol.type, Pointer))
-        pairs = zip(launch.buffers, self.device.run(launch).buffers, strict=True)
+        names = (symbol.name for symbol in self.kernel.inputs if isinstance(symbol.type, Pointer))
+        pairs = zip(launch.buffers, self.device.run(grouped(launch, self.kernel)).buffers, strict=True)
         # An input that came back unchanged need not be held twice.
         return dict(zip(names, (new if changed(old, new).any() else old for old, new in pairs), strict=True))
 
@@ -163,7 +163,7 @@ class Validator:
 
     def _compare(self, trial: _Trial, actual: dict[str, Array]) -> tuple[list[Comparison], int]:
         before = trial.workload.buffers
-        uploaded = {s.name: trial.workload.stored(s) for s in self.emitted.parameters if s.name in before}
+        uploaded = {s.name: trial.workload.stored(s) for s in self.emitted.inputs if s.name in before}
 
         def against(name: str, expected: Array) -> Comparison | None:
             return compare(name, before[name], expected, uploaded[name], actual[name], name in self.read)
@@ -200,7 +200,7 @@ class Validator:
         slack = ENTRY_SLACK * 2.0 ** -min(digits, 16)
         tested = False
         for workload, launch, scalar in runs:
-            pointers = zip(self.kernel.parameters, launch.arguments, strict=True)
+            pointers = zip(self.kernel.inputs, launch.arguments, strict=True)
             arguments = workload.scalars | {
                 s.name: at.offset for s, at in pointers if isinstance(at, Address)
             }

@@ -12,7 +12,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import operands
 from halfconv.ir.types import BOOL, Pointer, Type, count_of, innermost, is_floating, is_integer
-from halfconv.validate.arrays import Array, dtype_of, stored_as
+from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
 from halfconv.validate.sizing import Sizer, Sizes
 
 INSTRUCTION_LIMIT = 1 << 30
@@ -34,6 +34,7 @@ class Workload:
     buffers: dict[str, Array]
     starts: dict[str, int]  # The element that each pointer points at.
     variables: dict[str, Array]  # The module's own.
+    tables: dict[str, Array] = field(default_factory=dict)  # The arrays inside struct parameters.
     _stored: dict[tuple[str, Type], Array] = field(default_factory=dict, init=False)
 
     def stored(self, parameter: Symbol) -> Array:
@@ -51,6 +52,8 @@ class Workload:
             if isinstance(symbol.type, Pointer):
                 buffers.append(self.stored(symbol))
                 arguments.append(Address(len(buffers) - 1, self.starts[symbol.name] * buffers[-1].itemsize))
+            elif symbol.space == "table":
+                arguments.append(as_argument(self.tables[symbol.name]))
             else:
                 arguments.append(np.array([self.scalars[symbol.name]]).astype(dtype_of(symbol.type))[0])
         symbols = {names[f"&{name}"]: values for name, values in self.variables.items()}
@@ -75,13 +78,15 @@ class Generator:
     def generate(self, sizes: Sizes, scheme: Scheme, widened: Sequence[str] = ()) -> Workload:
         """The buffers named in `widened` get the WIDE scheme."""
         scalars: dict[str, float] = {}
-        buffers, variables = {}, {}
+        buffers, variables, tables = {}, {}, {}
         for symbol in self.sizer.function.parameters:
             if isinstance(symbol.type, Pointer):
                 count = sum(sizes.elements[symbol.name])
                 buffers[symbol.name] = self._values(
                     symbol, count, sizes, WIDE if symbol.name in widened else scheme
                 )
+            elif symbol.space == "table":
+                tables[symbol.name] = self._values(symbol, count_of(symbol.type), sizes, scheme)
             else:
                 scalars[symbol.name] = self._scalar(symbol, sizes)
         for symbol in self.uninitialised:
@@ -91,7 +96,7 @@ class Generator:
                 one if one is not None else self._values(symbol, count_of(symbol.type), sizes, scheme)
             )
         starts = {name: before for name, (before, _) in sizes.elements.items()}
-        return Workload(sizes.grid, sizes.setting.block, scalars, buffers, starts, variables)
+        return Workload(sizes.grid, sizes.setting.block, scalars, buffers, starts, variables, tables)
 
     def _random(self, symbol: Symbol, sizes: Sizes) -> np.random.Generator:
         return np.random.default_rng([zlib.crc32(symbol.name.encode()), sizes.extent])
