@@ -50,6 +50,8 @@ _SCALARS: dict[str, Type] = {
     "FLOAT": FLOAT,
     "DOUBLE": DOUBLE,
 }
+_BASES = {"FLOAT": "float", "VOID": "void", "RECORD": "record", "FUNCTIONPROTO": "function"}
+_TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
 
@@ -86,6 +88,16 @@ class Problem:
     place: Place
     is_syntax: bool
     in_system_header: bool
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A type, under any reference, as the pointers and arrays around what is innermost."""
+
+    around: str  # Outermost first: "[*" for an array of pointers.
+    base: str  # "float", "void", "record", "function" or "other".
+    is_const: bool  # Whether the base is.
+    record: "Cursor | None"
 
 
 class Cursor:
@@ -163,11 +175,19 @@ class Cursor:
     def span(self) -> Span:
         return _span(self._raw.location)
 
-    @property
+    @cached_property
     def spelled_at(self) -> Place:
         """Where the first token really stands, which may be in a macro's definition."""
+        return self._located("getSpellingLocation")
+
+    @property
+    def written_at(self) -> Place:
+        """The same for a token in a macro's argument; for one in its definition, the macro's name."""
+        return self._located("getFileLocation")
+
+    def _located(self, question: str) -> Place:
         file, offset = cindex.c_object_p(), ctypes.c_uint()
-        locate = _function("getSpellingLocation", None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
+        locate = _function(question, None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
         locate(self._raw.location, ctypes.byref(file), None, None, ctypes.byref(offset))
         return Place(cindex.File(file).name if file else "", offset.value, offset.value)
 
@@ -207,6 +227,54 @@ class Cursor:
         """The declaration that this names; the definition, where there is one."""
         target = self._raw.referenced
         return None if target is None else Cursor(target.get_definition() or target)
+
+    @property
+    def declaration(self) -> "Cursor | None":
+        """The latest declaration of what this names, of those that come before it."""
+        target = self._raw.referenced
+        return None if target is None else Cursor(target)
+
+    @cached_property
+    def identity(self) -> str:
+        """The same for every declaration of one thing, in every file."""
+        return str(self._raw.get_usr())
+
+    @property
+    def template(self) -> "Cursor | None":
+        """What it is an instantiation or a specialisation of."""
+        template = self._raw.specialized_template
+        return None if template is None else Cursor(template.get_definition() or template)
+
+    @property
+    def template_arguments(self) -> list[str | None]:
+        """None for one that is neither a type nor an integer."""
+
+        def spelling(position: int) -> str | None:
+            ask = _function("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
+            kind = ask(self._raw, position)
+            if kind == _TYPE_ARGUMENT:
+                return str(self._raw.get_template_argument_type(position).spelling)
+            return str(self._raw.get_template_argument_value(position)) if kind == _INTEGER_ARGUMENT else None
+
+        return [spelling(position) for position in range(self._raw.get_num_template_arguments())]
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.kind == "CXX_METHOD" and bool(self._raw.is_virtual_method())
+
+    @cached_property
+    def layers(self) -> Layers:
+        """Of its type; for a function, of its result."""
+        is_function = self.kind in ("FUNCTION_DECL", "CXX_METHOD", "CONVERSION_FUNCTION")
+        type_, around = (self._raw.result_type if is_function else self._raw.type).get_canonical(), ""
+        is_const = False
+        while (kind := _kind(type_)) == "POINTER" or kind.endswith(("REFERENCE", "ARRAY")):
+            is_const = "ARRAY" in kind and type_.is_const_qualified()
+            around += "*" if kind == "POINTER" else "[" * ("ARRAY" in kind)
+            type_ = type_.get_array_element_type() if "ARRAY" in kind else type_.get_pointee()
+        base = _BASES.get(kind, "other")
+        record = Cursor(type_.get_declaration()) if base == "record" else None
+        return Layers(around, base, is_const or (bool(around) and type_.is_const_qualified()), record)
 
     @property
     def initialiser(self) -> "Cursor | None":
@@ -403,6 +471,13 @@ class TranslationUnit:
         """The header that each `#include` brought in, by file and line; none where a guard stopped it."""
         includes = (entry for entry in self._raw.get_includes() if entry.source is not None)
         return {(entry.source.name, entry.location.line): entry.include.name for entry in includes}
+
+    @cached_property
+    def includes(self) -> list[tuple[Place, str]]:
+        """Each `#include` in the user's files and the header that it names, guarded or not."""
+        lines = (cursor for cursor in self.cursors if cursor.kind == "INCLUSION_DIRECTIVE")
+        ask = _function("getIncludedFile", cindex.c_object_p, cindex.Cursor)
+        return [(line.place, cindex.File(file).name) for line in lines if (file := ask(line._raw))]
 
     def inactive(self, file: str) -> list[Place]:
         """The branches of conditionals that the preprocessor skipped."""
