@@ -262,6 +262,10 @@ class Cursor:
     def is_virtual(self) -> bool:
         return self.kind == "CXX_METHOD" and bool(self._raw.is_virtual_method())
 
+    @property
+    def is_defaulted(self) -> bool:
+        return bool(self._raw.is_default_method())
+
     @cached_property
     def layers(self) -> Layers:
         """Of its type; for a function, of its result."""
