@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CODE := halfconv grammars kernels benchmarks tests
-BENCHMARKS := cpu_device saxpy_counts conversion_time
+BENCHMARKS := cpu_device saxpy_counts conversion_time host_conversion
 
 # What a machine with CuPy, PyTorch for CUDA 13, llvmlite, ml_dtypes, networkx and pytest still lacks.
 WHEELS := islpy lark libclang-ng nvidia-cuda-cccl nvidia-cuda-crt platformdirs pycparser

@@ -10,85 +10,81 @@ constexpr size_t narrow_bytes(size_t bytes) { return bytes / 4 * 2; }
 //@ check_range:
 // Fails as cudaMemcpy would, and sets the last error, unless a range ends in memory that CUDA allocated.
 inline cudaError_t check_range(const void *start, size_t size) {
-  cudaPointerAttributes last = {};
-  cudaError_t status = start ? cudaPointerGetAttributes(&last, (const char *)start + size - 1) : cudaSuccess;
-  if (status != cudaSuccess || last.type != cudaMemoryTypeUnregistered) return status;
+  cudaPointerAttributes last_byte = {};
+  cudaError_t status = start ? cudaPointerGetAttributes(&last_byte, (char *)start + size - 1) : cudaSuccess;
+  if (status != cudaSuccess || last_byte.type != cudaMemoryTypeUnregistered) return status;
   return cudaMemcpy(nullptr, nullptr, size, cudaMemcpyHostToDevice);
 }
 
-//@ vectors:
-#if defined(__GNUC__) && defined(__x86_64__)
-#define HALFCONV_LANES 8
-#define HALFCONV_TARGET target("avx2,f16c")
-#define HALFCONV_SUPPORTED __builtin_cpu_supports("avx2")  // Whatever has AVX2 has F16C.
-#define HALFCONV_CONVERT(x86, arm) x86
-#elif defined(__GNUC__) && defined(__aarch64__)
-#define HALFCONV_LANES 4
-#define HALFCONV_TARGET
-#define HALFCONV_SUPPORTED true
-#define HALFCONV_CONVERT(x86, arm) arm
+//@ convert_values:
+// Converts either way, and raises `largest` to the largest magnitude below `limit`. Both are a float's bits.
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)
+#define HALFCONV_PICK(x86, arm) x86
+#elif defined(__GNUC__) && defined(__aarch64__) && !defined(__CUDA_ARCH__)
+#define HALFCONV_PICK(x86, arm) arm
 #endif
-#if defined(HALFCONV_LANES) && !defined(__CUDA_ARCH__) && defined(__clang__)
-#define HALFCONV_FAST __attribute__((HALFCONV_TARGET))
-#elif defined(HALFCONV_LANES) && !defined(__CUDA_ARCH__) && __GNUC__ >= 9  // nvcc's default is -O0.
-#define HALFCONV_FAST __attribute__((optimize("O2", "unroll-loops"), HALFCONV_TARGET))
+#ifdef HALFCONV_PICK
+template <bool Narrowing> HALFCONV_PICK(__attribute__((target("avx2,f16c"))), )
+#ifndef __clang__
+__attribute__((__optimize__("O2", "unroll-loops")))  // By default, nvcc does not optimise host code.
 #endif
-
-//@ convert_values: vectors
-// Converts either way, and finds the highest rank, 2 * bits + bias, among the floats. Ranks order magnitudes,
-// and a bias of 2^24 wraps infinity and NaN round to the bottom.
-#ifdef HALFCONV_FAST
-template <bool Narrowing>
-HALFCONV_FAST size_t convert_vectors_$format(char *wide, char *narrow, size_t count, unsigned bias,
-                                             unsigned &highest) {
-  typedef unsigned wide_bits __attribute__((vector_size(4 * HALFCONV_LANES)));
-  typedef unsigned short narrow_bits __attribute__((vector_size(2 * HALFCONV_LANES)));
-  wide_bits ranks = {}, bits;
-  narrow_bits halves;
-  size_t done = 0;
-  for (; done + HALFCONV_LANES <= count; done += HALFCONV_LANES) {
+size_t convert_vectors_$format(char *wide, char *narrow, size_t count, unsigned limit, unsigned &largest) {
+  const size_t lanes = HALFCONV_PICK(8, 4);
+  typedef unsigned __attribute__((vector_size(4 * lanes))) wide_lanes;
+  short __attribute__((vector_size(2 * lanes))) narrow_bits;
+  wide_lanes wide_bits, highest = wide_lanes{} + (largest - limit);
+  for (size_t done = 0; done + lanes <= count; done += lanes) {
     if (Narrowing) {
-      __builtin_memcpy(&bits, wide + 4 * done, sizeof bits);
-@half       asm(HALFCONV_CONVERT("vcvtps2ph $$0, %1, %0", "fcvtn %0.4h, %1.4s") : "=x"(halves) : "x"(bits));
-@bfloat16       wide_bits rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-@bfloat16       halves = __builtin_convertvector(2 * bits > 0xff000000 ? 0x7fff : rounded, narrow_bits);  // NaN stays.
-      __builtin_memcpy(narrow + 2 * done, &halves, sizeof halves);
+      __builtin_memcpy(&wide_bits, wide + 4 * done, sizeof wide_bits);
+@half       asm(HALFCONV_PICK("vcvtps2ph $$0, %1, %0", "fcvtn %0.4h, %1.4s")
+@half           : "=x"(narrow_bits) : "x"(wide_bits));
+@bfloat16       typedef int __attribute__((vector_size(4 * lanes))) signed_lanes;
+@bfloat16       const signed_lanes is_nan = (signed_lanes)(wide_bits & 0x7fffffff) > 0x7f800000;
+@bfloat16       const signed_lanes rounded = (signed_lanes)(wide_bits + 0x7fff + (wide_bits >> 16 & 1)) >> 16 | is_nan;
+@bfloat16       asm(HALFCONV_PICK("vextracti128 $$1, %1, %0; vpackssdw %0, %x1, %0", "xtn %0.4h, %1.4s")
+@bfloat16           : "=&x"(narrow_bits) : "x"(rounded));
+      __builtin_memcpy(narrow + 2 * done, &narrow_bits, sizeof narrow_bits);
     } else {
-      __builtin_memcpy(&halves, narrow + 2 * done, sizeof halves);
-@half       asm(HALFCONV_CONVERT("vcvtph2ps %1, %0", "fcvtl %0.4s, %1.4h") : "=x"(bits) : "x"(halves));
-@bfloat16       asm(HALFCONV_CONVERT("vpmovzxwd %1, %0", "uxtl %0.4s, %1.4h") : "=x"(bits) : "x"(halves));
-@bfloat16       bits <<= 16;
-      __builtin_memcpy(wide + 4 * done, &bits, sizeof bits);
+      __builtin_memcpy(&narrow_bits, narrow + 2 * done, sizeof narrow_bits);
+@half       asm(HALFCONV_PICK("vcvtph2ps %1, %0", "fcvtl %0.4s, %1.4h") : "=x"(wide_bits) : "x"(narrow_bits));
+@bfloat16       asm(HALFCONV_PICK("vpmovzxwd %1, %0", "uxtl %0.4s, %1.4h") : "=x"(wide_bits) : "x"(narrow_bits));
+@bfloat16       wide_bits <<= 16;
+      __builtin_memcpy(wide + 4 * done, &wide_bits, sizeof wide_bits);
     }
-    ranks = 2 * bits + bias > ranks ? 2 * bits + bias : ranks;
+    const wide_lanes shifted = (wide_bits & 0x7fffffff) - limit;  // Those below it wrap to the top.
+    highest = shifted > highest ? shifted : highest;
   }
-  for (int lane = 0; lane < HALFCONV_LANES; ++lane) highest = ranks[lane] > highest ? ranks[lane] : highest;
-  return done;
+  for (size_t lane = 0; lane < lanes; ++lane)
+    if (highest[lane] + limit > largest) largest = highest[lane] + limit;
+  return count - count % lanes;
 }
 #endif
 template <bool Narrowing>
-void convert_values_$format(char *wide, char *narrow, size_t count, unsigned bias, unsigned &highest) {
+void convert_values_$format(char *wide, char *narrow, size_t count, unsigned limit, unsigned &largest) {
   size_t done = 0;
-#ifdef HALFCONV_FAST
-  if (HALFCONV_SUPPORTED) done = convert_vectors_$format<Narrowing>(wide, narrow, count, bias, highest);
+#ifdef HALFCONV_PICK
+  if (HALFCONV_PICK(__builtin_cpu_supports("avx2"), true))  // Whatever has AVX2 has F16C.
+    done = convert_vectors_$format<Narrowing>(wide, narrow, count, limit, largest);
 #endif
   for (; done < count; ++done) {
-    union { float value; unsigned bits; } single;
+    union { float value; unsigned wide_bits; } one_float;
     $scalar rounded;
     if (Narrowing) {
-      memcpy(&single, wide + 4 * done, 4);
-      rounded = $from_float(single.value);
+      memcpy(&one_float, wide + 4 * done, 4);
+      rounded = $from_float(one_float.value);
       memcpy(narrow + 2 * done, &rounded, 2);
     } else {
       memcpy((void *)&rounded, narrow + 2 * done, 2);
-      single.value = $to_float(rounded);
-      memcpy(wide + 4 * done, &single, 4);
+      one_float.value = $to_float(rounded);
+      memcpy(wide + 4 * done, &one_float, 4);
     }
-    if (2 * single.bits + bias > highest) highest = 2 * single.bits + bias;
+    one_float.wide_bits &= 0x7fffffff;
+    if (one_float.wide_bits < limit && one_float.wide_bits > largest) largest = one_float.wide_bits;
   }
 }
 
 //@ warn_once:
+constexpr unsigned infinity_bits = 0x7f800000;
 #ifdef _WIN32
 inline void lock_stderr(bool locked) { locked ? _lock_file(stderr) : _unlock_file(stderr); }
 #else
@@ -107,8 +103,7 @@ inline void warn_once(const char *name, bool is_upload, const char *problem) {
 }
 
 //@ report_upload: warn_once
-inline void report_upload_$format(const char *name, unsigned highest) {
-  const unsigned largest = highest > 1 << 24 ? (highest - (1 << 24)) / 2 : 0;  // The bits of a finite float.
+inline void report_upload_$format(const char *name, unsigned largest) {
 @half   const unsigned too_large = 0x477ff000, too_small = 0x35000000;  // 65520, and eight steps above zero.
 @bfloat16   const unsigned too_large = 0x7f7f8000, too_small = 0x80000;  // 3.39e38, and eight steps above zero.
   if (largest >= too_large) warn_once(name, true, "has values that overflow $format at upload");
@@ -116,8 +111,8 @@ inline void report_upload_$format(const char *name, unsigned highest) {
 }
 
 //@ report_download: warn_once
-inline void report_download(const char *name, unsigned highest) {
-  if (highest >= 0xff000000) warn_once(name, false, "came back with non-finite values (infinity or NaN)");
+inline void report_download(const char *name, unsigned largest) {
+  if (largest >= infinity_bits) warn_once(name, false, "came back with non-finite values (infinity or NaN)");
 }
 
 //@ upload: check_range convert_values report_upload
@@ -129,15 +124,15 @@ inline cudaError_t upload_$format(void *device, const void *host, size_t bytes, 
   cudaError_t status = check_range(device, 2 * count);
   if (status == cudaSuccess) status = cudaStreamSynchronize(0);  // Earlier work may still be writing `host`.
   char *staging = new char[2 * piece];
-  unsigned highest = 0;
+  unsigned largest = 0;
   for (size_t done = 0; done < count && status == cudaSuccess; done += piece) {
     const size_t size = count - done < piece ? count - done : piece;
-    convert_values_$format<true>((char *)host + 4 * done, staging, size, 1 << 24, highest);
+    convert_values_$format<true>((char *)host + 4 * done, staging, size, infinity_bits, largest);
     status = cudaMemcpy((char *)device + 2 * done, staging, 2 * size, cudaMemcpyHostToDevice);
   }
   delete[] staging;
   if (status != cudaSuccess) return status;
-  report_upload_$format(name, highest);
+  report_upload_$format(name, largest);
   return cudaStreamSynchronize(0);  // A copy from pinned memory would have arrived by now.
 }
 
@@ -145,32 +140,38 @@ inline cudaError_t upload_$format(void *device, const void *host, size_t bytes, 
 // Copies into the upper half of `host`, and widens from there.
 inline cudaError_t download_$format(void *host, const void *device, size_t bytes, const char *name) {
   const size_t count = bytes / 4;
-  char *upper = host ? (char *)host + 2 * count : nullptr;
-  const cudaError_t status = cudaMemcpy(upper, device, 2 * count, cudaMemcpyDeviceToHost);
-  unsigned highest = 0;
-  if (status == cudaSuccess) convert_values_$format<false>((char *)host, upper, count, 0, highest);
-  report_download(name, highest);
+  char *upper_half = host ? (char *)host + 2 * count : nullptr;
+  const cudaError_t status = cudaMemcpy(upper_half, device, 2 * count, cudaMemcpyDeviceToHost);
+  unsigned largest = 0;
+  if (status == cudaSuccess) convert_values_$format<false>((char *)host, upper_half, count, ~0u, largest);
+  report_download(name, largest);
   return status;
 }
 
 //@ staged: check_range
+// For steps that the original copy did not have. The program may not be looking for a failure there.
+inline cudaError_t reported(cudaError_t status) {
+  if (status != cudaSuccess)
+    fprintf(stderr, "halfconv: error: a copy could not be converted: %s\n", cudaGetErrorString(status));
+  return status;
+}
 // Converts by a kernel, in stream order. Only `fill` and `drain`, which are plain copies, touch the program's
 // own memory, so CUDA checks its pointers and sizes as it did before.
 template <class To, class From, class Fill, class Drain>
 cudaError_t staged(void (*kernel)(To *, const From *, size_t), const void *narrow, size_t count,
-                   cudaStream_t stream, Fill fill, Drain drain) {
+    cudaStream_t stream, Fill fill, Drain drain) {
   if (!count) return cudaSuccess;
   char *staging = nullptr;
   const size_t first_bytes = (count * sizeof(From) + 255) / 256 * 256;
   cudaError_t status = check_range(narrow, 2 * count);
-  if (status == cudaSuccess)
-    status = cudaMallocAsync((void **)&staging, first_bytes + count * sizeof(To), stream);
+  if (status != cudaSuccess) return status;
+  status = reported(cudaMallocAsync((void **)&staging, first_bytes + count * sizeof(To), stream));
   if (status != cudaSuccess) return status;
   void *from = staging, *to = staging + first_bytes, *arguments[] = {&to, &from, &count};
   status = fill(from);
-  // Unlike <<<>>>, this returns its own error, so an earlier one can stay pending.
-  if (status == cudaSuccess)
-    status = cudaLaunchKernel((const void *)kernel, unsigned((count + 255) / 256), 256, arguments, 0, stream);
+  const unsigned block_count = unsigned((count + 255) / 256);
+  if (status == cudaSuccess)  // Unlike <<<>>>, this returns its error, and leaves an earlier one pending.
+    status = reported(cudaLaunchKernel((const void *)kernel, block_count, 256, arguments, 0, stream));
   if (status == cudaSuccess) status = drain(to);
   const cudaError_t freed = cudaFreeAsync(staging, stream);
   return status == cudaSuccess ? freed : status;
@@ -183,9 +184,10 @@ template <class Narrow> __global__ void narrow_kernel_$format(Narrow *to, const 
 }
 template <class Fill>
 cudaError_t narrowed_$format(void *narrow, size_t bytes, cudaStream_t stream, Fill fill) {
-  return halfconv::staged(narrow_kernel_$format<$scalar>, narrow, bytes / 4, stream, fill, [=](void *from) {
+  const auto drain = [=](void *from) {
     return cudaMemcpyAsync(narrow, from, bytes / 4 * 2, cudaMemcpyDeviceToDevice, stream);
-  });
+  };
+  return staged(narrow_kernel_$format<$scalar>, narrow, bytes / 4, stream, fill, drain);
 }
 
 //@ widened: staged
@@ -195,9 +197,10 @@ template <class Narrow> __global__ void widen_kernel_$format(float *to, const Na
 }
 template <class Drain>
 cudaError_t widened_$format(const void *narrow, size_t bytes, cudaStream_t stream, Drain drain) {
-  return halfconv::staged(widen_kernel_$format<$scalar>, narrow, bytes / 4, stream, [=](void *to) {
+  const auto fill = [=](void *to) {
     return cudaMemcpyAsync(to, narrow, bytes / 4 * 2, cudaMemcpyDeviceToDevice, stream);
-  }, drain);
+  };
+  return staged(widen_kernel_$format<$scalar>, narrow, bytes / 4, stream, fill, drain);
 }
 
 //@ scan: convert_values report_upload report_download
@@ -208,18 +211,19 @@ struct scan_$format {
   const char *name;
   bool is_upload;
 
-  void run() const {
-    char unused[2 * 2048];
-    unsigned highest = 0;
+  void inspect() const {
+    const unsigned limit = is_upload ? infinity_bits : ~0u;
+    char discarded[2 * 2048];
+    unsigned largest = 0;
     for (size_t done = 0; done < count; done += 2048) {
       const size_t size = count - done < 2048 ? count - done : 2048;
-      convert_values_$format<true>((char *)host + 4 * done, unused, size, is_upload ? 1 << 24 : 0, highest);
+      convert_values_$format<true>((char *)host + 4 * done, discarded, size, limit, largest);
     }
-    is_upload ? report_upload_$format(name, highest) : report_download(name, highest);
+    is_upload ? report_upload_$format(name, largest) : report_download(name, largest);
   }
-  static void CUDART_CB run_and_delete(void *scan) {
-    ((scan_$format *)scan)->run();
-    delete (scan_$format *)scan;
+  static void CUDART_CB inspect_and_delete(void *pending) {
+    ((scan_$format *)pending)->inspect();
+    delete (scan_$format *)pending;
   }
   cudaError_t enqueue(cudaStream_t stream) const {
     cudaPointerAttributes memory = {};
@@ -227,10 +231,10 @@ struct scan_$format {
     if (status != cudaSuccess || !count) return status;
     if (memory.type == cudaMemoryTypeUnregistered) {  // Pageable memory may be freed as soon as we return.
       if (!is_upload) status = cudaStreamSynchronize(stream);
-      if (status == cudaSuccess) run();
+      if (status == cudaSuccess) inspect();
     } else {
       scan_$format *later = new scan_$format(*this);
-      status = cudaLaunchHostFunc(stream, run_and_delete, later);
+      status = cudaLaunchHostFunc(stream, inspect_and_delete, later);
       if (status != cudaSuccess) delete later;
     }
     return status;
@@ -239,7 +243,7 @@ struct scan_$format {
 
 //@ upload_async: narrowed scan
 inline cudaError_t upload_async_$format(void *device, const void *host, size_t bytes, const char *name,
-                                        cudaStream_t stream = 0) {
+    cudaStream_t stream = 0) {
   const cudaError_t status = narrowed_$format(device, bytes, stream, [=](void *to) {
     return cudaMemcpyAsync(to, host, bytes / 4 * 4, cudaMemcpyHostToDevice, stream);
   });
@@ -248,7 +252,7 @@ inline cudaError_t upload_async_$format(void *device, const void *host, size_t b
 
 //@ download_async: widened scan
 inline cudaError_t download_async_$format(void *host, const void *device, size_t bytes, const char *name,
-                                          cudaStream_t stream = 0) {
+    cudaStream_t stream = 0) {
   const cudaError_t status = widened_$format(device, bytes, stream, [=](void *from) {
     return cudaMemcpyAsync(host, from, bytes / 4 * 4, cudaMemcpyDeviceToHost, stream);
   });
@@ -257,14 +261,15 @@ inline cudaError_t download_async_$format(void *host, const void *device, size_t
 
 //@ narrow_copy: narrowed
 inline cudaError_t narrow_copy_$format(void *narrow, const void *wide, size_t bytes,
-                                       cudaStream_t stream = 0) {
+    cudaStream_t stream = 0) {
   return narrowed_$format(narrow, bytes, stream, [=](void *to) {
     return cudaMemcpyAsync(to, wide, bytes / 4 * 4, cudaMemcpyDeviceToDevice, stream);
   });
 }
 
 //@ widen_copy: widened
-inline cudaError_t widen_copy_$format(void *wide, const void *narrow, size_t bytes, cudaStream_t stream = 0) {
+inline cudaError_t widen_copy_$format(void *wide, const void *narrow, size_t bytes,
+    cudaStream_t stream = 0) {
   return widened_$format(narrow, bytes, stream, [=](void *from) {
     return cudaMemcpyAsync(wide, from, bytes / 4 * 4, cudaMemcpyDeviceToDevice, stream);
   });
@@ -273,7 +278,7 @@ inline cudaError_t widen_copy_$format(void *wide, const void *narrow, size_t byt
 //@ to_symbol: widened
 template <class Symbol>
 cudaError_t to_symbol_$format(const Symbol &symbol, const void *narrow, size_t bytes, size_t offset,
-                              cudaStream_t stream = 0) {
+    cudaStream_t stream = 0) {
   return widened_$format(narrow, bytes, stream, [&](void *from) {
     return cudaMemcpyToSymbolAsync(symbol, from, bytes / 4 * 4, offset, cudaMemcpyDeviceToDevice, stream);
   });
@@ -282,7 +287,7 @@ cudaError_t to_symbol_$format(const Symbol &symbol, const void *narrow, size_t b
 //@ from_symbol: narrowed
 template <class Symbol>
 cudaError_t from_symbol_$format(void *narrow, const Symbol &symbol, size_t bytes, size_t offset,
-                                cudaStream_t stream = 0) {
+    cudaStream_t stream = 0) {
   return narrowed_$format(narrow, bytes, stream, [&](void *to) {
     return cudaMemcpyFromSymbolAsync(to, symbol, bytes / 4 * 4, offset, cudaMemcpyDeviceToDevice, stream);
   });

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from string import Template
 
 from halfconv.emit.helpers import guarded, read_sections
-from halfconv.emit.layout import comment, wrapped
+from halfconv.emit.layout import comment
 from halfconv.emit.target import CUDA
 from halfconv.ir.types import Scalar
 
@@ -49,5 +49,4 @@ def _transfer(name: str, narrow: Scalar) -> str:
     code = _SECTIONS[name][1]
     chosen = re.sub(r"^@(\w+) (.*\n)", lambda line: line[2] * (line[1] == narrow.name), code, flags=re.M)
     text = Template(chosen).substitute(asdict(CUDA.formats[narrow]), format=narrow.name)
-    lines = (part for line in text.splitlines() for part in ([line] if "//" in line else wrapped(line)))
-    return guarded(name, narrow if "$" in code else None, lines)
+    return guarded(name, narrow if "$" in code else None, text.splitlines())
