@@ -251,7 +251,11 @@ def _from_bytes(name: str, record: Record, content: bytes) -> list[Any]:
     values: list[Any] = []
     for leaf in leaves(record):
         if isinstance(leaf.type, Pointer):
-            values.append(None)  # A host's address means nothing on the device.
+            if any(content[leaf.offset : leaf.offset + 8]):
+                raise TypeError(
+                    f"{name}.{leaf.path} is an address; pass {name} as a dict that holds an array"
+                )
+            values.append(None)
         else:
             numbers = np.frombuffer(content, dtype_of(leaf.type), count_of(leaf.type), leaf.offset)
             values.append(numbers[0] if isinstance(leaf.type, Scalar) else numbers)

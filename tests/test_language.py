@@ -205,7 +205,8 @@ REFUSALS = {
     "goto": ("goto end; end: y[i] = x[i];", "", "unsupported"),
     "inline assembly": ('asm("exit;"); y[i] = x[i];', "", "unsupported"),
     "float4": ("y[i] = reinterpret_cast<const float4 *>(x)[i].x;", "", "unsupported"),
-    "printf": ('printf("%f", x[i]);', "#include <cstdio>", "unsupported"),
+    "printf": ('y[i] = printf("%f", x[i]);', "#include <cstdio>", "unsupported"),
+    "assert with side effects": ("assert((y[i] = x[i]) > 0);", "#include <cassert>", "unsupported"),
     "recursive": (
         "y[i] = f(x[i], 3);",
         "__device__ float f(float v, int k) { return k ? f(v, k - 1) : v; }",
@@ -245,9 +246,9 @@ def test_a_kept_kernel_says_why_and_its_neighbour_converts(cause):
     assert "void k_half" not in result.source
 
 
-def test_templates_overloads_and_struct_parameters_are_kept():
+def test_templates_overloads_and_classes_are_kept():
     source = f"""
-        struct P {{ float a; }};
+        struct P {{ float a; P(); }};
         template <class T> __global__ void generic(T *x) {{ x[0] = 1; }}
         __global__ void twin(float *x) {{ x[0] = 1; }}
         __global__ void twin(float *x, int n) {{ x[n] = 1; }}

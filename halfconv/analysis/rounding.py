@@ -181,7 +181,7 @@ class Rounding:
                 into_kept = isinstance(stmt, ir.Store) and (
                     expr.type == DOUBLE or flow.buffers.of(stmt.base) & self._kept
                 )
-                sinks += [expr] if into_kept or isinstance(stmt, ir.Atomic) else []
+                sinks += [expr] if into_kept or isinstance(stmt, ir.Atomic | ir.Report) else []
         return flow.closure(sources, flow.float_users) + flow.closure(sinks, flow.float_inputs)
 
     def _cancelling(self) -> list[Expr]:

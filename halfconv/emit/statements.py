@@ -134,6 +134,8 @@ class Printer:
             case ir.Atomic(name, base, index, arguments, symbol):
                 parts = [printer.address(ir.address(base, index)), *map(printer.text, arguments)]
                 return f"{self.name_of(symbol) + ' = ' if symbol else ''}{name}({', '.join(parts)})"
+            case ir.Report(name, arguments):
+                return f"{name}({', '.join(map(printer.assigned, arguments))})"
             case ir.Evaluate(call):
                 return printer.text(call)
         return {ir.Break: "break", ir.Continue: "continue", ir.Return: "return"}[type(stmt)]

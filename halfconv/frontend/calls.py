@@ -1,7 +1,7 @@
 """Lowers calls: CUDA's library to nodes of its own, and the user's functions to calls or inlined bodies."""
 
 from dataclasses import replace
-from typing import cast
+from typing import Literal, cast
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend import library
@@ -18,13 +18,37 @@ from halfconv.frontend.members import Members, record_held
 from halfconv.ir import nodes as ir
 from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import contains, module_variables
+from halfconv.ir.traverse import assigned, contains, declared, module_variables
 from halfconv.ir.types import Pointer, Scalar, is_integer
 
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
 
 
 class Calls(Members):
+    _in_report = False
+
+    def value(self, cursor: Cursor, macro: str | None = None) -> Expr:
+        is_string = cursor.kind == "UNEXPOSED_EXPR" and cursor.has("STRING_LITERAL")
+        if self._in_report and is_string and isinstance(cursor.type, Pointer):
+            return ir.Literal(1, text=cursor.children[0].name, type=cursor.type, span=cursor.span)
+        return super().value(cursor, macro)
+
+    def effect(self, cursor: Cursor) -> None:
+        """`assert` stays a macro, so that NDEBUG still removes it."""
+        if cursor.kind != "CONDITIONAL_OPERATOR" or not _is_failed_assertion(cursor.children[2]):
+            return super().effect(cursor)
+        with self.collecting() as statements:
+            self._report("assert", cursor.children[:1], cursor)
+        if contains(statements, ir.Store, ir.Atomic) or assigned(statements) - set(declared(statements)):
+            raise refusal(cursor, "an assert with side effects")
+        self.pending += statements
+
+    def _report(self, name: Literal["assert", "printf"], arguments: list[Cursor], cursor: Cursor) -> None:
+        self._in_report = True
+        values = tuple(self.value(argument) for argument in arguments)
+        self._in_report = False
+        self.pending.append(ir.Report(name, values, span=cursor.span))
+
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
         callee = cursor.referenced
         name = callee.name if callee else ""
@@ -39,6 +63,9 @@ class Calls(Members):
             )
         if name.startswith("__builtin_") and (constant := cursor.constant) is not None:
             return ir.Literal(constant, type=cursor.type, span=cursor.span)
+        if name == "printf" and not wanted and not (callee.is_users and callee.is_definition):
+            self._report("printf", cursor.arguments, cursor)
+            return ir.FALSE
         if callee.is_users and not name.startswith("__builtin_"):
             return self._call_users(cursor, callee)
         op = library.operation_of(name)
@@ -111,6 +138,11 @@ class Calls(Members):
         )
 
 
+def _is_failed_assertion(cursor: Cursor) -> bool:
+    """The C library's `assert` ends in this call."""
+    return cursor.kind == "CALL_EXPR" and cursor.name == "__assert_fail"
+
+
 def _check_apart(referents: list[tuple[Symbol, Cursor]], call: Cursor) -> None:
     """A function is lowered as if the members of its structs had no other names."""
     for symbol in dict.fromkeys(symbol for symbol, parameter in referents if parameter.struct):
@@ -125,8 +157,8 @@ def takes_address(parameter: Cursor) -> bool:
 
 
 def is_pure(function: ir.Function) -> bool:
-    """Whether converted code can go on calling it: it sees no memory and no thread coordinates."""
+    """Whether converted code can go on calling it: it sees no memory or thread coordinates, and is silent."""
     scalar = all(
         isinstance(type_, Scalar) for type_ in (function.result, *(p.type for p in function.parameters))
     )
-    return scalar and not contains(function.body, ir.Coordinate) and not module_variables(function)
+    return scalar and not contains(function.body, ir.Coordinate, ir.Report) and not module_variables(function)

@@ -49,7 +49,7 @@ def device_view(
     for cursor in (cursor for cursors in chosen.values() for cursor in cursors if cursor.is_definition):
         if record := plain_record(cursor):
             ends[cursor] = record.body[1]  # Clang's extent leaves out an attribute after the brace.
-            # Arguments are laid out by clang's offsets.
+            # Arguments are laid out by clang's offsets, and NVRTC ignores some attributes.
             layout = f'static_assert(sizeof({cursor.name}) == {record.size}, "its layout is not clang\'s");'
             added = (text for original, name, text in structs if original == record and name not in present)
             after[cursor] = "\n".join([layout, *added])

@@ -89,7 +89,8 @@ def record_of(value: Cursor) -> Record | None:
     if struct is None:
         return None
     if not struct.is_users and _VECTOR.fullmatch(struct.qualified_name):
-        members = tuple(_member(child) for child in struct.children if child.kind == "FIELD_DECL")
+        children = (struct.referenced or struct).children
+        members = tuple(_member(child) for child in children if child.kind == "FIELD_DECL")
         return Record(struct.name, Place("", 0, 0), members, struct.size)
     return plain_record(struct)
 

@@ -172,6 +172,14 @@ class Atomic(Stmt):
 
 
 @dataclass(frozen=True)
+class Report(Stmt):
+    """Happens once in each logical thread, and changes nothing that the kernel can see."""
+
+    name: Choice["assert", "printf"]
+    arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
 class Evaluate(Stmt):
     """Calls a helper for its effect."""
 

@@ -84,7 +84,7 @@ class _Packer(Widener):
         )
 
     def statement(self, stmt: Stmt) -> None:
-        if not isinstance(stmt, ir.Loop | ir.Atomic):
+        if not isinstance(stmt, ir.Loop | ir.Atomic | ir.Report):
             self.fetch(operands(stmt))
         match stmt:
             case ir.Declare(symbol, ir.Helper("whenever", (test,))):
@@ -99,7 +99,7 @@ class _Packer(Widener):
             case ir.Store():
                 self.remark(stmt, "neighbouring threads do not store to neighbouring elements")
                 self.for_each_lane((map_operands(stmt, self.in_lane),))
-            case ir.Atomic():
+            case ir.Atomic() | ir.Report():
                 self.lane_by_lane(stmt)
             case ir.If():
                 self.branch(stmt)

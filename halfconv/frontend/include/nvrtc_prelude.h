@@ -70,4 +70,5 @@ using ::max; using ::min; using ::nearbyint; using ::pow; using ::remainder; usi
 using ::signbit; using ::sin; using ::sinh; using ::sqrt; using ::tan; using ::tanh; using ::tgamma;
 using ::trunc; using ::ceilf; using ::cosf; using ::expf; using ::fabsf; using ::floorf; using ::fmaxf;
 using ::fminf; using ::logf; using ::powf; using ::sinf; using ::sqrtf; using ::tanhf;
+using ::printf;
 }
