@@ -20,8 +20,10 @@ inline cudaError_t check_range(const void *start, size_t size) {
 // Converts either way, and raises `largest` to the largest magnitude below `limit`. Both are a float's bits.
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)
 #define HALFCONV_PICK(x86, arm) x86
+#define HALFCONV_ASM(to, from, x86, arm) asm(x86 : "=&x"(to) : "x"(from))
 #elif defined(__GNUC__) && defined(__aarch64__) && !defined(__CUDA_ARCH__)
 #define HALFCONV_PICK(x86, arm) arm
+#define HALFCONV_ASM(to, from, x86, arm) asm(arm : "=w"(to) : "w"(from))
 #endif
 #ifdef HALFCONV_PICK
 template <bool Narrowing> HALFCONV_PICK(__attribute__((target("avx2,f16c"))), )
@@ -36,18 +38,17 @@ size_t convert_vectors_$format(char *wide, char *narrow, size_t count, unsigned 
   for (size_t done = 0; done + lanes <= count; done += lanes) {
     if (Narrowing) {
       __builtin_memcpy(&wide_bits, wide + 4 * done, sizeof wide_bits);
-@half       asm(HALFCONV_PICK("vcvtps2ph $$0, %1, %0", "fcvtn %0.4h, %1.4s")
-@half           : "=x"(narrow_bits) : "x"(wide_bits));
+@half       HALFCONV_ASM(narrow_bits, wide_bits, "vcvtps2ph $$0, %1, %0", "fcvtn %0.4h, %1.4s");
 @bfloat16       typedef int __attribute__((vector_size(4 * lanes))) signed_lanes;
 @bfloat16       const signed_lanes is_nan = (signed_lanes)(wide_bits & 0x7fffffff) > 0x7f800000;
 @bfloat16       const signed_lanes rounded = (signed_lanes)(wide_bits + 0x7fff + (wide_bits >> 16 & 1)) >> 16 | is_nan;
-@bfloat16       asm(HALFCONV_PICK("vextracti128 $$1, %1, %0; vpackssdw %0, %x1, %0", "xtn %0.4h, %1.4s")
-@bfloat16           : "=&x"(narrow_bits) : "x"(rounded));
+@bfloat16       HALFCONV_ASM(narrow_bits, rounded, "vextracti128 $$1, %1, %0; vpackssdw %0, %x1, %0",
+@bfloat16                    "xtn %0.4h, %1.4s");
       __builtin_memcpy(narrow + 2 * done, &narrow_bits, sizeof narrow_bits);
     } else {
       __builtin_memcpy(&narrow_bits, narrow + 2 * done, sizeof narrow_bits);
-@half       asm(HALFCONV_PICK("vcvtph2ps %1, %0", "fcvtl %0.4s, %1.4h") : "=x"(wide_bits) : "x"(narrow_bits));
-@bfloat16       asm(HALFCONV_PICK("vpmovzxwd %1, %0", "uxtl %0.4s, %1.4h") : "=x"(wide_bits) : "x"(narrow_bits));
+@half       HALFCONV_ASM(wide_bits, narrow_bits, "vcvtph2ps %1, %0", "fcvtl %0.4s, %1.4h");
+@bfloat16       HALFCONV_ASM(wide_bits, narrow_bits, "vpmovzxwd %1, %0", "uxtl %0.4s, %1.4h");
 @bfloat16       wide_bits <<= 16;
       __builtin_memcpy(wide + 4 * done, &wide_bits, sizeof wide_bits);
     }
