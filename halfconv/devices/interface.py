@@ -69,6 +69,9 @@ class DeviceError(Exception):
 class KernelFault(Exception):
     """The kernel went out of bounds, was misaligned, trapped, ran away or crashed."""
 
+    kind = ""  # On the CPU: "out-of-bounds", "misaligned", "assertion", "trap", "runaway" or "deadlock".
+    output = b""  # What the kernel had printed.
+
 
 class Device(Protocol):
     @property

@@ -72,6 +72,7 @@ class Variable:
     copies: int | None  # `%r<5>` declares %r0 to %r4.
     initializer: tuple[Operand, ...]
     external: bool
+    managed: bool = False
 
 
 class Scope(NamedTuple):
@@ -174,6 +175,7 @@ def _variable(qualifiers: list[str], declarator: list[Any]) -> Variable:
         copies=_integer(copies) if copies else None,
         initializer=values,
         external="extern" in qualifiers,
+        managed=any("managed" in word for word in qualifiers),
     )
 
 

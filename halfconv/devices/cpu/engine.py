@@ -24,7 +24,7 @@ from halfconv.devices.cpu.layout import Context, Fault, Shape
 from halfconv.devices.cpu.memory import Memory
 from halfconv.devices.cpu.printing import formatted
 from halfconv.devices.cpu.thread import literal_bits
-from halfconv.devices.interface import Counts, DeviceError, Dim3, KernelFault
+from halfconv.devices.interface import Counts, DeviceError, Dim3
 from halfconv.devices.ptx_module import PtxModule
 from halfconv.devices.ptx_syntax import TYPE_BITS, Brackets, Group, Name
 from halfconv.devices.requests import check_arguments, check_geometry
@@ -81,15 +81,27 @@ class Module:
             variable = self.library.ptx.variable(name)
             if variable.external or variable.space not in ("global", "const"):
                 raise DeviceError(f"the PTX does not define {name} in global or constant memory")
-            address = self._addresses[name] = self.memory.allocate(variable.size, f"the variable {name}")
-            width = TYPE_BITS[variable.type] // 8
-            content = bytearray()
-            for item in variable.initializer:
-                assert not isinstance(item, Brackets | Group)
-                bits = self._pointer(item) if isinstance(item, Name) else literal_bits(item, variable.type)
-                content += (bits % 256**width).to_bytes(width, "little")
-            self.memory.write(address, bytes(content))
+            self._addresses[name] = self.memory.allocate(
+                variable.size, f"the variable {name}", variable.managed
+            )
+            self._initialise(name)
         return self._addresses[name]
+
+    def reset(self) -> None:
+        """Gives the variables their first values again."""
+        for name in list(self._addresses):
+            self.memory.view(self._addresses[name], self.library.ptx.variable(name).size)[:] = 0
+            self._initialise(name)
+
+    def _initialise(self, name: str) -> None:
+        variable = self.library.ptx.variable(name)
+        width = TYPE_BITS[variable.type] // 8
+        content = bytearray()
+        for item in variable.initializer:
+            assert not isinstance(item, Brackets | Group)
+            bits = self._pointer(item) if isinstance(item, Name) else literal_bits(item, variable.type)
+            content += (bits % 256**width).to_bytes(width, "little")
+        self.memory.write(self._addresses[name], bytes(content))
 
     def _pointer(self, name: Name) -> int:
         """A pointer to a function is null: any kernel that calls through one is refused anyway."""
@@ -180,7 +192,7 @@ class _Launch:
             if context.fault == Fault.RUNAWAY and budget < min(limit, context.instructions):
                 raise _OverBudget
             if context.fault:
-                raise KernelFault(faults.describe(context, memory))
+                raise faults.exception(context, memory, bytes(output))
         counts = Counts(
             self.threads,
             context.instructions,

@@ -2,11 +2,19 @@
 
 from halfconv.devices.cpu.layout import Context, Fault
 from halfconv.devices.cpu.memory import Memory
+from halfconv.devices.interface import KernelFault
 
 _ACCESSES = {Fault.READ: "read", Fault.WRITE: "write", Fault.ATOMIC: "atomic"}
 
 
-def describe(context: Context, memory: Memory) -> str:
+def exception(context: Context, memory: Memory, output: bytes) -> KernelFault:
+    message = _describe(context, memory)
+    fault = KernelFault(message)
+    fault.kind, fault.output = message.split()[0].rstrip(":"), output
+    return fault
+
+
+def _describe(context: Context, memory: Memory) -> str:
     rest, x = divmod(context.thread, context.ntid_x)
     z, y = divmod(rest, context.ntid_y)
     who = f"thread {(x, y, z)} of block {(context.ctaid_x, context.ctaid_y, context.ctaid_z)}"

@@ -33,8 +33,11 @@ class Memory:
         self._unused = iter(GLOBAL_SLOTS)
         self._freed: deque[int] = deque()  # Reused last, so that a dangling pointer faults.
 
-    def allocate(self, size: int, name: str) -> int:
-        """The device address of so many zero bytes. It is aligned to 256 bytes, and far more."""
+    def allocate(self, size: int, name: str, for_host: bool = False) -> int:
+        """The device address of so many zero bytes. It is aligned to 256 bytes, and far more.
+
+        `for_host` marks managed memory, which matters only where a program shares the memory.
+        """
         try:
             if size > LARGEST_ALLOCATION:
                 raise MemoryError
@@ -56,7 +59,10 @@ class Memory:
         del self._allocations[slot]
         self.slots[slot] = Slot()
         if slot in GLOBAL_SLOTS:
-            self._freed.append(slot)
+            self._recycle(slot)
+
+    def _recycle(self, slot: int) -> None:
+        self._freed.append(slot)
 
     def locate(self, address: int) -> tuple[Allocation, int] | None:
         """The allocation nearest to an address, and the offset from its start, in bounds or not."""

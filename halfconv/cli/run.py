@@ -1,0 +1,72 @@
+"""`halfconv run`: builds a program and runs it, passing on its output and exit status."""
+
+import os
+import sys
+from pathlib import Path
+
+from halfconv.cli.output import as_json, check_report_path, write_all
+from halfconv.diagnostics import Diagnostic, Error, Span
+from halfconv.plan import Options
+from halfconv.programs import process
+from halfconv.programs.build import build, resolve_device
+from halfconv.project import Source
+
+
+def run(
+    sources: list[Source],
+    options: Options,
+    arguments: list[str],
+    timeout: float | None,
+    profile: str | None,
+    report: str | None,
+) -> int:
+    paths = [source.path for source in sources]
+    check_report_path(profile, *paths)
+    check_report_path(report, *paths)
+    _check_outputs(profile, report)
+    if profile and options.device == "gpu":
+        raise Error("bad-option", None, "--profile counts on the CPU device, not on a GPU; use --device cpu")
+    device = "cpu" if profile else resolve_device(options.device)
+    try:
+        with process.terminable(), process.scratch() as folder:
+            executable = build(sources, folder, device, arch=options.arch)
+            ending = process.run(executable, arguments, timeout=timeout, profile=bool(profile))
+    except process.Terminated as stop:
+        message = f"interrupted by {stop.signal.name}; the build or program was stopped"
+        print(Diagnostic("error", "interrupted", None, message), file=sys.stderr)
+        return 128 + stop.signal
+    if ending.failure:
+        print(ending.failure, file=sys.stderr)
+    outputs = {}
+    if profile:
+        outputs[profile] = as_json({"format": 1, "launches": ending.launches})
+    if report:
+        outputs[report] = as_json(_report(ending, device))
+    write_all(outputs)
+    return ending.status
+
+
+def _check_outputs(profile: str | None, report: str | None) -> None:
+    """Now, and not after a long run."""
+    if profile and report and Path(profile).resolve() == Path(report).resolve():
+        raise Error("bad-option", Span(report), "--profile and --report name the same file; name two")
+    for path in filter(None, (profile, report)):
+        if path != "-" and not os.path.exists(path) and not os.access(Path(path).resolve().parent, os.W_OK):
+            raise Error(
+                "unwritable-output", Span(path), "cannot write it: its folder is missing or read-only"
+            )
+
+
+def _report(ending: process.Ending, device: str) -> dict[str, object]:
+    problems = filter(None, (*ending.problems, ending.failure))
+    return {
+        "format": 1,
+        "status": ending.status,
+        "device": device,
+        "seconds": ending.seconds,
+        "signal": ending.signal,
+        "timed_out": ending.timed_out,
+        "diagnostics": [
+            {"severity": one.severity, "name": one.name, "message": one.message} for one in problems
+        ],
+    }
