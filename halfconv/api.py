@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from halfconv.conversion import Conversion, convert_file
+from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Diagnostic, Error
 from halfconv.frontend.text import decode, encode
 from halfconv.plan import Options
+from halfconv.project import sources_of
 from halfconv.report import report_of
 
 Geometry = int | Sequence[int]
@@ -53,8 +54,9 @@ def convert(
         defines = [f"{name}={value}" for name, value in defines.items()]
     lists = (_strings(values) for values in (kernels, include_dirs, defines, extra_args))
     options = Options(storage, arith, pack, device, tolerance, check, replace, arch, *lists)
-    conversion = convert_file(os.fspath(path), encode(source), options)
-    return Result(decode(conversion.output), report_of(conversion), conversion.diagnostics, conversion)
+    sources = sources_of([os.fspath(path)], options)
+    conversion = convert_sources(sources, options, {os.fspath(path): encode(source)})
+    return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)
 
 
 def load(

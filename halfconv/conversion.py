@@ -1,108 +1,74 @@
-"""The main job: plans, rewrites and validates each kernel of a file, backing off where one fails."""
+"""The main job: converts the kernels of some files, and the host code that holds their buffers."""
 
+import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING
 
-from halfconv.diagnostics import Diagnostic, Error, Severity, Span, Unsupported, as_refusal, listed
-from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
-from halfconv.emit.source import edited, why_needed
-from halfconv.frontend.program import Kernel, Program
-from halfconv.passes.pipeline import run_passes
-from halfconv.plan import DEFAULT_ARCH, Options, Plan, narrow_format
-from halfconv.planner import Planner
+from halfconv.attempt import Attempt, apply, back_off, begin, findings
+from halfconv.diagnostics import Diagnostic, Error, Span, as_refusal, listed
+from halfconv.emit.edits import Edit
+from halfconv.emit.kernel import is_generated
+from halfconv.emit.records import definitions
+from halfconv.emit.source import kernel_edits, top_edit, why_needed
+from halfconv.emit.tree import Tree, mirrored, pasted
+from halfconv.frontend.program import Kernel, Program, parse, read_source
+from halfconv.frontend.text import Text
+from halfconv.frontend.units import Unit
+from halfconv.plan import DEFAULT_ARCH, Options, narrow_format
+from halfconv.project import Source
 from halfconv.validate.verdict import Verdict
 
 if TYPE_CHECKING:
     from halfconv.devices.interface import Device
+    from halfconv.host.buffers import Buffer
+    from halfconv.host.program import HostCode, Settled
+    from halfconv.validate.batch import Batch
 
 RECURSION_LIMIT = 20_000  # Enough for the deepest expression that the front end accepts.
 
 
 @dataclass
-class Attempt:
-    """One kernel's conversion, as far as it has got."""
-
-    kernel: Kernel
-    planner: Planner | None = None
-    emitted: Emitted | None = None  # None for a kept kernel.
-    refusal: Unsupported | None = None
-    verdict: Verdict = field(default_factory=lambda: Verdict("skipped"))
-    tried: list[Plan] = field(default_factory=list)
+class Conversion:
+    sources: Sequence[Source]
+    options: Options
+    units: list[Unit] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    edits: list[Edit] = field(default_factory=list)
+    buffers: list["Buffer"] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
 
-    @property
-    def plan(self) -> Plan | None:
-        return self.tried[-1] if self.tried else None
+    def one_file(self) -> bytes:
+        """The output for the first source, by itself."""
+        return pasted(self.units[0], self.edits, self.sources[0].include_dirs)
 
-    def say(self, severity: Severity, name: str, message: str, span: Span | None = None) -> None:
-        self.diagnostics.append(Diagnostic(severity, name, span or self.kernel.span, message))
-
-    @contextmanager
-    def kept_on_refusal(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as cause:
-            self.emitted, self.refusal = None, as_refusal(cause, self.kernel.span)
+    def tree(self) -> Tree:
+        return mirrored(self.units, self.edits)
 
 
-@dataclass
-class Conversion:
-    program: Program
-    options: Options
-    attempts: list[Attempt]
-    output: bytes
-    diagnostics: list[Diagnostic]
-
-
-def read_program(path: str, content: bytes, options: Options) -> Program:
+def read_program(source: Source, content: bytes, options: Options) -> Program:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    return Program(
-        path, content, options.arch or DEFAULT_ARCH, options.include_dirs, options.defines, options.extra_args
-    )
+    arch = options.arch or DEFAULT_ARCH
+    return Program(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)
 
 
-def chosen_kernels(program: Program, options: Options) -> list[Kernel]:
-    kernels = [kernel for kernel in program.kernels if not is_generated(program, kernel)]
+def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[Program, Kernel]]:
+    """A kernel in a header that several files include is chosen once."""
+    found: dict[tuple[str, int, str], tuple[Program, Kernel]] = {}
+    for program in programs:
+        for kernel in (kernel for kernel in program.kernels if not is_generated(program, kernel)):
+            key = os.path.realpath(kernel.place.file), kernel.place.start, kernel.name
+            found.setdefault(key, (program, kernel))
+    names = {key: {kernel.name, kernel.scope + kernel.name} for key, (_, kernel) in found.items()}
     for name in options.kernels:
-        if not any(name in (kernel.name, kernel.cursor.qualified_name) for kernel in kernels):
-            known = listed([kernel.name for kernel in kernels]) or "none"
+        if not any(name in known for known in names.values()):
+            known = listed([kernel.name for _, kernel in found.values()]) or "none"
             raise Error(
-                "unknown-kernel", Span(program.path), f"there is no kernel {name}; the file has {known}"
+                "unknown-kernel", Span(programs[0].path), f"there is no kernel {name}; the file has {known}"
             )
-    return [
-        k for k in kernels if not options.kernels or {k.name, k.cursor.qualified_name} & set(options.kernels)
-    ]
-
-
-def convert_file(path: str, content: bytes, options: Options) -> Conversion:
-    device = open_device_or_fail(options.device) if options.check else None  # It starts while clang parses.
-    program = read_program(path, content, options)
-    attempts = [Attempt(kernel) for kernel in chosen_kernels(program, options)]
-    for attempt in attempts:
-        with attempt.kept_on_refusal():
-            _check_convertible(program, attempt.kernel, options)
-            assert attempt.kernel.function
-            attempt.planner = Planner(attempt.kernel.function, attempt.kernel.hints, options)
-            _apply(program, attempt, attempt.planner.plan())
-    if device:
-        _validate(program, attempts, options, device)
-
-    converted = [(attempt.kernel, attempt.emitted) for attempt in attempts if attempt.emitted]
-    dropped = [a.kernel for a in attempts if options.replace and a.emitted and _can_drop(program, a)]
-    output = edited(program, converted, dropped, narrow_format(options.storage))
-    diagnostics = [
-        *program.diagnostics,
-        *(one for attempt in attempts for one in _findings(attempt, options)),
-    ]
-    if not converted:
-        why = "every kernel was kept" if attempts else "the file defines no kernel to convert"
-        diagnostics.append(
-            Diagnostic("warning", "nothing-converted", Span(path), f"nothing was converted: {why}")
-        )
-    return Conversion(program, options, attempts, output, diagnostics)
+    return [found[key] for key in found if not options.kernels or names[key] & set(options.kernels)]
 
 
 def open_device_or_fail(kind: str) -> "Device":
@@ -115,112 +81,185 @@ def open_device_or_fail(kind: str) -> "Device":
         raise Error("no-device", None, str(error)) from None
 
 
-def _check_convertible(program: Program, kernel: Kernel, options: Options) -> None:
-    if kernel.refusal:
-        raise kernel.refusal
-    if kernel.scope + launcher_name(kernel) in program.declared_names:
-        advice = f"delete {scalar_name(kernel)} and what follows it to convert again"
-        raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
-    if kernel.place.file != program.path:
-        raise Unsupported("it is in an included file; convert that file too", kernel.span, "included-file")
-    for test in program.conditionals(kernel):
-        if test.tells_gpus_apart and options.arch is None:
-            raise Unsupported("its code differs between GPUs; choose one with --arch", test.span)
-        if test.is_beyond_clang:
-            raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
-    wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
-    for name in sorted(wanted & program.declared_names):
-        raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")
+def convert_sources(
+    sources: Sequence[Source], options: Options, contents: Mapping[str, bytes] | None = None
+) -> Conversion:
+    """`contents` stands in for the files of those paths."""
+    return _Converter(sources, options, contents or {}).convert()
 
 
-def _apply(program: Program, attempt: Attempt, plan: Plan) -> None:
-    assert attempt.planner
-    attempt.tried.append(plan)
-    entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
-    attempt.emitted = emit_kernel(program, attempt.kernel, plan, entries)
+class _Converter:
+    def __init__(self, sources: Sequence[Source], options: Options, contents: Mapping[str, bytes]) -> None:
+        texts = [contents[one.path] if one.path in contents else read_source(one.path) for one in sources]
+        self.device = (
+            open_device_or_fail(options.device) if options.check else None
+        )  # It starts while clang parses.
+        self.options, self.narrow, self.result = (
+            options,
+            narrow_format(options.storage),
+            Conversion(sources, options),
+        )
+        self.units, self.attempts = self.result.units, self.result.attempts
+        self.units += map(self._read, sources, texts)
+        self.texts = {file: text for unit in self.units for file, text in unit.texts.items()}
+        self.host: HostCode | None = None
+        self.settled: Settled | None = None
+        self.batches: dict[Program, Batch] = {}
 
+    def _say(self, name: str, message: str, span: Span | None = None) -> None:
+        span = span or Span(self.result.sources[0].path)
+        self.result.diagnostics.append(Diagnostic("warning", name, span, message))
 
-def _validate(program: Program, attempts: list[Attempt], options: Options, device: "Device") -> None:
-    # NumPy and NVRTC take longer to load than a conversion without them takes.
-    from halfconv.validate.batch import Batch, Candidate
+    def _read(self, source: Source, content: bytes) -> Unit:
+        """Beside others, a file with no kernel need not be C++ that clang can read."""
+        is_optional = len(self.result.sources) > 1 and b"__global__" not in content
+        try:
+            if not (is_optional and source.path.endswith(".c")):
+                program = read_program(source, content, self.options)
+                self.result.diagnostics += program.diagnostics
+                return Unit(program.text, program.unit, program)
+        except Error as error:
+            if not is_optional or error.diagnostic.name not in ("ill-formed-input", "empty-input"):
+                raise
+            cause = error.diagnostic
+            self._say("does-not-compile", f"{cause.message}; this file is left as it is", cause.span)
+        arch = self.options.arch or DEFAULT_ARCH
+        parsed, _ = parse(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)
+        return Unit(Text(source.path, content), parsed, None)
 
-    batch, pending = Batch(program, options, device), [attempt for attempt in attempts if attempt.emitted]
-    while pending:
-        candidates = [
-            Candidate(a.kernel, a.planner, a.plan, a.emitted)
-            for a in pending
-            if a.planner and a.plan and a.emitted
-        ]
-        for attempt, verdict in zip(pending, batch.check(candidates), strict=True):
-            attempt.verdict = verdict
-        pending = [attempt for attempt in pending if attempt.verdict.status == "failed"]
-        for attempt in pending:
+    def convert(self) -> Conversion:
+        programs = [unit.program for unit in self.units if unit.program]
+        self.attempts += [Attempt(*chosen) for chosen in chosen_kernels(programs, self.options)]
+        self._read_host_code()
+        read_only = {file for unit in self.units for file in unit.read_only}
+        for attempt in self.attempts:
+            attempt.is_exported = bool(self.host and self.host.launches_by_prototype(attempt.kernel))
             with attempt.kept_on_refusal():
-                _back_off(program, attempt)
-        pending = [attempt for attempt in pending if attempt.emitted]
+                begin(attempt, self.options, read_only)
+        # A kernel that backs off changes what its buffers are in every other.
+        while self._settle() or self._validate():
+            pass
+        self.result.edits = self._edits()
+        if self.settled and self.settled.rewrite.edits and self.options.check:
+            self._confirm_host_code()
+        self._conclude()
+        return self.result
 
+    def _read_host_code(self) -> None:
+        if self.attempts and any(
+            b"<<<" in text.code or b"cudaMalloc" in text.code for text in self.texts.values()
+        ):
+            from halfconv.host.program import HostCode
 
-def _back_off(program: Program, attempt: Attempt) -> None:
-    reason = f"on generated inputs {attempt.verdict.reason}"
-    for plan, change in _safer_plans(attempt):
-        if plan not in attempt.tried:
-            attempt.say("warning", "backed-off", f"{attempt.kernel.name}: {reason}; trying {change}")
-            return _apply(program, attempt, plan)
-    advice = "; declare the real ranges with `#pragma halfconv range(...)`" * (
-        attempt.verdict.blames == "precision"
-    )
-    raise Unsupported(reason + advice, attempt.kernel.span, "failed-validation")
+            try:
+                self.host = HostCode(self.units, self.narrow)
+            except Exception as cause:
+                self._keep_host_code(as_refusal(cause, Span(self.units[0].text.name)).reason)
 
-
-def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
-    plan, verdict, planner, emitted = attempt.plan, attempt.verdict, attempt.planner, attempt.emitted
-    assert plan and planner and emitted
-    if verdict.blames != "precision" and plan.width > 1:
-        yield replace(plan, width=1, least_threads=0), "without packing"
-    if emitted.has_narrow_arithmetic:
-        yield replace(plan, arith="float"), "float arithmetic"
-    if verdict.blames == "precision":
-        first = attempt.tried[0].narrowed
-        inputs = {buffer.name for buffer in planner.buffers.read}
-        for start, wide in ((plan.narrowed, set(verdict.wrong)), (first, inputs)):
-            narrowed = planner.narrowed_without(start, wide)
-            if narrowed and narrowed != start:
-                names = listed([name for name in start if name not in narrowed])
-                yield replace(plan, narrowed=narrowed, arith="float"), f"with {names} kept float"
-
-
-def _can_drop(program: Program, attempt: Attempt) -> bool:
-    reason = why_needed(program, attempt.kernel)
-    if reason:
-        attempt.say("warning", "not-replaced", f"the original {attempt.kernel.name} stays, because {reason}")
-    return reason is None
-
-
-def _findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
-    name, verdict, refusal = attempt.kernel.name, attempt.verdict, attempt.refusal
-    if refusal:
-        severity: Severity = "note" if refusal.name == "already-converted" else "warning"
-        attempt.say(severity, refusal.name, f"{name} is kept: {refusal.reason}", refusal.span)
-        return attempt.diagnostics
-    assert attempt.planner and attempt.plan
-    if verdict.status == "skipped" and options.check:
-        attempt.say("warning", "not-validated", f"{name} is converted but not validated: {verdict.reason}")
-    if verdict.crossings:
-        message = f"rounding the inputs of {name} moves {verdict.crossings} results across a threshold"
-        attempt.say(
-            "warning", "threshold", f"{message}; if those matter, add keep(...) for the buffer that is tested"
+    def _keep_host_code(self, reason: str) -> None:
+        self.host = self.settled = None
+        self._say(
+            "host-code-kept", f"the host code is left as it is, and runs the original kernels: {reason}"
         )
-    used = {buffer.name for buffer in attempt.planner.used}
-    unseen = [
-        buffer for buffer in attempt.plan.narrowed if buffer in used - attempt.kernel.hints.ranges.keys()
-    ]
-    if unseen and options.storage == "half":
-        message = (
-            f"nothing shows that your data in {listed(unseen)} stays within half's range of 6e-5 to 65504"
+
+    def _settle(self) -> bool:
+        """Gives each kernel the formats that its buffers have in the program. Whether any plan changed."""
+        if self.host is None:
+            return False
+        try:
+            offers = [(a.kernel, a.planner, a.plan if a.emitted else None) for a in self.attempts]
+            self.settled = self.host.settle(offers)
+        except Exception as cause:
+            self._keep_host_code(as_refusal(cause, Span(self.units[0].text.name)).reason)
+            return False
+        has_changed = False
+        for attempt in self.attempts:
+            narrowed = self.settled.narrowed(attempt.kernel)
+            if attempt.plan and narrowed is not None and narrowed != attempt.plan.narrowed:
+                has_changed = True
+                with attempt.kept_on_refusal():
+                    apply(attempt, replace(attempt.plan, narrowed=narrowed))
+        return has_changed
+
+    def _validate(self) -> bool:
+        """Whether any kernel failed, and has a safer plan or is kept."""
+        if self.device is None:
+            return False
+        # NumPy and NVRTC take longer to load than a conversion without them takes.
+        from halfconv.validate.batch import Batch, Candidate
+
+        pending = [attempt for attempt in self.attempts if attempt.emitted and attempt.needs_validation]
+        for program, attempts in groupby(pending, key=lambda attempt: attempt.program):
+            batch = self.batches.setdefault(program, Batch(program, self.options, self.device))
+            ready = {
+                id(a): (a, Candidate(a.kernel, a.planner, a.plan, a.emitted))
+                for a in attempts
+                if a.planner and a.plan and a.emitted
+            }
+            verdicts: list[Verdict] = batch.check([candidate for _, candidate in ready.values()])
+            for (attempt, _), verdict in zip(ready.values(), verdicts, strict=True):
+                attempt.verdict, attempt.needs_validation = verdict, False
+        failed = [attempt for attempt in pending if attempt.verdict.status == "failed"]
+        for attempt in failed:
+            with attempt.kept_on_refusal():
+                back_off(attempt)
+        return bool(failed)
+
+    def _edits(self) -> list[Edit]:
+        rewrite = self.settled.rewrite if self.settled else None
+        converted = [(attempt, attempt.emitted) for attempt in self.attempts if attempt.emitted]
+        host_edits = (
+            self.settled.edits([(a.kernel, emitted) for a, emitted in converted]) if self.settled else []
         )
-        attempt.say(
-            "note",
-            "unverified-range",
-            f"{message}; state it with `#pragma halfconv range({unseen[0]}, LOW, HIGH)`",
-        )
-    return attempt.planner.notes + attempt.diagnostics
+        variants = {one for _, emitted in converted for one in emitted.records}
+        variants |= rewrite.types.variants if rewrite else set()
+        edits = [Edit(*found) for found in definitions(variants, self.narrow, self.texts.__getitem__)]
+        for attempt, emitted in converted:
+            drops = self.options.replace and not why_needed(
+                attempt.program, attempt.kernel, self.texts, host_edits
+            )
+            edits += kernel_edits(attempt.program, attempt.kernel, emitted, drops)
+        edits += host_edits
+        changed, tops = {edit.place.file for edit in edits}, []
+        for unit in (unit for unit in self.units if changed & unit.texts.keys()):
+            own = [emitted for a, emitted in converted if os.path.realpath(a.kernel.place.file) in unit.texts]
+            transfers = {name for file in unit.texts for name in rewrite.helpers[file]} if rewrite else set()
+            tops.append(top_edit(unit, own, transfers, self.narrow))
+        return tops + edits
+
+    def _confirm_host_code(self) -> None:
+        """Buffers have changed type, so a use that was missed is most likely an error."""
+        arch = self.options.arch or DEFAULT_ARCH
+        for unit, source in zip(self.units, self.result.sources, strict=True):
+            edits = [edit for edit in self.result.edits if edit.place.file in unit.texts]
+            if edits and unit.program:
+                output = pasted(unit, edits, source.include_dirs)
+                parsed, _ = parse(
+                    source.path, output, arch, source.include_dirs, source.defines, source.extra_args
+                )
+                known = {problem.message for problem in unit.parsed.problems}
+                if fresh := [problem.message for problem in parsed.problems if problem.message not in known]:
+                    self._keep_host_code(f"rewritten, {source.path} would not compile ({fresh[0]})")
+                    self.result.edits = self._edits()
+                    return
+
+    def _conclude(self) -> None:
+        result = self.result
+        for attempt in self.attempts:
+            attempt.is_launched = bool(self.settled and self.settled.narrowed(attempt.kernel) is not None)
+            if self.options.replace and attempt.emitted:
+                host_edits = self.settled.rewrite.edits if self.settled else []
+                if reason := why_needed(attempt.program, attempt.kernel, self.texts, host_edits):
+                    attempt.say(
+                        "warning",
+                        "not-replaced",
+                        f"the original {attempt.kernel.name} stays, because {reason}",
+                    )
+            result.diagnostics += findings(attempt, self.options)
+        if self.settled:
+            result.buffers, said = self.settled.buffers(self.options.storage)
+            result.diagnostics += said
+        result.diagnostics[:] = dict.fromkeys(result.diagnostics)
+        if not any(attempt.emitted for attempt in self.attempts):
+            why = "every kernel was kept" if self.attempts else "the file defines no kernel to convert"
+            self._say("nothing-converted", f"nothing was converted: {why}")

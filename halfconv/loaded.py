@@ -54,7 +54,7 @@ class _Allocation:
 
 class LoadedKernel:
     def __init__(self, conversion: Conversion, name: str, device: str) -> None:
-        program, options = conversion.program, conversion.options
+        options = conversion.options
         found = [a for a in conversion.attempts if name in (a.kernel.name, a.kernel.cursor.qualified_name)]
         if len(found) != 1:
             known = (
@@ -62,6 +62,7 @@ class LoadedKernel:
             )
             raise Error("unknown-kernel", None, f"{name} does not name one kernel; the source has {known}")
         (attempt,) = found
+        program = attempt.program
         self.kernel, self.emitted = attempt.kernel, attempt.emitted
         self.parameters = self.emitted.parameters if self.emitted else self.kernel.parameters
         self.inputs = self.emitted.inputs if self.emitted else self.kernel.inputs

@@ -1,13 +1,13 @@
 """Decides a kernel's plan: which buffers are narrowed, and how wide it is packed."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from halfconv.analysis.accesses import Access, find_accesses
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.patterns import ACCESS_BYTES
-from halfconv.analysis.pins import Pin, Pins
+from halfconv.analysis.pins import Pin, Pins, stored_from
 from halfconv.analysis.recurrences import recurrences
 from halfconv.analysis.relations import TYPICAL_BLOCK, Relations, Setting
 from halfconv.analysis.values import Values
@@ -59,6 +59,20 @@ class Planner:
             if innermost(buffer.type) == FLOAT and buffer in touched
         ]
 
+    @cached_property
+    def _floats(self) -> list[Symbol]:
+        buffers = self.function.buffers
+        return [b for b in buffers if isinstance(b.type, Pointer) and b.type.element == FLOAT and b.name]
+
+    @cached_property
+    def _values(self) -> Values:
+        return Values(hold_accumulators(inline_calls(self.function), set(self._floats)), self.stated.ranges)
+
+    @cached_property
+    def flows(self) -> list[tuple[str, str, bool]]:
+        """A buffer that is read, one that is written from it, and whether its values arrive unchanged."""
+        return [(source.name, to.name, is_copy) for source, to, is_copy in stored_from(self._values)]
+
     def plan(self) -> Plan:
         """Raises Unsupported if there is nothing to gain."""
         options = self.options
@@ -90,15 +104,12 @@ class Planner:
         self.notes.append(Diagnostic("note", name, pin.span or self.function.span, f"{what}: {pin.reason}"))
 
     def _narrowable(self, narrow: Scalar) -> list[Symbol]:
-        floats = [
-            b
-            for b in self.function.buffers
-            if isinstance(b.type, Pointer) and b.type.element == FLOAT and b.name
-        ]
-        whole = hold_accumulators(inline_calls(self.function), set(floats))
-        values = Values(whole, self.stated.ranges)
-        self.pins = recurrences(values) | Pins(values, narrow).buffers
-        self.pins |= {buffer: Pin("a hint says to keep it", buffer.span) for buffer in self.stated.keep}
+        floats = self._floats
+        self.pins = {
+            buffer: replace(pin, reach="itself") for buffer, pin in recurrences(self._values).items()
+        }
+        self.pins |= Pins(self._values, narrow).buffers
+        self.pins |= {one: Pin("a hint says to keep it", one.span, "itself") for one in self.stated.keep}
         while mixed := [
             group
             for group in self.buffers.alike
@@ -110,7 +121,7 @@ class Planner:
                 )
                 for buffer in group:
                     self.pins.setdefault(
-                        buffer, Pin(f"one pointer stands for it and for {others[0]}", buffer.span)
+                        buffer, Pin(f"one pointer stands for it and for {others[0]}", buffer.span, "itself")
                     )
         return [buffer for buffer in floats if buffer not in self.pins]
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from halfconv.conversion import Attempt, Conversion
+from halfconv.attempt import Attempt
+from halfconv.conversion import Conversion
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.kernel import launcher_name
 from halfconv.ir.types import HALF
@@ -15,9 +16,14 @@ FORMAT = 1
 def report_of(conversion: Conversion) -> dict[str, Any]:
     return {
         "format": FORMAT,
-        "input": conversion.program.path,
+        "input": conversion.sources[0].path,
+        "inputs": [source.path for source in conversion.sources],
         "tolerance": conversion.options.tolerance,
         "kernels": [_kernel(attempt) for attempt in conversion.attempts],
+        "buffers": [
+            {"name": one.name, "format": one.format, "reason": one.reason, **asdict(one.span)}
+            for one in conversion.buffers
+        ],
         "diagnostics": [
             {
                 "severity": one.severity,
@@ -43,6 +49,7 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
         "entry": (emitted.packed_name or emitted.scalar_name) if emitted else kernel.name,
         "scalar_entry": emitted.scalar_name if emitted else None,
         "launcher": launcher_name(kernel) if emitted else None,
+        "launched": attempt.is_launched,
         "width": plan.width if emitted and plan else 1,
         "narrowed": list(plan.narrowed) if emitted and plan else [],
         "half_arithmetic": bool(emitted and emitted.has_narrow_arithmetic),

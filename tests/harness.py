@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import halfconv
-from halfconv.conversion import Attempt
+from halfconv.attempt import Attempt
 
 INDEX = "int i = blockIdx.x * blockDim.x + threadIdx.x;"
 SAXPY = f"""\
@@ -39,7 +39,7 @@ def names(result):
 def original(result):
     """The same result with every kernel kept, so that `run` runs the user's own text."""
     conversion = result._conversion
-    kept = [Attempt(attempt.kernel, attempt.planner) for attempt in conversion.attempts]
+    kept = [Attempt(attempt.program, attempt.kernel, attempt.planner) for attempt in conversion.attempts]
     return replace(result, _conversion=replace(conversion, attempts=kept))
 
 

@@ -7,8 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = (
-    "files diagnostics ir plan project frontend analysis passes planner emit devices validate "
-    "conversion report loaded api programs cli"
+    "files diagnostics ir plan project frontend analysis passes planner emit host devices validate "
+    "attempt conversion report loaded api programs cli"
 )
 ORDER = LAYERS.split()
 

@@ -7,7 +7,7 @@ import pytest
 from harness import INDEX, SAXPY, convert, elementwise, entry, names
 
 import halfconv
-from halfconv import conversion
+from halfconv import attempt
 from halfconv.validate.compare import compare
 
 
@@ -25,13 +25,13 @@ def test_a_pass_reports_each_written_buffer():
 
 
 def sabotage(monkeypatch, old, new):
-    emit = conversion.emit_kernel
+    emit = attempt.emit_kernel
 
     def emit_wrongly(*arguments):
         emitted = emit(*arguments)
         return replace(emitted, text=emitted.text.replace(old, new))
 
-    monkeypatch.setattr(conversion, "emit_kernel", emit_wrongly)
+    monkeypatch.setattr(attempt, "emit_kernel", emit_wrongly)
 
 
 @pytest.mark.parametrize(

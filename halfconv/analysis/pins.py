@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
+from itertools import product
+from typing import Literal
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.values import Values
@@ -19,6 +21,9 @@ _COPIES = ("min", "max", "abs")
 class Pin:
     reason: str
     span: Span | None
+    # Which other buffers of a program it holds for: those that its values are copied to or from, or all
+    # that they are computed from.
+    reach: Literal["itself", "copies", "sources"] = "copies"
 
 
 class Pins:
@@ -102,7 +107,7 @@ class Pins:
                 fresh = flow.closure(
                     [seed], lambda expr: [s for s in sources(expr) if id(s) not in self.values]
                 )
-                pin = Pin(f"its values {fate}", seed.span)
+                pin = Pin(f"its values {fate}", seed.span, "sources")
                 self._pin_values((expr for expr in fresh if is_floating(expr.type)), pin)
                 for expr in fresh:
                     if isinstance(expr, ir.Load) and is_floating(expr.type):
@@ -252,11 +257,26 @@ class Pins:
                     self._pin_where_stored([node], f"it receives up to {greatest:.3g}, beyond {name}")
 
 
+def stored_from(flow: Values) -> list[tuple[Symbol, Symbol, bool]]:
+    """Each buffer whose floats reach a store, the buffer stored to, and whether they arrive unchanged."""
+    found: dict[tuple[Symbol, Symbol, bool], None] = {}
+    for store in find(flow.function.body, ir.Store):
+        computed = flow.closure([store.value], flow.inputs)
+        copied = flow.closure(
+            [store.value], lambda e: [s for s in flow.float_inputs(e) if not _computes(s, e)]
+        )
+        for is_copy, exprs in ((False, computed), (True, copied)):
+            for load in (expr for expr in exprs if isinstance(expr, ir.Load) and is_floating(expr.type)):
+                pairs = product(flow.buffers.of(load.base), flow.buffers.of(store.base))
+                found |= {(source, to, is_copy): None for source, to in pairs}
+    return sorted(found, key=lambda entry: (entry[0].name, entry[1].name, entry[2]))
+
+
 def _is_square(expr: Expr) -> bool:
-    def factors(product: Expr) -> list[Expr]:
-        if isinstance(product, ir.Convert) or (isinstance(product, ir.Binary) and product.op == "*"):
-            return [factor for part in operands(product) for factor in factors(part)]
-        return [] if isinstance(product, ir.Literal) else [product]
+    def factors(whole: Expr) -> list[Expr]:
+        if isinstance(whole, ir.Convert) or (isinstance(whole, ir.Binary) and whole.op == "*"):
+            return [factor for part in operands(whole) for factor in factors(part)]
+        return [] if isinstance(whole, ir.Literal) else [whole]
 
     return isinstance(expr, ir.Binary) and len(set(factors(expr))) < len(factors(expr))
 

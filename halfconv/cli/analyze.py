@@ -18,6 +18,7 @@ from halfconv.ir.types import FLOAT, innermost
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options
 from halfconv.planner import Planner
+from halfconv.project import Source
 from halfconv.report import FORMAT
 from halfconv.validate.sizing import Sizer, Underivable
 
@@ -32,12 +33,14 @@ _KINDS = {
 }
 
 
-def analyze(path: str, options: Options, report: str | None, relations: bool) -> None:
-    check_report_path(report, path)
-    program = read_program(path, read_source(path), options)
+def analyze(source: Source, options: Options, report: str | None, relations: bool) -> None:
+    check_report_path(report, path := source.path)
+    program = read_program(source, read_source(path), options)
     for diagnostic in program.diagnostics:
         print(diagnostic, file=sys.stderr)
-    kernels = [_kernel(program, kernel, options, relations) for kernel in chosen_kernels(program, options)]
+    kernels = [
+        _kernel(program, kernel, options, relations) for _, kernel in chosen_kernels([program], options)
+    ]
     if not kernels:
         print(Diagnostic("warning", "no-kernels", Span(path), "the file defines no kernel"), file=sys.stderr)
     if report:

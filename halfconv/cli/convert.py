@@ -1,35 +1,66 @@
-"""`halfconv IN -o OUT`."""
+"""`halfconv IN... -o OUT`."""
 
 import difflib
 import io
+import os
 import sys
+from collections.abc import Sequence
 
+from halfconv.attempt import Attempt
 from halfconv.cli.output import as_json, check_report_path, write_all
-from halfconv.conversion import Attempt, convert_file
-from halfconv.diagnostics import listed
-from halfconv.frontend.program import read_source
-from halfconv.frontend.text import decode
+from halfconv.conversion import Conversion, convert_sources
+from halfconv.diagnostics import Error, Span, listed
+from halfconv.frontend.text import Text, decode
 from halfconv.plan import Options
+from halfconv.project import Source
 from halfconv.report import report_of
 
 
-def convert(path: str, options: Options, output: str | None, report: str | None, diff: bool) -> bool:
+def convert(
+    sources: Sequence[Source], options: Options, output: str | None, report: str | None, diff: bool
+) -> bool:
     """Returns whether every kernel was converted and validated."""
-    check_report_path(report, path, output)
-    content = read_source(path)
-    conversion = convert_file(path, content, options)
+    check_report_path(report, output, *(source.path for source in sources))
+    is_folder = len(sources) > 1 or bool(output and (output.endswith(os.sep) or os.path.isdir(output)))
+    if is_folder and output and (output == "-" or (os.path.exists(output) and not os.path.isdir(output))):
+        raise Error("bad-option", Span(output), "several files need a folder to go to; name one with -o")
+    conversion = convert_sources(sources, options)
     for diagnostic in conversion.diagnostics:
         print(diagnostic, file=sys.stderr)
-    files = {output: conversion.output} if output else {}
-    write_all(files | ({report: as_json(report_of(conversion))} if report else {}))
-    if diff:
-        before, after = ([decode(line) for line in io.BytesIO(text)] for text in (content, conversion.output))
-        for line in difflib.unified_diff(before, after, path, output or path):
+    results = _results(conversion, output, is_folder)
+    files = {path: content for path, _, content in results} if output else {}
+    check_report_path(report, *files)
+    write_all(files | ({report: as_json(report_of(conversion))} if report else {}), make_folders=is_folder)
+    for path, original, content in results if diff else ():
+        before, after = ([decode(line) for line in io.BytesIO(text)] for text in (original.content, content))
+        for line in difflib.unified_diff(before, after, original.name, path):
             sys.stdout.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
-    for attempt in conversion.attempts:
-        print(_summary(attempt), file=sys.stderr if diff or "-" in (output, report) else sys.stdout)
+    for line in (*map(_summary, conversion.attempts), *_host_summary(conversion)):
+        print(line, file=sys.stderr if diff or "-" in (output, report) else sys.stdout)
     fresh = [a for a in conversion.attempts if not (a.refusal and a.refusal.name == "already-converted")]
     return bool(conversion.attempts) and all(a.emitted and a.verdict.status == "passed" for a in fresh)
+
+
+def _results(conversion: Conversion, output: str | None, is_folder: bool) -> list[tuple[str, Text, bytes]]:
+    """Each file's destination, its original, and its content."""
+    if not is_folder:
+        original = conversion.units[0].text
+        return [(output or original.name, original, conversion.one_file())]
+    tree = conversion.tree()
+    return [
+        (os.path.join(output, path) if output else tree.originals[path].name, tree.originals[path], content)
+        for path, content in tree.files.items()
+    ]
+
+
+def _host_summary(conversion: Conversion) -> list[str]:
+    if not conversion.buffers:
+        return []
+    names: dict[str, dict[str, None]] = {conversion.options.storage: {}, "float": {}}
+    for buffer in conversion.buffers:
+        names[buffer.format][buffer.name] = None
+    parts = (f"{listed(list(group))} in {format_}" for format_, group in names.items() if group)
+    return [f"device buffers: {'; '.join(parts)}"]
 
 
 def _summary(attempt: Attempt) -> str:

@@ -83,9 +83,7 @@ def _convert(words: list[str]) -> int:
         parser.error("say where the result goes: -o OUT, --diff or --report FILE.json")
     from halfconv.cli.convert import convert
 
-    is_complete = convert(
-        sources[0].path, _options(arguments), arguments.output, arguments.report, arguments.diff
-    )
+    is_complete = convert(sources, _options(arguments), arguments.output, arguments.report, arguments.diff)
     return FINDING if arguments.strict and not is_complete else DONE
 
 
@@ -96,7 +94,7 @@ def _analyze(words: list[str]) -> int:
     arguments = parser.parse_args(_joined(words))
     from halfconv.cli.analyze import analyze
 
-    analyze(_sources(parser, arguments)[0].path, _options(arguments), arguments.report, arguments.relations)
+    analyze(_sources(parser, arguments)[0], _options(arguments), arguments.report, arguments.relations)
     return DONE
 
 

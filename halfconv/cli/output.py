@@ -31,10 +31,12 @@ def _naming(path: str) -> Iterator[None]:
         raise Error("unwritable-output", Span(path), f"cannot write it: {error.strerror}") from None
 
 
-def write_all(contents: dict[str, bytes]) -> None:
+def write_all(contents: dict[str, bytes], make_folders: bool = False) -> None:
     with ExitStack() as staged:
         for path, content in contents.items():
             staged.enter_context(_naming(path))
+            if make_folders:
+                Path(path).parent.mkdir(parents=True, exist_ok=True)
             if path == "-":
                 sys.stdout.buffer.write(content)
             elif Path(path).exists() and not Path(path).is_file():

@@ -1,65 +1,78 @@
 """Puts generated text into the user's file. Everything else stays byte for byte."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
+from halfconv.emit.edits import Edit, inserting, replacing
 from halfconv.emit.helpers import helper_block
 from halfconv.emit.kernel import Emitted
+from halfconv.emit.target import CUDA
+from halfconv.emit.transfers import transfer_block
+from halfconv.frontend.clang import Place
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.text import BOM, Text, encode
+from halfconv.frontend.units import Unit
 from halfconv.ir.types import Scalar
 
 _REST_OF_LINE = re.compile(rb"[ \t;]*(?=\r?\n|\Z)")
 
 
+def _has_own_half(program: Program) -> bool:
+    return bool({"half", "half2"} & (program.declared_names | program.macros.definitions.keys()))
+
+
 def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar) -> str:
-    names = program.declared_names | program.macros.definitions.keys()
-    block = helper_block(
-        {name for one in emitted for name in one.helpers}, narrow, bool({"half", "half2"} & names)
-    )
+    block = helper_block({name for one in emitted for name in one.helpers}, narrow, _has_own_half(program))
 
     # A header that hides its kernels from the host compiler must hide their helpers too.
     is_shared = any(re.search(r"\b__(CUDACC|NVCC)__\b", line.rest) for line in program.text.directives)
     return f"#ifdef __CUDACC__\n{block.rstrip()}\n#endif\n\n" if is_shared else block
 
 
-def why_needed(program: Program, kernel: Kernel) -> str | None:
-    """Why the file would not build without the original kernel."""
-    text, place = program.text, kernel.place
-    if any(
-        line.word in ("define", "undef", "include") for line in text.directives_in(place.start, place.end)
-    ):
+def top_edit(unit: Unit, emitted: Sequence[Emitted], transfers: Iterable[str], narrow: Scalar) -> Edit:
+    """The helpers that a file and its headers need."""
+    assert unit.program
+    if unit.is_cuda:
+        block = preamble(unit.program, emitted, narrow)
+    else:
+        block = helper_block((), narrow, _has_own_half(unit.program))
+    include = f"#include <{CUDA.formats[narrow].header}>\n"
+    copies = transfer_block(transfers, narrow)
+    copies = copies if block.startswith("#ifdef") else copies.replace(include, "", 1)
+    return inserting(unit.file, _top(unit.text), block + copies)
+
+
+def why_needed(
+    program: Program, kernel: Kernel, texts: Mapping[str, Text], edits: Sequence[Edit]
+) -> str | None:
+    """Why the files would not build without the original kernel, once `edits` are made."""
+    lines = program.text_of(kernel.place.file).directives_in(kernel.place.start, kernel.place.end)
+    if any(line.word in ("define", "undef", "include") for line in lines):
         return "it holds preprocessor definitions"
     if program.macros.invocation_of(kernel.cursor):
         return "a macro defines it"
     name = re.compile(rb'"(?:\\.|[^"\\\n])*"|(\b%s\b)' % re.escape(encode(kernel.name)))
-    uses = (match.start() for match in name.finditer(text.code) if match[1])
-    use = next((offset for offset in uses if not place.start <= offset < place.end), None)
-    return None if use is None else f"line {text.span(use).line} still refers to it"
+    home = os.path.realpath(kernel.place.file)
+    gone = [replace(kernel.place, file=home), *(edit.place for edit in edits)]
+    for file, text in texts.items():
+        for use in (Place(file, *match.span()) for match in name.finditer(text.code) if match[1]):
+            if not any(use in place for place in gone):
+                where = f"line {text.span(use.start).line}" + f" of {text.name}" * (file != home)
+                return f"{where} still refers to it"
+    return None
 
 
-def edited(
-    program: Program, converted: Sequence[tuple[Kernel, Emitted]], dropped: Sequence[Kernel], narrow: Scalar
-) -> bytes:
-    text = program.text
-    if not converted:
-        return text.content
-    top = _top(text)
-    edits = [(top, top, preamble(program, [emitted for _, emitted in converted], narrow))]
-    for kernel, emitted in converted:
-        rest = _REST_OF_LINE.match(text.code, kernel.place.end)
-        end, after = (rest.end(), "") if rest else (kernel.place.end, "\n")
-        if any(kernel is other for other in dropped):
-            # Its pragmas would be left above a kernel that they do not describe.
-            edits += [(line.start, line.end, "") for line in kernel.pragmas]
-            edits.append((kernel.place.start, end, emitted.text + after))
-        else:
-            edits.append((end, end, f"\n\n{emitted.text}{after}" + "\n" * (end == len(text.code))))
-    pieces, position = [], 0
-    for start, end, new in sorted(edits, key=lambda edit: edit[0]):
-        pieces += [text.content[position:start], encode(new.replace("\n", text.newline))]
-        position = end
-    return b"".join([*pieces, text.content[position:]])
+def kernel_edits(program: Program, kernel: Kernel, emitted: Emitted, drops_original: bool) -> list[Edit]:
+    text, file = program.text_of(kernel.place.file), os.path.realpath(kernel.place.file)
+    rest = _REST_OF_LINE.match(text.code, kernel.place.end)
+    end, after = (rest.end(), "") if rest else (kernel.place.end, "\n")
+    if not drops_original:
+        return [inserting(file, end, f"\n\n{emitted.text}{after}" + "\n" * (end == len(text.code)))]
+    # Its pragmas would be left above a kernel that they do not describe.
+    pragmas = [replacing(file, line.start, line.end, "") for line in kernel.pragmas]
+    return [*pragmas, replacing(file, kernel.place.start, end, emitted.text + after)]
 
 
 def _top(text: Text) -> int:

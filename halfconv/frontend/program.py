@@ -62,14 +62,10 @@ class Program:
         extra_args: Sequence[str] = (),
     ) -> None:
         _check_is_text(path, content)
-        defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
-        arguments = [f"-I{folder}" for folder in include_dirs]
-        arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
-        texts = {path: content, DEFINITIONS: encode("".join(map(_definition, defines)))}
         self.path = path
-        self.standard = tuple(argument for argument in arguments if argument.startswith("-std=c++"))[-1:]
-        self._texts = {name: Text(name, text) for name, text in texts.items()}
-        self.unit = TranslationUnit(path, texts, arch, [*_AS_NVCC, "-include", DEFINITIONS, *arguments])
+        self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
+        self.unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
+        self._texts = {path: Text(path, content), DEFINITIONS: Text(DEFINITIONS, definitions)}
         self.macros = Macros(self.unit.cursors, self.text_of)
         self.diagnostics: list[Diagnostic] = []
         self.module_variables: dict[Cursor, Symbol] = {}
@@ -289,6 +285,22 @@ class Program:
             tables = (configured[file] for file in dict.fromkeys([kernel.place.file, self.path]))
             clauses = [one for table in tables for one in table.get(kernel.name, [])] + stated[id(kernel)]
             kernel.hints = gather(clauses, kernel.inputs, self.macros)
+
+
+def parse(
+    path: str,
+    content: bytes,
+    arch: str,
+    include_dirs: Sequence[str],
+    defines: Sequence[str],
+    extra_args: Sequence[str],
+) -> tuple[TranslationUnit, bytes]:
+    """Also gives the text of the header that stands for the `-D` options."""
+    defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
+    arguments = [*_AS_NVCC, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
+    arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
+    definitions = encode("".join(map(_definition, defines)))
+    return TranslationUnit(path, {path: content, DEFINITIONS: definitions}, arch, arguments), definitions
 
 
 def _is_declared_by_user(cursor: Cursor) -> bool:

@@ -1,0 +1,142 @@
+"""One kernel's conversion: its plan, its text, and the safer plans to try when validation fails."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
+from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
+from halfconv.frontend.program import Kernel, Program
+from halfconv.passes.pipeline import run_passes
+from halfconv.plan import Options, Plan
+from halfconv.planner import Planner
+from halfconv.validate.verdict import Verdict
+
+
+@dataclass
+class Attempt:
+    """One kernel's conversion, as far as it has got."""
+
+    program: Program
+    kernel: Kernel
+    planner: Planner | None = None
+    emitted: Emitted | None = None  # None for a kept kernel.
+    refusal: Unsupported | None = None
+    verdict: Verdict = field(default_factory=lambda: Verdict("skipped"))
+    tried: list[Plan] = field(default_factory=list)
+    diagnostics: list[Diagnostic] = field(default_factory=list)
+    is_exported: bool = False  # Whether its launcher is called where its definition is not seen.
+    is_launched: bool = False  # Whether host code was rewritten to launch it.
+    needs_validation: bool = False
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.tried[-1] if self.tried else None
+
+    def say(self, severity: Severity, name: str, message: str, span: Span | None = None) -> None:
+        self.diagnostics.append(Diagnostic(severity, name, span or self.kernel.span, message))
+
+    @contextmanager
+    def kept_on_refusal(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as cause:
+            self.emitted, self.refusal = None, as_refusal(cause, self.kernel.span)
+
+
+def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> None:
+    kernel = attempt.kernel
+    _check_convertible(attempt.program, kernel, options, read_only)
+    assert kernel.function
+    attempt.planner = Planner(kernel.function, kernel.hints, options)
+    apply(attempt, attempt.planner.plan())
+
+
+def _check_convertible(
+    program: Program, kernel: Kernel, options: Options, read_only: Collection[str]
+) -> None:
+    if kernel.refusal:
+        raise kernel.refusal
+    if kernel.scope + launcher_name(kernel) in program.declared_names:
+        advice = f"delete {scalar_name(kernel)} and what follows it to convert again"
+        raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
+    if os.path.realpath(kernel.place.file) in read_only:
+        reason = (
+            "its file is included by an option or by C code, and cannot be changed; convert it on its own"
+        )
+        raise Unsupported(reason, kernel.span, "included-file")
+    for test in program.conditionals(kernel):
+        if test.tells_gpus_apart and options.arch is None:
+            raise Unsupported("its code differs between GPUs; choose one with --arch", test.span)
+        if test.is_beyond_clang:
+            raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
+    wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
+    for name in sorted(wanted & program.declared_names):
+        raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")
+
+
+def apply(attempt: Attempt, plan: Plan) -> None:
+    assert attempt.planner
+    attempt.tried.append(plan)
+    entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
+    attempt.emitted = emit_kernel(
+        attempt.program, attempt.kernel, plan, entries, exported=attempt.is_exported
+    )
+    attempt.needs_validation = True
+
+
+def back_off(attempt: Attempt) -> None:
+    reason = f"on generated inputs {attempt.verdict.reason}"
+    for plan, change in _safer_plans(attempt):
+        if plan not in attempt.tried:
+            attempt.say("warning", "backed-off", f"{attempt.kernel.name}: {reason}; trying {change}")
+            return apply(attempt, plan)
+    advice = "; declare the real ranges with `#pragma halfconv range(...)`" * (
+        attempt.verdict.blames == "precision"
+    )
+    raise Unsupported(reason + advice, attempt.kernel.span, "failed-validation")
+
+
+def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
+    plan, verdict, planner, emitted = attempt.plan, attempt.verdict, attempt.planner, attempt.emitted
+    assert plan and planner and emitted
+    if verdict.blames != "precision" and plan.width > 1:
+        yield replace(plan, width=1, least_threads=0), "without packing"
+    if emitted.has_narrow_arithmetic:
+        yield replace(plan, arith="float"), "float arithmetic"
+    if verdict.blames == "precision":
+        first = attempt.tried[0].narrowed
+        inputs = {buffer.name for buffer in planner.buffers.read}
+        for start, wide in ((plan.narrowed, set(verdict.wrong)), (first, inputs)):
+            narrowed = planner.narrowed_without(start, wide)
+            if narrowed and narrowed != start:
+                names = listed([name for name in start if name not in narrowed])
+                yield replace(plan, narrowed=narrowed, arith="float"), f"with {names} kept float"
+
+
+def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
+    name, verdict, refusal = attempt.kernel.name, attempt.verdict, attempt.refusal
+    if refusal:
+        severity: Severity = "note" if refusal.name == "already-converted" else "warning"
+        attempt.say(severity, refusal.name, f"{name} is kept: {refusal.reason}", refusal.span)
+        return attempt.diagnostics
+    assert attempt.planner and attempt.plan
+    if verdict.status == "skipped" and options.check:
+        attempt.say("warning", "not-validated", f"{name} is converted but not validated: {verdict.reason}")
+    if verdict.crossings:
+        message = f"rounding the inputs of {name} moves {verdict.crossings} results across a threshold"
+        attempt.say(
+            "warning", "threshold", f"{message}; if those matter, add keep(...) for the buffer that is tested"
+        )
+    used = {buffer.name for buffer in attempt.planner.used}
+    unseen = [
+        buffer for buffer in attempt.plan.narrowed if buffer in used - attempt.kernel.hints.ranges.keys()
+    ]
+    if unseen and options.storage == "half":
+        message = (
+            f"nothing shows that your data in {listed(unseen)} stays within half's range of 6e-5 to 65504"
+        )
+        advice = f"{'run `halfconv check`, or ' * attempt.is_launched}state it with `#pragma halfconv range"
+        attempt.say("note", "unverified-range", f"{message}; {advice}({unseen[0]}, LOW, HIGH)`")
+    return attempt.planner.notes + attempt.diagnostics

@@ -1,0 +1,124 @@
+"""Lays out the output when headers have changed too: pasted into one file, or side by side in a folder."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from halfconv.emit.edits import Edit, applied, replacing
+from halfconv.emit.layout import MARK
+from halfconv.frontend.text import BOM, Directive, Text, decode
+from halfconv.frontend.units import Unit
+
+
+@dataclass(frozen=True)
+class Tree:
+    files: dict[str, bytes]  # By relative path.
+    inputs: list[str]  # The path of each unit.
+    originals: dict[str, Text]
+
+
+def by_file(edits: Iterable[Edit]) -> dict[str, list[Edit]]:
+    grouped = defaultdict(list)
+    for edit in edits:
+        grouped[edit.place.file].append(edit)
+    return grouped
+
+
+def _with_includers(files: set[str], units: Sequence[Unit]) -> set[str]:
+    """A header that includes a changed one must come along, or it would bring in the original."""
+    includes = [one for unit in units for one in unit.includes]
+    while more := {one.place.file for one in includes if one.header in files} - files:
+        files = files | more
+    return files
+
+
+def _includes(file: str, text: Text, units: Sequence[Unit]) -> Iterator[tuple[Directive, str, bool]]:
+    """Each line, the user's header that it names, and whether that is found beside `file`."""
+    known = {one.place.start: one.header for unit in units for one in unit.includes if one.place.file == file}
+    for line in (line for line in text.directives if line.word == "include"):
+        quoted = re.fullmatch(r'"(.+)"', line.rest)
+        beside = os.path.realpath(os.path.join(os.path.dirname(text.name), quoted[1])) if quoted else ""
+        if os.path.isfile(beside):
+            yield line, beside, True
+        elif line.start in known:
+            yield line, known[line.start], False
+
+
+def _instead_of(file: str, text: Text, line: Directive, new: str) -> Edit:
+    """A comment that follows the directive stays."""
+    return replacing(file, line.start, line.start + len(text.code[line.start : line.end].rstrip()), new)
+
+
+def pasted(unit: Unit, edits: Sequence[Edit], include_dirs: Sequence[str]) -> bytes:
+    """The unit's file, with each header that changes in place of its `#include`."""
+    in_file = by_file(edits)
+    inlined = _with_includers(set(in_file), [unit]) - {unit.file}
+    home = os.path.dirname(os.path.realpath(os.path.dirname(unit.text.name)) + os.sep)
+    searched = {home, *map(os.path.realpath, include_dirs)}
+    entered = {(os.path.realpath(file), line) for file, line in unit.parsed.entered}
+
+    def content(file: str, inside: tuple[str, ...]) -> bytes:
+        text, more = unit.texts[file], list[Edit]()
+        taken = [edit.place for edit in in_file.get(file, ())]
+        for line, header, is_beside in _includes(file, text, [unit]):
+            if any(place.start <= line.start < place.end for place in taken):
+                continue
+            if header in inlined and (file, text.span(line.start).line) in entered and header not in inside:
+                body = decode(content(header, (*inside, file)).removeprefix(BOM)).rstrip("\r\n")
+                new = f"// {MARK} {line.rest}, converted.\n{body}\n// {MARK} end of {line.rest}."
+            elif header in inlined and any(
+                one.place.file == file and one.place.start == line.start for one in unit.includes
+            ):
+                new = f"// {MARK} {line.rest} stands above."
+            elif inside and is_beside and os.path.dirname(file) not in searched:
+                new = f'#include "{os.path.relpath(header, home)}"'
+            else:
+                continue
+            more.append(_instead_of(file, text, line, new))
+        once = (line for line in text.directives if inside and (line.word, line.rest) == ("pragma", "once"))
+        return applied(
+            text, [*in_file.get(file, ()), *more, *(_instead_of(file, text, line, "") for line in once)]
+        )
+
+    return content(unit.file, ())
+
+
+def mirrored(units: Sequence[Unit], edits: Sequence[Edit]) -> Tree:
+    """The inputs, the headers that change, and those that would no longer be found."""
+    in_file = by_file(edits)
+    texts = {file: text for unit in units for file, text in unit.texts.items()}
+    chosen = {*in_file, *(unit.file for unit in units)}
+    includes: dict[str, list[tuple[Directive, str, bool]]] = {}
+    while fresh := _with_includers(chosen, units) - includes.keys():
+        for file in fresh:
+            text = texts.setdefault(file, texts.get(file) or Text(file, Path(file).read_bytes()))
+            includes[file] = list(_includes(file, text, units))
+            chosen |= {file, *(header for _, header, is_beside in includes[file] if is_beside)}
+    paths = _destinations(
+        sorted(includes), os.path.commonpath([os.path.dirname(unit.file) for unit in units])
+    )
+    files = {}
+    for file, path in paths.items():
+        more = []
+        for line, header, _ in includes[file]:
+            relative = (
+                os.path.relpath(paths[header], os.path.dirname(path) or ".") if header in paths else None
+            )
+            if relative and (line.rest[0], os.path.normpath(line.rest[1:-1])) != ('"', relative):
+                more.append(_instead_of(file, texts[file], line, f'#include "{relative}"'))
+        files[path] = applied(texts[file], [*in_file.get(file, ()), *more])
+    return Tree(files, [paths[unit.file] for unit in units], {paths[file]: texts[file] for file in paths})
+
+
+def _destinations(files: Sequence[str], root: str) -> Mapping[str, str]:
+    """A header from outside the inputs' folder goes by the rest of its path, as `include/common.h` does."""
+    paths: dict[str, str] = {}
+    for file in sorted(files, key=lambda file: not Path(file).is_relative_to(root)):
+        rest = os.path.join(*(part for part in Path(os.path.relpath(file, root)).parts if part != ".."))
+        choices = (os.path.join(str(number), rest) if number > 1 else rest for number in count(1))
+        paths[file] = next(path for path in choices if path not in paths.values())
+    return paths

@@ -1,0 +1,1 @@
+"""Follows device buffers through host code, and rewrites it to keep them narrow."""

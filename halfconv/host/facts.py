@@ -1,0 +1,181 @@
+"""What reading the host code finds: cells, and the places whose text depends on their formats."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from halfconv.diagnostics import Span
+from halfconv.frontend.clang import Cursor, Place
+from halfconv.host.cells import Cell, Reason
+from halfconv.host.shapes import Shapes, Struct
+from halfconv.host.words import Words
+
+Mark = Literal["float", "other type", "host", "unknown"]  # The last two say where a pointer came from.
+Direction = Literal["upload", "download", "device", "host", "inferred"]
+
+
+@dataclass(eq=False)
+class Routine:
+    """A host function."""
+
+    definition: Cursor
+    place: Place  # Its text, which the instantiations of a template share.
+    prototypes: list[Cursor]
+    is_copyable: bool  # Whether callers with other formats can be given a copy under another name.
+    instances: list["Instance"] = field(default_factory=list)
+    outermost: "Instance | None" = None  # The one that has no caller of its own.
+
+
+@dataclass(eq=False)
+class Instance:
+    """A function as one call sees it. A wrapper is read anew for each, so that its buffers stay apart."""
+
+    routine: Routine
+    depth: int
+    parameters: list[Cell | None] = field(default_factory=list)
+    result: Cell | None = None
+    callers: list["Call"] = field(default_factory=list)
+    is_exposed: bool = False  # Code that is not followed may call it.
+
+
+@dataclass(eq=False)
+class Site:
+    instance: Instance | None
+    cursor: Cursor
+    in_loop: bool
+
+    def calls(self) -> Iterator["Site"]:
+        """Itself and the calls that lead to it, for as long as there is one way."""
+        site: Site | None = self
+        passed = set[Site]()
+        while site and site not in passed:
+            yield site
+            passed.add(site)
+            site = site.instance.callers[0] if site.instance and len(site.instance.callers) == 1 else None
+
+
+@dataclass(eq=False)
+class Declared(Site):
+    """Declarators that share the words of their type, as in `float *x, *y, sum;`."""
+
+    declarators: list[tuple[Cursor, Cell | None]]
+    can_split: bool
+
+
+@dataclass(eq=False)
+class TypeNamed(Site):
+    """A cast, a `new` or a temporary."""
+
+    cell: Cell
+
+
+@dataclass(eq=False)
+class Measured(Site):
+    """A `sizeof`, with the cell of the buffer if it measures an element."""
+
+    cell: Cell | None
+
+
+@dataclass(eq=False)
+class Sized(Site):
+    """A call with a count of the buffer's bytes as its argument at `position`."""
+
+    cell: Cell
+    position: int
+
+
+@dataclass(eq=False)
+class Allocation(Sized):
+    pass
+
+
+@dataclass(frozen=True)
+class End:
+    """One side of a copy."""
+
+    cell: Cell
+    cursor: Cursor
+    element: str  # "float", "void" or "other", as written.
+
+
+@dataclass(eq=False)
+class Copy(Site):
+    to: End | None  # None for a `__device__` or `__constant__` variable.
+    source: End | None
+    direction: Direction
+
+    @property
+    def ends(self) -> list[End]:
+        return [end for end in (self.to, self.source) if end]
+
+
+@dataclass(eq=False)
+class Launch(Site):
+    kernel: str  # Its key.
+    arguments: list[Cell | None]
+
+
+@dataclass(eq=False)
+class Call(Site):
+    callee: Instance
+
+
+@dataclass(frozen=True)
+class Variable:
+    cell: Cell
+    declaration: Cursor
+    scope: Place | None  # The function of a local.
+
+
+@dataclass
+class Facts:
+    words: Words
+    shapes: Shapes = field(default_factory=Shapes)
+    sites: list[Site] = field(default_factory=list)
+    escapes: list[tuple[Cell, Reason]] = field(default_factory=list)
+    marks: list[tuple[Cell, Mark]] = field(default_factory=list)
+    names: list[tuple[Cell, int, str]] = field(default_factory=list)  # With the depth of calls.
+    variables: list[Variable] = field(default_factory=list)
+    objects: list[tuple[Cell, Struct]] = field(default_factory=list)  # Of plain structs.
+    frozen: set[Struct] = field(default_factory=set)  # Plain structs whose definitions must not change.
+    shared: dict[str, Cell] = field(default_factory=dict)  # Of globals and of other classes, by key.
+    tuned: dict[str, Span] = field(default_factory=dict)  # Kernels that the program sets attributes of.
+    capture: Span | None = None  # Where it records a stream into a graph.
+    device_choices: list[tuple[object, Span]] = field(default_factory=list)  # Each cudaSetDevice's argument.
+    device_code: list[Place] = field(default_factory=list)
+
+    def key(self, declaration: Cursor) -> str:
+        """Tells apart the static things of two files with one base name, which clang does not."""
+        file = self.words.real(declaration.place).file if declaration.is_internal else ""
+        return declaration.identity + file
+
+    def escape(self, cell: Cell | None, text: str, span: Span) -> None:
+        if cell:
+            self.escapes.append((cell, Reason(text, span)))
+
+    def class_cell(self, struct: Struct) -> Cell:
+        key = struct.definition.identity
+        if key not in self.shared:
+            cell = self.shared[key] = Cell()
+            for base in struct.bases:
+                cell.member(f"<{base.definition.identity}>").join(self.class_cell(base))
+            self._link_members(cell, struct, ())
+        return self.shared[key]
+
+    def fresh(self, struct: Struct | None = None, above: tuple[Struct, ...] = ()) -> Cell:
+        if struct and not struct.plain:
+            return self.class_cell(struct)
+        cell = Cell()
+        if struct and struct not in above:
+            self.objects.append((cell, struct))
+            self._link_members(cell, struct, (*above, struct))
+        return cell
+
+    def _link_members(self, cell: Cell, struct: Struct, above: tuple[Struct, ...]) -> None:
+        for name, shape in struct.fields.items():
+            cell.member(name).join(self.fresh(shape.struct, above))
+            if shape.base == "float":
+                self.marks.append((cell.member(name), "float"))
+
+    def is_device_code(self, place: Place) -> bool:
+        return any(place in function for function in self.device_code)

@@ -1,0 +1,270 @@
+"""Reads all the host code of an invocation, and decides what unseen code could reach."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.units import Unit
+from halfconv.host.facts import Facts, Instance, Routine, Variable
+from halfconv.host.reader import FUNCTIONS, Reader
+from halfconv.host.shapes import RECORDS, Struct
+from halfconv.host.words import Words
+
+MOST_INSTANCES = 200  # Of one function. Further calls share one, whose buffers stay float.
+MOST_DEPTH = 40
+
+
+def read_host_code(units: Sequence[Unit]) -> Facts:
+    return _Flow(units).read()
+
+
+def _is_device_function(cursor: Cursor) -> bool:
+    return cursor.has("CUDAGLOBAL_ATTR") or (
+        cursor.has("CUDADEVICE_ATTR") and not cursor.has("CUDAHOST_ATTR")
+    )
+
+
+class _Flow:
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.units, self.facts = units, Facts(words := Words(units))
+        self.words = words
+        self.definitions: dict[str, Cursor] = {}  # Of host functions, by key.
+        self.prototypes: dict[str, list[Cursor]] = defaultdict(list)
+        self.routines: dict[str, Routine] = {}
+        self.defined: set[str] = set()
+        self.used: dict[str, Cursor] = {}
+        self.pointed_to: dict[str, Cursor] = {}
+        self.classes: dict[Place, tuple[Cursor, Struct]] = {}
+        self.on_device: set[str] = set()  # What device code refers to.
+        self.stack: list[Routine] = []
+        self._known: set[tuple[Place, str]] = set()
+
+    def read(self) -> Facts:
+        variables = [cursor for unit in self.units for cursor in self._index_unit(unit)]
+        for _, group in groupby(variables, key=lambda cursor: (cursor.place.file, cursor.place.start)):
+            Reader(self.facts, self, None).declare(list(group), can_split=True)
+        # Callers mostly follow what they call, so this order seldom reads a function with no caller.
+        ordered = sorted(self.definitions.values(), key=lambda one: one.name == "main")
+        for definition in reversed(ordered):
+            routine = self._routine(definition)
+            if routine and not routine.instances:
+                self._outermost(routine)
+        for definition, struct in list(self.classes.values()):
+            self._read_fields(definition, struct)
+        unseen = self._unseen_code()
+        while exposed := [
+            (r, why) for r in list(self.routines.values()) if (why := self._exposure(r, unseen))
+        ]:
+            for routine, why in exposed:
+                self._expose(routine, why)
+        self._guard_variables(unseen)
+        self._guard_classes(unseen)
+        return self.facts
+
+    def _index_unit(self, unit: Unit) -> list[Cursor]:
+        """Returns its global variables."""
+        program, variables = unit.program, list[Cursor]()
+        for cursor in program.declarations if program else ():
+            variables += self._index(cursor)
+            for inner in (cursor, *cursor.children) if cursor.kind in RECORDS else (cursor,):
+                if program and (inner.has("CUDAGLOBAL_ATTR") or inner.has("CUDADEVICE_ATTR")):
+                    self.on_device |= {needed.identity for needed in program.dependencies(inner)}
+        return variables
+
+    def _index(self, cursor: Cursor) -> list[Cursor]:
+        place = self.words.real(cursor.place)
+        if (place, cursor.name) in self._known or "halfconv" in (scope.name for scope in cursor.scopes):
+            return []
+        self._known.add((place, cursor.name))
+        self.words.see(cursor)
+        if cursor.kind in (*FUNCTIONS, "FUNCTION_TEMPLATE", "VAR_DECL"):
+            key = self.facts.key(cursor)
+            self.defined |= {key} if cursor.is_definition or cursor.is_defaulted else set()
+            if cursor.kind == "VAR_DECL":
+                return [cursor]
+            for parameter in cursor.children:
+                self.words.see(parameter)
+            if _is_device_function(cursor):
+                self.facts.device_code.append(place)
+            elif not cursor.is_definition:
+                self.prototypes[key].append(cursor)
+            elif cursor.kind != "FUNCTION_TEMPLATE" and not any("TEMPLATE" in s.kind for s in cursor.scopes):
+                self.definitions.setdefault(key, cursor)
+        elif cursor.kind in RECORDS and cursor.is_definition:
+            if struct := self.facts.shapes.struct(cursor):
+                self.classes[place] = cursor, struct
+            return [variable for child in cursor.children for variable in self._index(child)]
+        return []
+
+    def read_class(self, definition: Cursor) -> None:
+        """One that is defined in a function. Copies of the function would disagree about its members."""
+        self.stack[-1].is_copyable = False
+        self._index(definition)
+
+    def _read_fields(self, definition: Cursor, struct: Struct) -> None:
+        if not struct.plain:
+            fields = [child for child in definition.children if child.kind == "FIELD_DECL"]
+            Reader(self.facts, self, None).declare_fields(fields, self.facts.class_cell(struct))
+
+    def note_use(self, declaration: Cursor, is_called: bool) -> None:
+        if declaration.is_users:
+            self.used[key := self.facts.key(declaration)] = declaration
+            if not is_called and declaration.kind in FUNCTIONS and self._routine(declaration):
+                self.pointed_to[key] = declaration
+
+    def _routine(self, callee: Cursor) -> Routine | None:
+        key = self.facts.key(callee)
+        definition = self.definitions.get(key) or callee
+        if key not in self.routines:
+            if not definition.is_definition or _is_device_function(definition):
+                return None
+            is_implicit = definition.template and definition.template.span == definition.span
+            text = definition.template if definition.template and is_implicit else definition
+            is_copyable = (
+                definition.kind == "FUNCTION_DECL"
+                and definition.name.isidentifier()
+                and definition.name != "main"
+                and not definition.is_out_of_line
+                and (not definition.template or bool(is_implicit and all(definition.template_arguments)))
+                and not any(
+                    inner.kind == "VAR_DECL" and inner.storage == "STATIC" for inner in definition.walk()
+                )
+            )
+            prototypes = self.prototypes[self.facts.key(text)]
+            self.routines[key] = Routine(definition, self.words.real(text.place), prototypes, is_copyable)
+        return self.routines[key]
+
+    def instance_for(self, callee: Cursor) -> Instance | None:
+        routine = self._routine(callee)
+        if routine is None:
+            return None
+        places = [caller.place for caller in self.stack]
+        for caller in self.stack[places.index(routine.place) :] if routine.place in places else ():
+            caller.is_copyable = routine.is_copyable = False
+        if not routine.is_copyable or not self._has_cells(routine):
+            return routine.outermost or (
+                routine.instances[-1] if routine.instances else self._outermost(routine)
+            )
+        if len(routine.instances) >= MOST_INSTANCES or len(self.stack) >= MOST_DEPTH:
+            return self._expose(routine, "is called in too many ways to follow")
+        return self._read(Instance(routine, len(self.stack)))
+
+    def _has_cells(self, routine: Routine) -> bool:
+        return any(map(self.facts.shapes.of, (routine.definition, *routine.definition.arguments)))
+
+    def _outermost(self, routine: Routine) -> Instance:
+        if routine.outermost is None:
+            routine.outermost = Instance(routine, len(self.stack))
+            self._read(routine.outermost)
+        return routine.outermost
+
+    def _read(self, instance: Instance) -> Instance:
+        routine, reader = instance.routine, Reader(self.facts, self, instance)
+        routine.instances.append(instance)
+        self.stack.append(routine)
+        reader.signature(instance)
+        reader.body(routine.definition)
+        self.stack.pop()
+        return instance
+
+    def _unseen_code(self) -> str | None:
+        """How it shows that the program has files which were not passed."""
+        in_c = {
+            c.name for unit in self.units if not unit.program for c in unit.parsed.cursors if c.is_definition
+        }
+        if "main" not in in_c | {cursor.name for cursor in self.definitions.values()}:
+            return "the file with main"
+        for key, cursor in self.used.items():
+            is_defined = (
+                key in self.defined or cursor.is_definition or cursor.is_virtual or cursor.name in in_c
+            )
+            if not is_defined and not cursor.has("CUDAGLOBAL_ATTR") and not cursor.name.startswith("__"):
+                return f"the file that defines {cursor.name}"
+        missing = (p for unit in self.units for p in unit.parsed.problems if "file not found" in p.message)
+        return next((f"-I for {problem.message.split()[0]}" for problem in missing), None)
+
+    def _exposure(self, routine: Routine, unseen: str | None) -> str | None:
+        """Why code that is not followed may call it, unless that has been seen to."""
+        definition = routine.definition
+        if (routine.outermost and routine.outermost.is_exposed) or definition.name == "main":
+            return None
+        if self.facts.key(definition) in self.pointed_to or definition.is_virtual:
+            return "is called through a pointer"
+        if definition.template and routine.is_copyable:
+            return None  # It is left as it is in any case.
+        is_named = definition.name.isidentifier() and definition.kind != "CONSTRUCTOR"
+        if not is_named and not any(instance.callers for instance in routine.instances):
+            return "a library may call"
+        is_visible = definition.kind == "FUNCTION_DECL" or self._in_header(definition.scopes[-1])
+        if unseen and is_visible and not definition.is_internal:
+            return f"other files may call; pass {unseen} too, or make it static"
+        if is_named and (use := self.words.unseen(definition.name, lambda _: True)):
+            return f"{self.words.span(use)} may call in a way that halfconv cannot follow"
+        return None
+
+    def _in_header(self, declaration: Cursor) -> bool:
+        return self.words.real(declaration.place).file not in (unit.file for unit in self.units)
+
+    def _expose(self, routine: Routine, why: str) -> Instance:
+        instance, definition = self._outermost(routine), routine.definition
+        instance.is_exposed = True
+        owners = [*definition.arguments, definition]
+        for cell, owner in zip([*instance.parameters, instance.result], owners, strict=False):
+            shape = self.facts.shapes.of(owner)
+            if cell and not (
+                shape and shape.struct and not shape.struct.plain and definition.kind != "FUNCTION_DECL"
+            ):
+                self.facts.escape(cell, f"it passes through {definition.name}, which {why}", owner.span)
+                self.facts.marks.append((cell, "unknown"))
+        return instance
+
+    def _guard_variables(self, unseen: str | None) -> None:
+        found: dict[Cursor, Place | None] = {}
+        for variable in self.facts.variables:
+            declaration = variable.declaration
+            if declaration not in found:
+                found[declaration] = self._unseen_use(variable)
+            if use := found[declaration]:
+                self.facts.escape(variable.cell, self._why_unseen(use), self.words.span(use))
+            is_global = variable.scope is None and declaration.kind == "VAR_DECL"
+            if unseen and is_global and not declaration.is_internal:
+                text = f"other files may use {declaration.name}; pass {unseen} too, or make it static"
+                self.facts.escape(variable.cell, text, declaration.span)
+                self.facts.marks.append((variable.cell, "unknown"))
+
+    def _unseen_use(self, variable: Variable) -> Place | None:
+        words, scope, is_field = self.words, variable.scope, variable.declaration.kind == "FIELD_DECL"
+
+        def counts(use: Place) -> bool:
+            if scope:
+                return use in scope and not words.is_member(use)
+            return not self.facts.is_device_code(use) and (is_field or not words.is_member(use))
+
+        return words.unseen(variable.declaration.name, counts)
+
+    def _why_unseen(self, use: Place) -> str:
+        if self.words.is_skipped(use):
+            return "it is used in an #if branch that is skipped; convert with the -D that you build with"
+        if any(use.file in unit.texts and unit.parsed.problems and unit.program for unit in self.units):
+            return "clang cannot read this use of it"
+        return "halfconv cannot follow this use of it"
+
+    def _guard_classes(self, unseen: str | None) -> None:
+        for definition, struct in self.classes.values():
+            names = [
+                definition.identity,
+                *(c.identity for c in definition.children if c.kind == "FIELD_DECL"),
+            ]
+            why = "device code uses" if self.on_device.intersection(names) else None
+            if unseen and self._in_header(definition):
+                why = f"other files may use; pass {unseen} too"
+            if struct.plain:
+                uses = (self.words.unseen(name, self._is_host_member) for name in struct.fields)
+                self.facts.frozen |= set(struct.nested()) if why or any(uses) else set()
+            elif why:
+                text = f"it is a member of {definition.name}, which {why}"
+                self.facts.escape(self.facts.class_cell(struct), text, definition.span)
+
+    def _is_host_member(self, use: Place) -> bool:
+        return self.words.is_member(use) and not self.facts.is_device_code(use)

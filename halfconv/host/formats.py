@@ -1,0 +1,251 @@
+"""Settles which buffers are narrowed. A buffer has one format in every kernel that it is passed to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from halfconv.diagnostics import Span
+from halfconv.frontend.program import Kernel
+from halfconv.host.cells import Cell, Reason
+from halfconv.host.facts import Allocation, Copy, End, Facts, Launch, Mark
+from halfconv.plan import Plan
+from halfconv.planner import Planner
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one kernel can do on its own."""
+
+    kernel: Kernel
+    planner: Planner | None
+    plan: Plan | None  # None for a kept kernel.
+
+
+@dataclass(frozen=True)
+class Blame:
+    """Something that cannot be rewritten."""
+
+    subject: Cell | Launch
+    reason: Reason
+
+
+class Formats:
+    """Starts from every buffer narrow, and widens until nothing objects."""
+
+    def __init__(self, facts: Facts, offers: Mapping[str, Offer], blames: Sequence[Blame]) -> None:
+        self.facts, self.offers = facts, offers
+        self.wide: dict[Cell, Reason] = {}
+        self.narrowed: dict[str, tuple[str, ...]] = {}  # For each kernel that has a converted launch.
+        self.converted: set[Launch] = set()
+        self.allocated = {site.cell.root for site in facts.sites if isinstance(site, Allocation)}
+        self.copies = [site for site in facts.sites if isinstance(site, Copy)]
+        self.launches: dict[str, list[Launch]] = defaultdict(list)
+        self.fixed = {blame.subject: blame.reason for blame in blames if isinstance(blame.subject, Launch)}
+        self._marks = {(cell.root, mark) for cell, mark in facts.marks}
+        for site in facts.sites:
+            if isinstance(site, Launch):
+                self.launches[site.kernel].append(site)
+        self.bound = {
+            launch: dict(self._bind(launch)) for group in self.launches.values() for launch in group
+        }
+
+        # A buffer shows its first reason, so causes come before what follows from them.
+        for cell, reason in sorted(facts.escapes, key=lambda escape: not self._is_direct(*escape)):
+            self._widen(cell, reason)
+        for blame in blames:
+            if isinstance(blame.subject, Cell):
+                self._widen(blame.subject, blame.reason)
+        self._spread_pins()
+        settled = -1
+        while settled != len(self.wide):
+            settled = len(self.wide)
+            for copy in self.copies:
+                self._check_copy(copy)
+            for key, launches in self.launches.items():
+                self._settle_kernel(key, launches)
+        self.narrow = self._narrow_cells()
+
+    def has(self, cell: Cell, mark: Mark) -> bool:
+        return (cell.root, mark) in self._marks
+
+    def is_narrow(self, cell: Cell | None) -> bool:
+        return cell is not None and cell.root in self.narrow
+
+    def _is_direct(self, cell: Cell, reason: Reason) -> bool:
+        return not reason.text.startswith("one pointer")
+
+    def _widen(self, cell: Cell, reason: Reason) -> None:
+        if cell.root not in self.wide:
+            self.wide[cell.root] = reason
+            for member in list(cell.members.values()):
+                self._widen(member, reason)
+
+    def _bind(self, launch: Launch) -> Iterator[tuple[str, Cell]]:
+        """The cells that a launch passes, by the names that the kernel has for them."""
+        offer = self.offers.get(launch.kernel)
+        names = [parameter.name for parameter in offer.kernel.parameters] if offer else []
+        for position, argument in enumerate(launch.arguments):
+            name = "".join(names[position : position + 1]) or f"argument {position + 1}"
+            yield from (
+                ((path, cell) for path, cell in argument.reachable(name) if not cell.members)
+                if argument
+                else ()
+            )
+
+    def _spread_pins(self) -> None:
+        """What one kernel needs of a buffer's values, it needs of the buffers that they came from."""
+        copied: dict[Cell, list[Cell]] = defaultdict(list)
+        computed_from: dict[Cell, list[Cell]] = defaultdict(list)
+        pending: list[tuple[Cell, bool, Reason]] = []
+        pairs = [(copy.to.cell, copy.source.cell) for copy in self.copies if copy.to and copy.source]
+        pairs = [(to.root, source.root) for to, source in pairs if {to.root, source.root} <= self.allocated]
+        for launch, cells in self.bound.items():
+            offer = self.offers.get(launch.kernel)
+            if offer is None or offer.planner is None:
+                continue
+            for source, to, is_copy in offer.planner.flows:
+                if source in cells and to in cells:
+                    computed_from[cells[to]].append(cells[source])
+                    pairs += [(cells[to], cells[source])] * is_copy
+            for buffer, pin in offer.planner.pins.items():
+                if buffer.name in cells:
+                    text = f"in {offer.kernel.name}, where it is {buffer.name}, {pin.reason}"
+                    reason = Reason(text, pin.span or offer.kernel.span)
+                    self._widen(cells[buffer.name], reason)
+                    pending += [(cells[buffer.name], pin.reach == "sources", reason)] * (
+                        pin.reach != "itself"
+                    )
+        for later, earlier in pairs:
+            copied[later].append(earlier)
+            copied[earlier].append(later)
+            computed_from[later].append(earlier)
+        passed = set[tuple[Cell, bool]]()
+        while pending:
+            cell, is_exact, reason = pending.pop()
+            if (cell, is_exact) not in passed:
+                passed.add((cell, is_exact))
+                self._widen(
+                    cell,
+                    Reason(f"its values go to or from a buffer that stays float: {reason.text}", reason.span),
+                )
+                pending += [
+                    (other, is_exact, reason) for other in (computed_from if is_exact else copied)[cell]
+                ]
+
+    def _settle_kernel(self, key: str, launches: list[Launch]) -> None:
+        offer, name = self.offers.get(key), launches[0].cursor.name
+        self.converted -= set(launches)
+        self.narrowed.pop(key, None)
+        plan, planner = (offer.plan, offer.planner) if offer else (None, None)
+        if plan is None or planner is None:
+            why = "which is kept" if offer else "which is not among the kernels to convert"
+            for launch in launches:
+                self._widen_arguments(launch, f"it is passed to {name}, {why}")
+            return
+        useful = {buffer.name for buffer in planner.used}.intersection(plan.narrowed)
+        active = []
+        for launch in launches:
+            cells = [cell for path, cell in self.bound[launch].items() if path in useful]
+            if key in self.facts.tuned:
+                self.fixed[launch] = Reason(
+                    "the program sets attributes of the original", self.facts.tuned[key]
+                )
+            if reason := self.fixed.get(launch):
+                self._widen_arguments(launch, f"the launch of {name} cannot be rewritten: {reason.text}")
+            elif not plan.narrowed or any(cell in self.allocated and cell not in self.wide for cell in cells):
+                active.append(launch)
+            else:
+                self._widen_arguments(launch, f"{name} gains nothing from narrowing it alone")
+        blocked = {
+            path: launch
+            for launch in active
+            for path in plan.narrowed
+            if self.bound[launch].get(path) in (None, *self.wide)
+        }
+        narrowed = planner.narrowed_without(plan.narrowed, set(blocked))
+        for launch in active:
+            for path in self.bound[launch].keys() - narrowed:
+                text = f"{name} takes {path} as float"
+                if path in blocked:
+                    text += f", since the launch at {blocked[path].cursor.span} passes a buffer that stays so"
+                self._widen(self.bound[launch][path], Reason(text, launch.cursor.span))
+        if active and (narrowed or not plan.narrowed):
+            self.narrowed[key] = narrowed
+            self.converted |= set(active)
+
+    def _widen_arguments(self, launch: Launch, text: str) -> None:
+        for cell in self.bound[launch].values():
+            self._widen(cell, Reason(text, launch.cursor.span))
+
+    def _check_copy(self, copy: Copy) -> None:
+        for end, other, expected in ((copy.to, copy.source, "upload"), (copy.source, copy.to, "download")):
+            direction = self.direction(copy)
+            if end is None or end.cell.root not in self.allocated | self._unwidened(end):
+                continue
+            text = None
+            if direction == "inferred":
+                text = "halfconv cannot tell whether the other side of this copy is on the host or the device"
+            elif direction not in (expected, "device") or not self._lies_as_said(other, direction):
+                text = "the direction of this copy is not what halfconv finds its pointers to be"
+            elif other and not self._holds_floats(other):
+                text = "it is copied to or from data that is not known to be float"
+            elif self.facts.capture and "Async" in copy.cursor.name:
+                text = f"this copy may be recorded into a graph at {self.facts.capture}"
+            elif self._changes_device and "Async" in copy.cursor.name and self._is_mixed(copy):
+                text = f"this copy's stream may belong to another GPU, given {self._changes_device}"
+            if text:
+                self._widen(end.cell, Reason(text, copy.cursor.span))
+
+    @property
+    def _changes_device(self) -> Span | None:
+        """A copy may use the stream of any GPU, and the kernel that converts it only the current one's."""
+        choices = self.facts.device_choices
+        return choices[-1][1] if len({choice for choice, _ in choices}) > 1 else None
+
+    def _is_mixed(self, copy: Copy) -> bool:
+        return len(copy.ends) < 2 or any(end.cell.root in self.wide for end in copy.ends)
+
+    def _unwidened(self, end: End) -> set[Cell]:
+        """A pointer that is only ever null takes its format from the kernel that it is passed to."""
+        return {end.cell.root} - self.wide.keys()
+
+    def direction(self, copy: Copy) -> str:
+        if copy.direction != "inferred":
+            return copy.direction
+        sides = f"{self._side(copy.source)} to {self._side(copy.to)}"
+        directions = {"host to device": "upload", "device to host": "download", "device to device": "device"}
+        return directions.get(sides, "inferred")
+
+    def _side(self, end: End | None) -> str | None:
+        if end is None:
+            return "device"
+        is_device, is_host = end.cell.root in self.allocated, self.has(end.cell, "host")
+        if (
+            is_device == is_host
+            or self.has(end.cell, "unknown")
+            or (is_host and self.has(end.cell, "other type") and end.element != "float")
+        ):
+            return None
+        return "device" if is_device else "host"
+
+    def _lies_as_said(self, other: End | None, direction: str) -> bool:
+        if other is None or direction == "device":
+            return direction == "device" and not (other and self.has(other.cell, "host"))
+        return other.cell.root not in self.allocated
+
+    def _holds_floats(self, end: End) -> bool:
+        is_traced = self.has(end.cell, "float") and not self.has(end.cell, "other type")
+        return end.element == "float" or (end.element == "void" and is_traced)
+
+    def _narrow_cells(self) -> set[Cell]:
+        """Those that a converted launch takes, and those that they are copied to or from on the device."""
+        narrow = {
+            self.bound[launch][path] for launch in self.converted for path in self.narrowed[launch.kernel]
+        }
+        pairs = [
+            {end.cell.root for end in copy.ends} for copy in self.copies if self.direction(copy) == "device"
+        ]
+        eligible = {cell for cell in self.allocated - self.wide.keys() if self.has(cell, "float")}
+        while more := {cell for pair in pairs if pair & narrow for cell in pair & eligible} - narrow:
+            narrow |= more
+        return narrow

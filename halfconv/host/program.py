@@ -1,0 +1,69 @@
+"""The host code of one invocation, from reading it to the edits that convert it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from halfconv.diagnostics import Diagnostic
+from halfconv.emit.edits import Edit
+from halfconv.emit.kernel import Emitted
+from halfconv.frontend.program import Kernel
+from halfconv.frontend.units import Unit
+from halfconv.host.buffers import Buffer, buffers_of
+from halfconv.host.facts import Facts, Launch
+from halfconv.host.flow import read_host_code
+from halfconv.host.formats import Blame, Formats, Offer
+from halfconv.host.rewrite import Limits, Rewrite
+from halfconv.host.syntax import callee_of
+from halfconv.ir.types import Scalar
+from halfconv.plan import Plan
+from halfconv.planner import Planner
+
+
+@dataclass(frozen=True)
+class Settled:
+    facts: Facts
+    formats: Formats
+    rewrite: Rewrite
+
+    def narrowed(self, kernel: Kernel) -> tuple[str, ...] | None:
+        """None if no launch of it is rewritten."""
+        return self.formats.narrowed.get(self.facts.key(kernel.cursor))
+
+    def edits(self, converted: Iterable[tuple[Kernel, Emitted]]) -> list[Edit]:
+        prototypes = {
+            self.facts.key(kernel.cursor): emitted.launcher_prototype for kernel, emitted in converted
+        }
+        declared = [Edit(place, f"\n{prototypes[key]}") for place, key in self.rewrite.prototypes.items()]
+        return declared + self.rewrite.edits
+
+    def buffers(self, storage: str) -> tuple[list[Buffer], list[Diagnostic]]:
+        return buffers_of(self.facts, self.formats, storage)
+
+
+class HostCode:
+    def __init__(self, units: Sequence[Unit], narrow: Scalar) -> None:
+        self.facts, self.narrow = read_host_code(units), narrow
+        self.limits = Limits(
+            {file for unit in units for file in unit.read_only},
+            {file for unit in units if not unit.is_cuda for file in unit.texts},
+        )
+        self._blames: list[Blame] = []
+
+    def launches_by_prototype(self, kernel: Kernel) -> bool:
+        """Whether a launch, perhaps in another file, sees only a prototype of it."""
+        key = self.facts.key(kernel.cursor)
+        launches = (site for site in self.facts.sites if isinstance(site, Launch) and site.kernel == key)
+        declarations = (callee_of(launch.cursor).declaration for launch in launches)
+        return any(one and not one.is_definition for one in declarations)
+
+    def settle(self, kernels: Iterable[tuple[Kernel, Planner | None, Plan | None]]) -> Settled:
+        """Each kernel comes with the plan that it would have on its own; a kept one with none."""
+        offers = {self.facts.key(one[0].cursor): Offer(*one) for one in kernels}
+        while True:
+            formats = Formats(self.facts, offers, self._blames)
+            rewrite = Rewrite(self.facts, formats, self.narrow, self.limits)
+            if not rewrite.blames:
+                return Settled(self.facts, formats, rewrite)
+            blamed = {blame.subject for blame in self._blames}
+            assert any(blame.subject not in blamed for blame in rewrite.blames), "blame makes no progress"
+            self._blames += rewrite.blames

@@ -1,0 +1,113 @@
+"""The edits that one site needs, once formats are settled."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from halfconv.diagnostics import listed
+from halfconv.emit.edits import Edit, replacing
+from halfconv.emit.kernel import launcher_name
+from halfconv.emit.transfers import transfer_name
+from halfconv.frontend.clang import Place
+from halfconv.frontend.text import decode
+from halfconv.host.buffers import Names
+from halfconv.host.cells import Cell
+from halfconv.host.declarators import recast, retyped
+from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, TypeNamed
+from halfconv.host.formats import Formats
+from halfconv.host.structs import Types
+from halfconv.host.syntax import Syntax, Uneditable, callee_of, wrapped
+from halfconv.ir.types import Scalar
+
+
+@dataclass
+class Change:
+    edits: list[Edit] = field(default_factory=list)
+    helper: str | None = None  # The transfer that it calls.
+
+
+class Sites:
+    def __init__(self, facts: Facts, formats: Formats, types: Types, narrow: Scalar) -> None:
+        self.facts, self.formats, self.types, self.narrow = facts, formats, types, narrow
+        self.words, self.syntax = facts.words, Syntax(facts.words)
+        # One text may serve several buffers, as in a wrapper. Its message then names them all.
+        self._labels: dict[Place, dict[str, None]] = defaultdict(dict)
+        names = Names(facts)
+        for copy in formats.copies:
+            for end in (end for end in copy.ends if formats.is_narrow(end.cell)):
+                self._labels[self.anchor(copy)][names.of(end.cell, end.cursor, copy)] = None
+
+    def anchor(self, site: Site) -> Place:
+        """Sites that stand for the same text have the same anchor."""
+        is_call = site.cursor.kind == "CALL_EXPR" and not isinstance(site, TypeNamed)
+        try:
+            return self.syntax.name(site.cursor) if is_call else self.words.real(site.cursor.spelled_at)
+        except Uneditable:
+            return self.words.real(callee_of(site.cursor).spelled_at)
+
+    def subjects(self, site: Site) -> list[Cell | Launch]:
+        """What must stay as it is for the site to need no edit."""
+        match site:
+            case Declared():
+                cells = [cell for _, cell in site.declarators]
+            case Copy():
+                cells = [end.cell for end in site.ends]
+            case TypeNamed() | Measured() | Sized():
+                cells = [site.cell]
+            case _:
+                return [site] if isinstance(site, Launch) and site in self.formats.converted else []
+        return [
+            inner for cell in cells if cell for _, inner in cell.reachable() if self.formats.is_narrow(inner)
+        ]
+
+    def change(self, site: Site) -> Change:
+        """Raises Uneditable."""
+        shape = self.facts.shapes.of
+        match site:
+            case Declared():
+                types = [(cursor, self.types.of(cell, shape(cursor))) for cursor, cell in site.declarators]
+                return Change(retyped(self.words, types, site.can_split))
+            case TypeNamed() if type_ := self.types.of(site.cell, shape(site.cursor)):
+                return Change(recast(self.words, site.cursor, type_))
+            case Measured():
+                return Change(self.syntax.size_of_float(site.cursor))
+            case Sized():
+                return self._halved(site, site.position)
+            case Copy():
+                return self._copy(site)
+            case Launch():
+                kernel = self.formats.offers[site.kernel].kernel
+                return Change(self.syntax.launch(site.cursor, launcher_name(kernel), kernel.scope))
+        return Change()
+
+    def _halved(self, site: Site, position: int) -> Change:
+        count = self.syntax.arguments(site.cursor)[position]
+        return Change(wrapped(count, transfer_name("narrow_bytes", self.narrow)), "narrow_bytes")
+
+    def _copy(self, copy: Copy) -> Change:
+        to, source = (self._is_narrow(end) for end in (copy.to, copy.source))
+        if to and source:
+            return self._halved(copy, 2)
+        arguments, direction = self.syntax.arguments(copy.cursor), self.formats.direction(copy)
+        if direction != "device":
+            helper = direction + "_async" * ("Async" in copy.cursor.name)
+            edit = Edit(arguments[3], self._label(copy, arguments[direction == "download"]))
+        else:
+            is_symbol = len(copy.ends) == 1
+            helpers = ("to_symbol", "from_symbol") if is_symbol else ("widen_copy", "narrow_copy")
+            helper, before, kind = helpers[to], *arguments[2 + is_symbol : 4 + is_symbol]
+            edit = replacing(kind.file, before.end, kind.end, "")
+        return Change([self.syntax.renamed(copy.cursor, transfer_name(helper, self.narrow)), edit], helper)
+
+    def _is_narrow(self, end: End | None) -> bool:
+        return end is not None and self.formats.is_narrow(end.cell)
+
+    def _label(self, copy: Copy, buffer: Place) -> str:
+        macro, written = (
+            self.words.macro_at(buffer),
+            decode(self.syntax.code(buffer)[buffer.start : buffer.end]),
+        )
+        if macro and written.strip("()") in (macro.parameters or ()):
+            return f"#{written.strip('()')}"
+        names = listed(list(self._labels[self.anchor(copy)])).replace(" and ", " or ")
+        return json.dumps(names, ensure_ascii=False)

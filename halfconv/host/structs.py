@@ -1,0 +1,70 @@
+"""Chooses the type of each object of a plain struct.
+
+If all its objects agree and nothing else needs the original, the struct's own members change. Otherwise
+the objects with narrowed members get a variant of it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+
+from halfconv.emit.records import Variant
+from halfconv.host.cells import Cell
+from halfconv.host.facts import Declared, Facts
+from halfconv.host.formats import Formats
+from halfconv.host.shapes import Shape, Struct
+
+
+class Types:
+    def __init__(self, facts: Facts, formats: Formats, element: str) -> None:
+        self.formats, self.element = formats, element
+        self.variants: set[Variant] = set()
+        self._objects: dict[Struct, dict[Cell, None]] = defaultdict(dict)
+        for cell, struct in facts.objects:
+            self._objects[struct][cell.root] = None
+        self._in_place = self._objects.keys() - facts.frozen
+        while mixed := [struct for struct in self._in_place if len(self._member_types(struct)) > 1]:
+            self._in_place -= {inner for struct in mixed for inner in struct.nested()}
+        self.variants.clear()
+
+    def of(self, cell: Cell | None, shape: Shape | None) -> str | None:
+        """The new innermost type, or None if it stays."""
+        if cell is None or shape is None:
+            return None
+        if shape.struct is None:
+            return self.element if shape.base == "float" and self.formats.is_narrow(cell) else None
+        record = shape.struct.plain
+        if record is None or shape.struct in self._in_place:
+            return None
+        narrowed = frozenset(path for path in record.buffers if self.formats.is_narrow(cell.member(path)))
+        self.variants |= {variant := Variant(record, narrowed)}
+        return variant.name if narrowed else None
+
+    def _member_types(self, struct: Struct) -> set[tuple[str | None, ...]]:
+        fields = struct.fields.items()
+        return {
+            tuple(self.of(cell.member(name), shape) for name, shape in fields)
+            for cell in self._objects[struct]
+        }
+
+    def members(self) -> Iterator[Declared]:
+        """The declarations in the structs that change in place."""
+        for struct, (cell, *_) in self._objects.items():
+            fields = (child for child in struct.definition.children if child.kind == "FIELD_DECL")
+            for _start, group in (
+                groupby(fields, lambda field: field.place.start) if struct in self._in_place else ()
+            ):
+                declarators = [
+                    (one, cell.member(one.name) if one.name in struct.fields else None) for one in group
+                ]
+                yield Declared(None, declarators[0][0], False, declarators, True)
+
+    def inexpressible(self) -> Iterator[tuple[Cell, Struct]]:
+        """A variant has other types for the structs in it, and not for those that it points to."""
+        for struct, cells in self._objects.items():
+            paths = struct.plain.buffers if struct.plain and struct not in self._in_place else None
+            for name, shape in struct.fields.items() if paths is not None else ():
+                if shape.struct and not any(path.startswith(f"{name}.") for path in paths or ()):
+                    yield from (
+                        (cell.member(name), struct) for cell in cells if self.of(cell.member(name), shape)
+                    )

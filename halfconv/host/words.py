@@ -1,0 +1,145 @@
+"""Finds uses of a name in the text, where clang's tree has none.
+
+The tree lacks skipped `#if` branches, statements with an error in them, macro arguments that are dropped,
+and templates that nothing instantiates. A buffer that is named there is not accounted for.
+"""
+
+import os
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from halfconv.diagnostics import Span
+from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.program import DEFINITIONS
+from halfconv.frontend.text import Directive, Text, decode, identifiers
+from halfconv.frontend.units import Unit
+
+_TOKEN = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,4}'|\d[\w.']*|([A-Za-z_][\w\x80-\xff]*)""")
+_NEVER = re.compile(rb"#\s*if\s+(0|false)\s")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A `#define`, skipped or not."""
+
+    name: str
+    parameters: tuple[str, ...] | None
+    body: str
+    place: Place
+    name_at: int
+
+
+class Words:
+    """Every place here is in the file of a real path."""
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self._real: dict[str, str] = {}
+        self.texts: dict[str, Text] = {}
+        self._skipped: dict[str, list[Place]] = defaultdict(list)
+        for unit in units:
+            for file, text in unit.texts.items():
+                self.texts.setdefault(file, text)
+                self._skipped[file] += [self.real(place) for place in unit.parsed.inactive(text.name)]
+        self.definitions: dict[str, list[Definition]] = defaultdict(list)
+        self._in_file: dict[str, list[Definition]] = defaultdict(list)
+        self._tokens: dict[str, list[Place]] = defaultdict(list)
+        self._seen: dict[str, list[Cursor]] = defaultdict(list)
+        for file, text in self.texts.items():
+            self._index(file, text)
+
+    def real(self, place: Place) -> Place:
+        if place.file not in self._real:
+            self._real[place.file] = os.path.realpath(place.file) if place.file else ""
+        return replace(place, file=self._real[place.file])
+
+    def span(self, place: Place) -> Span:
+        return self.texts[place.file].span(place.start)
+
+    def _index(self, file: str, text: Text) -> None:
+        code = bytearray(text.code)
+        for line in text.directives:
+            blank = line.end
+            if line.word == "define" and (definition := _definition(file, text, line)):
+                self.definitions[definition.name].append(definition)
+                self._in_file[file].append(definition)
+                blank = definition.name_at + len(definition.name)
+            elif line.word == "pragma" and line.rest.startswith(("omp", "acc")):
+                continue
+            code[line.start : blank] = b" " * (blank - line.start)
+        for place in self._skipped[file]:
+            if _NEVER.match(text.code, place.start) and not re.search(
+                rb"#\s*elif", text.code[place.start : place.end]
+            ):
+                code[place.start : place.end] = b" " * (place.end - place.start)
+        for token in _TOKEN.finditer(bytes(code)):
+            if token[1]:
+                self._tokens[decode(token[1])].append(Place(file, token.start(), token.start()))
+
+    def is_taken(self, name: str) -> bool:
+        return name in self._tokens or name in self.definitions
+
+    def see(self, cursor: Cursor) -> None:
+        """Notes that the name at `cursor` is accounted for."""
+        self._seen[cursor.name].append(cursor)
+
+    def macro_at(self, place: Place) -> Definition | None:
+        """The definition that `place` lies in."""
+        macros = self._in_file.get(place.file, [])
+        position = bisect_right(macros, place.start, key=lambda macro: macro.place.start)
+        return macros[position - 1] if position and place in macros[position - 1].place else None
+
+    def expansion(self, name: str) -> set[str]:
+        """The words that `name` may turn into, at any depth."""
+        found, pending = set[str](), [name]
+        while pending:
+            words = {
+                word for macro in self.definitions.get(pending.pop(), ()) for word in identifiers(macro.body)
+            }
+            pending += words - found
+            found |= words
+        return found
+
+    def is_skipped(self, place: Place) -> bool:
+        return any(place in skipped for skipped in self._skipped[place.file])
+
+    def is_member(self, place: Place) -> bool:
+        return (
+            self.texts[place.file]
+            .code[max(place.start - 80, 0) : place.start]
+            .rstrip()
+            .endswith((b".", b"->"))
+        )
+
+    def unseen(self, name: str, counts: Callable[[Place], bool]) -> Place | None:
+        """The first use of `name` that `see` has not had, of those for which `counts` holds."""
+        seen = {self.real(cursor.spelled_at) for cursor in self._seen.get(name, ())}
+        for token in self._tokens.get(name, ()):
+            is_seen, macro = token in seen, self.macro_at(token)
+            if macro is None and not is_seen and counts(token):
+                return token
+            if macro and name not in (macro.parameters or ()):
+                for use in self.invocations(macro.name):
+                    if (not is_seen or self.is_skipped(use)) and counts(use):
+                        return use
+        return None
+
+    def invocations(self, macro: str, inside: Iterable[str] = ()) -> Iterator[Place]:
+        """The places outside any definition that lead to `macro`."""
+        for token in self._tokens.get(macro, ()):
+            outer = self.macro_at(token)
+            if outer is None:
+                yield token
+            elif outer.name not in (macro, *inside):
+                yield from self.invocations(outer.name, (macro, *inside))
+
+
+def _definition(file: str, text: Text, line: Directive) -> Definition | None:
+    head = re.compile(rb"#\s*define[\s\\]+(\w+)(?:\(([^)]*)\))?").match(text.code, line.start, line.end)
+    if head is None or file == DEFINITIONS:
+        return None
+    parameters = None if head[2] is None else tuple(identifiers(decode(head[2])))
+    body = text.snippet(head.end(), line.end)
+    return Definition(decode(head[1]), parameters, body, Place(file, line.start, line.end), head.start(1))
