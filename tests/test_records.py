@@ -11,12 +11,12 @@ import pytest
 from harness import INDEX, blocks, convert, elementwise, entry, launch, names, original, relative_l2, uniform
 
 import halfconv
-from halfconv.conversion import read_program
 from halfconv.devices.select import open_device
 from halfconv.emit.kernel import emit_kernel, is_generated
 from halfconv.emit.records import Variant, definitions
 from halfconv.emit.source import preamble
 from halfconv.files import cuda_root
+from halfconv.frontend.program import Program
 from halfconv.frontend.records import plain_record
 from halfconv.ir.types import HALF
 from halfconv.passes.pipeline import run_passes
@@ -35,7 +35,7 @@ def nvcc(*words):
 
 
 def parsed(source, path="source.cu"):
-    return read_program(str(path), source.encode(), Options())
+    return Program(str(path), source.encode(), "sm_80")
 
 
 def records(program):
@@ -221,7 +221,7 @@ BODIES = {
     "copy": "View v = job.in; v.offset += i % 2; job.out[i] = v.data[i + OFFSET(v)] + job.in.offset;",
     "reference": "View &v = job.in; v.offset = 3; const auto &all = job; all.out[i] = at(job.in, i);",
     "assigned": "View v(job.in); advance(v, 1); if (i % 3) job.in = v; job.out[i] = at(job.in, i);",
-    "summed": "for (int k = 0; k < job.size.y; ++k) job.out[i] += job.in.data[i + k];",
+    "summed": "(void)job; for (int k = 0; k < job.size.y; ++k) job.out[i] += job.in.data[i + k];",
 }
 
 
@@ -250,10 +250,7 @@ def test_the_output_builds_without_warnings(tmp_path):
     result = convert(JOB + HELPERS + "".join(kernels), pack="always", check=True)
     assert {kernel["validation"]["status"] for kernel in result.report["kernels"]} == {"passed"}
     assert "k_half(const __grid_constant__ Job_half_in_data_out job, View unused, int n)" in result.source
-    program = parsed(result.source)
-    wanted = {variant for attempt in result._conversion.attempts for variant in attempt.emitted.records}
-    variants = [Variant(records(program)[one.record.name], one.narrowed) for one in wanted]
-    (tmp_path / "a.cu").write_text(with_variants(program, variants))
+    (tmp_path / "a.cu").write_text(result.source)
     nvcc("-c", tmp_path / "a.cu", "-o", tmp_path / "a.o")
 
 
@@ -287,6 +284,12 @@ def test_layout_and_scope_are_followed(definition):
     x, y = uniform(77), np.zeros(77, np.float32)
     launch(result, 3, 32, 2, (77, x, y))
     assert (y == 2 * x).all()
+
+
+def test_a_struct_is_told_from_its_namesake_beside_the_kernel():
+    kernel = elementwise("b.y[i] = a.x[i];", "::S a, S b, int n", "struct S { float *y; };")
+    result = convert(f"struct S {{ float *x; }};\nnamespace inner {{ {kernel} }}", check=True)
+    assert entry(result)["validation"]["status"] == "passed"
 
 
 def test_a_layout_that_nvrtc_gets_wrong_is_not_validated():

@@ -47,3 +47,8 @@ def test_an_assert_fails_for_any_lane_and_no_other(pack):
     for n in (44, 64):
         with pytest.raises(halfconv.Error, match="too large"):
             launch(result, 2, 32, x, y, n)
+
+
+def test_validation_follows_ndebug():
+    result = convert(elementwise("assert(n < 0); y[i] = x[i];", above=ABOVE), defines=["NDEBUG"], check=True)
+    assert entry(result)["validation"]["status"] == "passed"

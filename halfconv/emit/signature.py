@@ -38,11 +38,16 @@ class Signature:
         name = self.variants[symbol].name
         cursor = self.kernel.cursor.arguments[self.kernel.parameters.index(symbol)]
         is_authors = not self.variants[symbol].narrowed and re.fullmatch(r"[\w: ]+", cursor.type_spelling)
-        spelling = cursor.type_spelling if is_authors else name.removeprefix(self.kernel.scope)
+        spelling = cursor.type_spelling if is_authors else self._from_kernel(name)
         code = self.program.text_of(cursor.place.file).snippet(cursor.place.start, cursor.place.end)
         words = " ".join([code, *(macro.body for macro in self.program.macros.used_by(code))])
         attribute = "__grid_constant__ " * (on_device and symbol.const and "__grid_constant__" in words)
         return replace(symbol, type=Opaque(name), spelling=attribute + spelling)
+
+    def _from_kernel(self, qualified: str) -> str:
+        """The kernel's namespace may have a struct of its own by that name."""
+        scope = self.kernel.scope
+        return qualified.removeprefix(scope) if qualified.startswith(scope) else f"::{qualified}"
 
     def early_types(self, entry: Function) -> Iterator[Type]:
         """For a prototype, which may stand above the definition of a struct beside the kernel."""
@@ -52,4 +57,4 @@ class Signature:
             if variant and variant.narrowed and variant.name == self.kernel.scope + name:
                 yield Opaque(f"{variant.record.head.split()[0]} {name}")
             else:
-                yield symbol.type
+                yield Opaque(self._from_kernel(variant.name)) if variant else symbol.type

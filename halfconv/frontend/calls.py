@@ -35,6 +35,8 @@ class Calls(Members):
 
     def effect(self, cursor: Cursor) -> None:
         """`assert` stays a macro, so that NDEBUG still removes it."""
+        if cursor.kind == "DECL_REF_EXPR" and cursor.referenced in self.structs:  # As in `(void)m;`.
+            return None
         if cursor.kind != "CONDITIONAL_OPERATOR" or not _is_failed_assertion(cursor.children[2]):
             return super().effect(cursor)
         with self.collecting() as statements:

@@ -111,3 +111,5 @@ class _View:
                 yield from self.lines(header, (*inside, text.name))
             elif _HEADERS_FOR_NVRTC.fullmatch(line.rest):
                 yield f"#include {line.rest}"
+            elif line.rest in ("<assert.h>", "<cassert>"):  # NVRTC defined its own before it saw NDEBUG.
+                yield "#ifdef NDEBUG\n#undef assert\n#define assert(...) ((void)0)\n#endif"
