@@ -1,0 +1,1 @@
+"""Runs a program as it is and converted, and compares what the two runs did."""

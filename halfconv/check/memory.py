@@ -1,0 +1,149 @@
+"""A running program's allocations: which buffer each is, and what is in it."""
+
+import bisect
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from halfconv.check import store
+from halfconv.check.channel import Channel
+from halfconv.check.measure import joined, scan_of
+from halfconv.check.trace import Buffer, Scan
+
+Places = dict[Hashable, list[Buffer]]  # The buffers that each place in a program allocates, in order.
+_NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16}
+
+
+@dataclass(eq=False)
+class Block:
+    """A live allocation. Except for `address` and `size`, its bytes are counted as the original's."""
+
+    address: int
+    size: int
+    buffer: Buffer | None  # None for a helper's staging memory.
+    format: str | None = None
+    is_fresh: bool = True
+    is_scanned: bool = False
+    is_passed: bool = False  # To some launch.
+    staged: "tuple[Block, int] | None" = None  # Where a helper last filled it from.
+
+    @property
+    def scale(self) -> int:
+        return 2 if self.format else 1
+
+    @property
+    def length(self) -> int:
+        return self.size * self.scale
+
+    def offset_of(self, address: int) -> int:
+        return (address - self.address) * self.scale
+
+
+class Pairing:
+    """Finds the original's buffer for an allocation. In the original's own run, there is nothing to find.
+
+    Places are paired in the order in which they first allocate, which the length of a loop does not change.
+    """
+
+    def __init__(self, originals: Places | None) -> None:
+        self.places: Places = {}
+        self._unpaired = dict(originals or {})
+        self._paired: dict[Hashable, list[Buffer]] = {}
+        self._narrow: set[Buffer] = set()
+
+    def buffer(self, place: Hashable, new: Buffer, live: set[Buffer]) -> tuple[Buffer, bool]:
+        """The buffer, which is `new` if no run has had it yet, and whether this run narrows it."""
+        known = self.places.setdefault(place, [])
+        if free := next((buffer for buffer in known if buffer not in live), None):
+            return free, free in self._narrow
+        if not known:
+            self._paired[place] = self._pair(place, new)
+        theirs = self._paired[place]
+        buffer = theirs[len(known)] if len(known) < len(theirs) else new
+        model = theirs[min(len(known), len(theirs) - 1)] if theirs else None
+        if model and model.size != new.size and (_is_halved(model, new) or model.is_planned_narrow):
+            self._narrow.add(buffer)
+        known.append(buffer)
+        return buffer, buffer in self._narrow
+
+    def _pair(self, place: Hashable, new: Buffer) -> list[Buffer]:
+        if isinstance(place, str):  # A variable's name.
+            return self._unpaired.pop(place, [])
+        alike = {
+            key: theirs[0]
+            for key, theirs in self._unpaired.items()
+            if theirs[0].space == new.space and not isinstance(key, str)
+        }
+        fitting = (key for key, first in alike.items() if first.size == new.size or _is_halved(first, new))
+        return self._unpaired.pop(next(fitting, next(iter(alike), None)), [])
+
+
+def _is_halved(original: Buffer, new: Buffer) -> bool:
+    return original.size // 4 * 2 == new.size
+
+
+class Memory:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._starts: list[int] = []
+        self._widened: dict[str, np.ndarray] = {}
+        self.blocks: dict[int, Block] = {}
+        self.live: set[Buffer] = set()
+        self.managed: dict[Block, None] = {}
+
+    def add(self, block: Block) -> None:
+        self.remove(block.address)
+        bisect.insort(self._starts, block.address)
+        self.blocks[block.address] = block
+        if block.buffer:
+            self.live.add(block.buffer)
+            if block.buffer.space == "managed":
+                self.managed[block] = None
+
+    def remove(self, address: int) -> None:
+        if block := self.blocks.pop(address, None):
+            del self._starts[bisect.bisect_left(self._starts, address)]
+            self.live.discard(block.buffer)
+            self.managed.pop(block, None)
+
+    def at(self, address: int) -> Block | None:
+        index = bisect.bisect_right(self._starts, address)
+        block = self.blocks[self._starts[index - 1]] if index else None
+        return block if block and address < block.address + block.size else None
+
+    def read(self, block: Block, ranges: Sequence[tuple[int, int]]) -> bytes | None:
+        scale = block.scale
+        raw = self._channel.read([(block.address + start // scale, size // scale) for start, size in ranges])
+        if raw is None:
+            return None
+        if block.format:
+            if block.format not in self._widened:  # A table is several times as fast as NumPy's conversion.
+                patterns = np.arange(1 << 16, dtype=np.uint16).view(_NARROW[block.format])
+                self._widened[block.format] = patterns.astype(np.float32)
+            return self._widened[block.format].take(np.frombuffer(raw, np.uint16, len(raw) // 2)).tobytes()
+        return self._without_pointers(raw) if block.buffer and block.buffer.element is None else raw
+
+    def chunks(self, block: Block, start: int, end: int) -> Iterator[bytes]:
+        for piece in store.pieces(start, end):
+            if (content := self.read(block, [piece])) is None:
+                return
+            yield content
+
+    def sample(self, block: Block) -> bytes | None:
+        return self.read(block, store.windows(block.length))
+
+    def scan(self, block: Block) -> Scan:
+        return joined(map(scan_of, self.chunks(block, 0, block.length)))
+
+    def _without_pointers(self, raw: bytes) -> bytes:
+        """Addresses in a struct differ from run to run, and mean the same."""
+        content = bytearray(raw)
+        words = np.frombuffer(content, np.uint64, len(raw) // 8)
+        starts = np.array(self._starts, np.uint64)
+        if starts.size:
+            ends = starts + np.array([self.blocks[start].size for start in self._starts], np.uint64)
+            index = np.searchsorted(starts, words, side="right") - 1
+            words[(index >= 0) & (words <= ends[index])] = 0
+        return bytes(content)

@@ -1,0 +1,80 @@
+"""Gives recorded buffers the names that their author knows them by."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from halfconv.check.frames import Frame
+from halfconv.check.measure import FLOAT
+from halfconv.check.trace import Buffer
+from halfconv.host.buffers import Buffer as Planned
+
+# The first argument of a call, past any casts, if it is an address: `(void **)&grid.cells`.
+_ADDRESS_TAKEN = re.compile(
+    r"\((?:\s*\([^()]*\)|\s*\w+_cast<[^()]*>\s*\(|\s*\()*\s*&\s*\(?((?:[\w.\[\]]|->)+)"
+)
+_ASSIGNED = re.compile(r"((?:[\w.\[\]]|->)+)\s*=\s*(?:\([^()]*\)\s*)?[\w:<>]+\(")
+
+
+class Names:
+    def __init__(self, planned: Sequence[Planned]) -> None:
+        self._planned = planned
+        self._matches: dict[tuple[Frame, ...], list[Planned]] = {}
+
+    def describe(self, buffer: Buffer) -> None:
+        """What its lines alone tell. A launch may yet show that it shares a line with floats, and is none."""
+        if candidates := self._candidates(buffer):
+            buffer.element = FLOAT
+            buffer.is_planned_narrow = all(one.format != "float" for one in candidates)
+
+    def assign(self, buffers: Sequence[Buffer]) -> None:
+        """Once the runs are over. Several allocations on one line are taken from left to right."""
+        calls: dict[tuple[Frame, ...], dict[tuple[int, ...], None]] = defaultdict(dict)
+        for buffer in (one for one in buffers if not one.name):
+            calls[buffer.frames][buffer.instruction] = None
+            position = list(calls[buffer.frames]).index(buffer.instruction)
+            written = _written_name(buffer.frames, position)
+            is_float = buffer.element is not None and buffer.element == FLOAT
+            planned = max(
+                self._candidates(buffer) * is_float,
+                key=lambda one: (one.name == written, len(buffer.parameters.keys() & one.parameters)),
+                default=None,
+            )
+            passed_as = next((name for _, name in buffer.parameters if name), "")
+            buffer.name = planned.name if planned else written or passed_as or "a buffer"
+            if planned:
+                buffer.reason, buffer.planned_parameters = planned.reason, planned.parameters
+        totals, seen = Counter(buffer.name for buffer in buffers), Counter[str]()
+        for buffer in (one for one in buffers if totals[one.name] > 1):
+            seen[buffer.name] += 1
+            buffer.name += f" #{seen[buffer.name]}"
+
+    def _candidates(self, buffer: Buffer) -> list[Planned]:
+        if buffer.frames not in self._matches:
+            found = [one for one in self._planned if _leads_to(one, buffer.frames)]
+            longest = max((len(one.calls) for one in found), default=0)
+            self._matches[buffer.frames] = [one for one in found if len(one.calls) == longest]
+        return self._matches[buffer.frames]
+
+
+def _leads_to(planned: Planned, frames: tuple[Frame, ...]) -> bool:
+    rest = iter(frames)
+    return all(
+        any(frame.file == call.file and call.first <= frame.line <= call.last for frame in rest)
+        for call in planned.calls
+    )
+
+
+def _written_name(frames: tuple[Frame, ...], position: int) -> str:
+    """From the text of the call, or of the call to the wrapper around it."""
+    name = ""
+    for frame in frames[:2]:
+        with suppress(OSError, IndexError):
+            line = Path(frame.file).read_text(errors="replace").split("\n")[frame.line - 1]
+            found = _ADDRESS_TAKEN.findall(line) or (
+                _ASSIGNED.findall(line) if frame is not frames[0] else []
+            )
+            name = found[min(position, len(found) - 1)] if found else name
+    return name

@@ -1,0 +1,160 @@
+"""Compares what two runs printed: the words exactly, and the numbers by what the words call them."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+_NUMBER = re.compile(
+    r"((?<![\w.])(?:0x[0-9a-f]+\b|[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf(?:inity)?)\b))", re.I
+)
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])")
+
+
+_UNITS = r"[mnuµ]?s|[mnu]?secs?|(?:milli|micro|nano)?seconds?|[kmgt]?flops?|[a-z]+/s(?:ec)?|fps"
+_UNIT = re.compile(rf"\s*[(\[]?(?:{_UNITS})(?![a-z_]|\s*[=:])")
+_TIMING = _words(
+    r"(?:run|wall)?tim(?:e|es|er|ing)|elapsed|took|duration|latency|bandwidth|throughput|speed ?up"
+    r"|performance|cycles|(?:milli|micro|nano)?seconds|[mu]?secs?|ms|[kmgt]flops?|[kmgt]i?b/s|(?:free|used) mem[a-z]*"
+)
+_ERROR = _words(
+    r"(?:max|rel|abs)*(?:err(?:ors?)?|diff(?:s|erences?)?)|rel l2|residuals?|rmse|mse|mae|ulps?|p?snr"
+)
+_PERHAPS_ERROR = _words(r"l1|l2|linf|norm|rms|delta|deviation|worst|max|mean|avg|rel|abs|eps|change|res")
+_MISMATCHES = _words(
+    r"mismatch[a-z]*|match(?:es|ed|ing)?|miss(?:es)?|errors?|wrong|(?:in)?correct|bad|fail[a-z]*|differ[a-z]*"
+)
+_ITERATIONS = _words(r"iter[a-z]*|steps?|sweeps?|rounds?|passes|launches|epochs?")
+_SMALL = 1e-3  # A norm that is this small in the original is taken for that of an error.
+_LIST = 4  # So many numbers in a row are judged together, as a buffer's elements are.
+
+
+@dataclass(frozen=True)
+class Change:
+    before: str | None  # A whole line; None if that run has no such line.
+    after: str | None
+    reason: str
+    fails: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Line:
+    text: str
+    above: str  # The last line before it with any words.
+
+
+def compare_text(before: str, after: str, tolerance: float, in_step: bool) -> list[Change]:
+    """Out of step, a loop ran another number of times, so only the last of its lines are compared."""
+    if before == after:
+        return []
+    ours, theirs, changes = _by_words(before), _by_words(after), list[Change]()
+    for words in {**ours, **theirs}:
+        wanted, got = ours.get(words, []), theirs.get(words, [])
+        if len(wanted) == len(got):
+            changes += _numbers(words, list(zip(wanted, got, strict=True)), tolerance, in_step)
+        elif wanted and got and not in_step:
+            changes += _numbers(words, [(wanted[-1], got[-1])], tolerance, in_step)
+        else:
+            is_timing = len(words) > 1 and _UNIT.match(_plain(words[-1])) is not None
+            is_gone = len(wanted) > len(got)
+            line = (wanted if is_gone else got)[-1].text
+            reason = "a timing" if is_timing else "the words changed"
+            changes.append(
+                Change(line if is_gone else None, None if is_gone else line, reason, not is_timing)
+            )
+    return changes
+
+
+def _by_words(text: str) -> dict[tuple[str, ...], list[_Line]]:
+    lines, above = defaultdict(list), ""
+    for line in filter(str.strip, text.splitlines()):
+        words = tuple(" ".join(part.split()) for part in _NUMBER.split(line)[::2])
+        # A heading tells a timing on a line of its own from a result on a line of its own.
+        has_words = any(character.isalpha() for part in words for character in part)
+        above = " ".join(words) if has_words else above
+        lines[words if has_words else (f"{above} {words[0]}", *words[1:])].append(_Line(line, above))
+    return lines
+
+
+def _plain(label: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_", " ", label).lower()
+
+
+def _numbers(
+    words: tuple[str, ...], pairs: list[tuple[_Line, _Line]], tolerance: float, in_step: bool
+) -> Iterator[Change]:
+    if all(ours.text == theirs.text for ours, theirs in pairs):
+        return
+    labels = _labels(words)
+    columns: dict[Hashable, list[tuple[int, int, str, str]]] = defaultdict(list)
+    is_list = {label: labels.count(label) >= _LIST for label in set(labels)}
+    for row, (ours, theirs) in enumerate(pairs):
+        numbers = zip(_NUMBER.findall(ours.text), _NUMBER.findall(theirs.text), strict=True)
+        for position, (want, got) in enumerate(numbers):
+            label = labels[position]
+            is_index = want == got and want.isdigit()
+            if not is_index or not is_list[label]:
+                columns[label if is_list[label] else position].append((row, position, want, got))
+    found: dict[int, Change] = {}
+    for column in columns.values():
+        if changed := [entry for entry in column if entry[2] != entry[3]]:
+            row, position, want, _ = max(changed, key=lambda entry: _error(*entry[2:]))
+            excuse = _excuse(
+                labels[position], _plain(words[position + 1]), _plain(" ".join(words)), want, in_step
+            )
+            error = _relative_error([entry[2:] for entry in column])
+            fails = not excuse and error > tolerance
+            reason = excuse or (f"a result is off by {error:.1e}" if fails else "within the tolerance")
+            if row not in found or fails:
+                found[row] = Change(pairs[row][0].text, pairs[row][1].text, reason, fails)
+    yield from found.values()
+
+
+def _labels(words: tuple[str, ...]) -> list[str]:
+    """For each number, the nearest words before it."""
+    labels = [""]
+    for part in words[:-1]:
+        labels.append(_plain(part) if any(character.isalpha() for character in part) else labels[-1])
+    return labels[1:]
+
+
+def _excuse(label: str, following: str, line: str, want: str, in_step: bool) -> str | None:
+    """Why a number is shown and not judged."""
+    if want.lower().startswith("0x"):
+        return "an address"
+    if _UNIT.match(following) or _TIMING.search(label):
+        return "a timing"
+    if want.isdigit() and _MISMATCHES.search(line):
+        return "the program's own count of mismatches"
+    is_small = abs(float(want)) < _SMALL and _PERHAPS_ERROR.search(label)
+    if _ERROR.search(label) or is_small or (_ERROR.search(line) and _PERHAPS_ERROR.search(label)):
+        return "the program's own measure of error"
+    if want.isdigit() and not in_step and _ITERATIONS.search(f"{label} {following}"):
+        return "a count of iterations"
+    return None
+
+
+def _value(number: str) -> float:
+    return 0.0 if number.lower().startswith("0x") else float(number)
+
+
+def _error(want: str, got: str) -> float:
+    """Beyond the one in the last printed decimal that rounding alone can make."""
+    expected, actual = _value(want), _value(got)
+    if not math.isfinite(expected):
+        return 0.0
+    if not math.isfinite(actual):
+        return math.inf
+    digits = re.search(r"\.(\d+)(?:e([-+]?\d{1,3}))?$", want, re.I)
+    last_place = float(f"1e{int(digits[2] or 0) - len(digits[1])}") if digits else 0.0
+    return max(abs(actual - expected) - 1.001 * last_place, 0.0)
+
+
+def _relative_error(pairs: list[tuple[str, str]]) -> float:
+    error = math.hypot(*(_error(want, got) for want, got in pairs if want != got))
+    norm = math.hypot(*(value for want, _ in pairs if math.isfinite(value := _value(want))))
+    return error / norm if norm and math.isfinite(error) else math.inf if error else 0.0

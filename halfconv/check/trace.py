@@ -1,0 +1,132 @@
+"""What one run of a program did. Offsets, lengths and values are as in float, even where narrowed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from halfconv.check.frames import Frame
+from halfconv.check.store import Blob
+from halfconv.diagnostics import Span
+
+Space = Literal["device", "managed", "pinned", "registered", "symbol"]
+Direction = Literal["upload", "download", "device", "fill"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that both runs have. What one place in the program frees and allocates again is one buffer."""
+
+    space: Space
+    size: int
+    frames: tuple[Frame, ...]
+    instruction: tuple[int, ...] = ()  # Tells two calls on one line apart.
+    name: str = ""
+    element: np.dtype | None = None  # None if nothing gives it away.
+    format: str | None = None  # Of the converted program, if that narrows it.
+    reason: str | None = None  # Why it stays float.
+    is_planned_narrow: bool = False
+    parameters: dict[tuple[str, str], None] = field(default_factory=dict)  # Of kernels, in order of use.
+    planned_parameters: tuple[
+        tuple[str, str], ...
+    ] = ()  # The same from the source, down to a struct's member.
+
+    @property
+    def span(self) -> Span | None:
+        return self.frames[0].span if self.frames else None
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """Of all the values in a buffer. The range is of the finite ones."""
+
+    non_finite: int
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    buffer: Buffer | None  # None for a helper's own.
+    size: int  # As asked for.
+    seconds: float
+    launches_before: int
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer:
+    direction: Direction
+    source: Buffer | None
+    target: Buffer | None
+    size: int  # As moved.
+    seconds: float
+    launches_before: int
+    site: Span | None
+
+
+@dataclass(slots=True)
+class Use:
+    """A buffer that a launch was given. Samples and scans are missing where the budget did not allow them."""
+
+    buffer: Buffer
+    parameters: tuple[str, ...]  # That it is passed as, or in. A name is empty if it is not known.
+    may_write: bool
+    is_fresh: bool  # No launch has seen it since the host filled it.
+    before: Blob | None = None
+    after: Blob | None = None
+    scan_before: Scan | None = None
+    scan_after: Scan | None = None
+
+
+@dataclass(slots=True)
+class Launch:
+    number: int  # From 1.
+    kernel: str  # As the original names it.
+    entry: str
+    site: Span | None
+    grid: tuple[int, ...]
+    block: tuple[int, ...]
+    shared: int
+    stream: int
+    scalars: bytes
+    uses: list[Use]
+    seconds: float = 0.0
+    error: str = ""
+
+    def __str__(self) -> str:
+        return f"launch {self.number} ({self.kernel})"
+
+
+@dataclass(slots=True)
+class Download:
+    """Copies from one buffer with no launch between them, or shared memory when the host may read it."""
+
+    buffer: Buffer
+    launches_before: int
+    site: Span | None
+    ranges: list[tuple[int, int]] = field(default_factory=list)  # Starts and ends.
+    values: Blob | None = None
+    is_sample: bool = False
+    scan: Scan = Scan(0)
+
+    @property
+    def size(self) -> int:
+        return sum(end - start for start, end in self.ranges)
+
+
+Step = Launch | Download
+
+
+@dataclass
+class Trace:
+    buffers: list[Buffer] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    copy_errors: dict[str, Span | None] = field(default_factory=dict)
+    unseen: set[str] = field(default_factory=set)  # Calls whose effects are not recorded.
+
+    @property
+    def downloads(self) -> list[Download]:
+        return [step for step in self.steps if isinstance(step, Download)]
