@@ -127,7 +127,8 @@ def _compile(
     ]
     plain, optimised = [], []
     for source, given, made in zip(sources, flags, objects, strict=True):
-        command: list[str | Path] = [nvcc.path, *target, "-c", "-o", made, *aliases.source(source.path)]
+        command: list[str | Path] = [nvcc.path, *target, "-c", "-o", made]
+        command += aliases.source(source.path, work / f"{made.stem}{Path(source.path).suffix}")
         command += [f"-I{aliases.of(folder)}" for folder in source.include_dirs if folder]
         command += [*definitions(source.defines, made.with_suffix(".h")), *given.compile_only, *given.common]
         plain.append(command)

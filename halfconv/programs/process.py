@@ -117,7 +117,7 @@ class Process:
                 stderr=stderr,
                 pass_fds=[theirs.fileno(), *pass_fds],
             )
-        request = [*map(str, command)], {**os.environ, **(environment or {})}, cwd and str(cwd)
+        request = [*map(str, command)], {**os.environ, **(environment or {})}, str(cwd) if cwd else None
         self._channel.sendall(marshal.dumps(request))
         self._deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
 
@@ -180,7 +180,7 @@ def start(
     **settings: Any,
 ) -> Process:
     """`environment` adds to ours. The other settings are those of `Process`; several may run at once."""
-    command = [executable.path, *arguments]
+    command = [str(executable.path), *arguments]
     if executable.device != "cpu":
         return Process(command, environment=environment, **settings)
     records = tempfile.NamedTemporaryFile(dir=executable.path.parent, prefix="journal-")  # noqa: SIM115

@@ -17,20 +17,25 @@ class Aliases:
         self._folder = folder
         self._targets: dict[str, str] = {}
 
-    def of(self, path: str, suffix: str = "") -> str:
+    def of(self, path: str) -> str:
         if is_plain(path) and not path.startswith(("-", "@")):
             return path
-        link = self._folder / f"alias-{len(self._targets)}-link{suffix}"
+        link = self._folder / f"alias-{len(self._targets)}-link"
         link.symlink_to(Path(path).absolute())
         self._targets[str(link)] = path
         return str(link)
 
-    def source(self, path: str) -> list[str]:
-        """The words that name a source file, such that it still finds the headers beside it."""
-        folder, name = os.path.split(path)
-        if is_plain(name):
-            return [os.path.join(self.of(folder or os.curdir), name) if folder or name[0] in "-@" else name]
-        return [f"-Xcompiler=-iquote,{self.of(folder or os.curdir)}", self.of(path, Path(name).suffix)]
+    def source(self, path: str, stand_in: Path) -> list[str]:
+        """The words that name a source file. nvcc follows links, so `stand_in` may have to include it."""
+        if is_plain(path + os.path.realpath(path)):
+            return [os.path.join(os.curdir, path) if path[0] in "-@" else path]
+        included, words = str(Path(path).absolute()), []
+        if re.search(r'["\\\n]', included):
+            included = self.of(included)
+            words = [f"-Xcompiler=-iquote,{self.of(str(Path(path).absolute().parent))}"]
+        stand_in.write_bytes(os.fsencode(f'#include "{included}"\n'))
+        self._targets[str(stand_in)] = path
+        return [*words, str(stand_in)]
 
     def restored(self, log: str) -> str:
         """A compiler's messages, with the user's paths."""

@@ -31,7 +31,8 @@ void take_newest_ptx(Binary &binary, const void *data) {
   const ImageHeader *newest = nullptr;
   while (at < end) {
     auto *image = reinterpret_cast<const ImageHeader *>(at);
-    if (image->kind == PTX_IMAGE && !image->compressed_size && (!newest || image->architecture > newest->architecture))
+    if (image->kind == PTX_IMAGE && !image->compressed_size &&
+        (!newest || image->architecture > newest->architecture))
       newest = image;
     at += image->header_size + image->size;
   }
@@ -57,7 +58,8 @@ cudaError_t symbol_of(const void *host, Symbol **result) {
     TRY(reply.error);
     symbol.address = reply.words[0];
     symbol.size = reply.words[5];
-    if (!state().blocks.count(symbol.address)) TRY(adopt(reply, reply.words[6] ? Kind::managed : Kind::device, symbol.size, 0));
+    if (!state().blocks.count(symbol.address))
+      TRY(adopt(reply, reply.words[6] ? Kind::managed : Kind::device, symbol.size, 0));
     state().blocks[symbol.address].variable = true;
   }
   return give(result, &symbol);
@@ -68,7 +70,9 @@ API void **__cudaRegisterFatBinary(void *data) {
   auto *wrapper = static_cast<__fatBinC_Wrapper_t *>(data);
   auto *binary = new Binary;
   if (wrapper->version != FATBINC_LINK_VERSION) take_newest_ptx(*binary, wrapper->data);
-  else for (auto **part = static_cast<void **>(wrapper->filename_or_fatbins); *part; part++) take_newest_ptx(*binary, *part);
+  else
+    for (auto **part = static_cast<void **>(wrapper->filename_or_fatbins); *part; part++)
+      take_newest_ptx(*binary, *part);
   return reinterpret_cast<void **>(binary);
 }
 
@@ -79,8 +83,8 @@ API void __cudaUnregisterFatBinary(void **) {
   if (std::unique_lock<std::recursive_mutex> held{state().lock, std::try_to_lock}) flush_printed();
 }
 
-API void __cudaRegisterFunction(void **binary, const char *host, char *, const char *entry, int, uint3 *, uint3 *,
-                                dim3 *, dim3 *, int *) {
+API void __cudaRegisterFunction(void **binary, const char *host, char *, const char *entry, int, uint3 *,
+                                uint3 *, dim3 *, dim3 *, int *) {
   std::lock_guard<std::recursive_mutex> held(state().lock);
   state().kernels[host] = {reinterpret_cast<Binary *>(binary), entry};
 }
@@ -90,7 +94,8 @@ API void __cudaRegisterVar(void **binary, char *host, char *, const char *name, 
   state().symbols[host] = {reinterpret_cast<Binary *>(binary), name};
 }
 
-API void __cudaRegisterManagedVar(void **binary, void **host, char *, const char *name, int, size_t, int, int) {
+API void __cudaRegisterManagedVar(void **binary, void **host, char *, const char *name, int, size_t, int,
+                                  int) {
   std::lock_guard<std::recursive_mutex> held(state().lock);
   state().symbols[host] = {reinterpret_cast<Binary *>(binary), name};
   reinterpret_cast<Binary *>(binary)->managed.push_back(host);
@@ -99,14 +104,14 @@ API void __cudaRegisterManagedVar(void **binary, void **host, char *, const char
 // Host code calls this before it first touches a __managed__ variable, which it does through a pointer.
 API char __cudaInitModule(void **binary) {
   return cudaSuccess == query([&] {
-    for (void **host : reinterpret_cast<Binary *>(binary)->managed) {
-      Symbol *symbol;
-      TRY(symbol_of(host, &symbol));
-      *host = reinterpret_cast<void *>(symbol->address);
-      state().symbols.emplace(*host, *symbol);
-    }
-    return cudaSuccess;
-  });
+           for (void **host : reinterpret_cast<Binary *>(binary)->managed) {
+             Symbol *symbol;
+             TRY(symbol_of(host, &symbol));
+             *host = reinterpret_cast<void *>(symbol->address);
+             state().symbols.emplace(*host, *symbol);
+           }
+           return cudaSuccess;
+         });
 }
 
 API cudaError_t cudaGetSymbolAddress(void **address, const void *host) {

@@ -62,7 +62,8 @@ void open_arena(State &s) {
   s.arena_size = arena_size();
   s.arena_file = moved_up(memfd_create("halfconv-device", MFD_CLOEXEC));
   if (s.arena_file < 0 || ftruncate(s.arena_file, s.arena_size)) lost("cannot make its memory");
-  void *bytes = mmap(nullptr, s.arena_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, s.arena_file, 0);
+  void *bytes =
+      mmap(nullptr, s.arena_size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_NORESERVE, s.arena_file, 0);
   if (bytes == MAP_FAILED) lost("cannot map its memory");
   s.arena = static_cast<char *>(bytes);
 }
@@ -81,7 +82,8 @@ void start_server(State &s) {
   const char *script = "\"${HALFCONV_PYTHON:?start this program with halfconv run}\" -P -c \"$1\" &";
   const char *command[] = {"sh", "-c", script, "halfconv", BOOTSTRAP, nullptr};
   pid_t shell;
-  if (posix_spawn(&shell, "/bin/sh", &actions, nullptr, const_cast<char **>(command), server_environment.data()))
+  if (posix_spawn(&shell, "/bin/sh", &actions, nullptr, const_cast<char **>(command),
+                  server_environment.data()))
     lost("cannot start its process");
   while (waitpid(shell, nullptr, 0) < 0 && errno == EINTR) continue;
   posix_spawn_file_actions_destroy(&actions);
@@ -129,7 +131,8 @@ Reply ask(Operation operation, const std::vector<Word> &words, const std::string
     Word error, words, printed, said;
   } sizes;
   receive(&sizes, sizeof sizes);
-  Reply reply{sizes.error == STOP ? cudaErrorUnknown : cudaError_t(sizes.error), std::vector<Word>(sizes.words)};
+  Reply reply{sizes.error == STOP ? cudaErrorUnknown : cudaError_t(sizes.error),
+              std::vector<Word>(sizes.words)};
   std::string texts(sizes.printed + sizes.said, 0);
   receive(reply.words.data(), sizes.words * sizeof(Word));
   receive(texts.data(), texts.size());

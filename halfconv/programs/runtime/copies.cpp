@@ -41,7 +41,8 @@ cudaError_t copy(Side target, Side source, cudaExtent box, cudaMemcpyKind kind, 
     TRY(reach(source, box, kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyDeviceToDevice, &from));
     for (size_t z = 0; z < box.depth; z++)
       for (size_t y = 0; y < box.height; y++)
-        memmove(to + z * target.slice_pitch + y * target.pitch, from + z * source.slice_pitch + y * source.pitch, box.width);
+        memmove(to + z * target.slice_pitch + y * target.pitch,
+                from + z * source.slice_pitch + y * source.pitch, box.width);
     return cudaSuccess;
   });
 }
@@ -52,7 +53,8 @@ cudaError_t fill(Side target, int value, cudaExtent box, cudaStream_t stream) {
     char *to;
     REQUIRE(reach(target, box, true, &to) == cudaSuccess, cudaErrorInvalidValue);
     for (size_t z = 0; z < box.depth; z++)
-      for (size_t y = 0; y < box.height; y++) memset(to + z * target.slice_pitch + y * target.pitch, value, box.width);
+      for (size_t y = 0; y < box.height; y++)
+        memset(to + z * target.slice_pitch + y * target.pitch, value, box.width);
     return cudaSuccess;
   });
 }
@@ -62,7 +64,8 @@ Side side_of(cudaPitchedPtr memory, cudaPos at) {
   return {(char *)memory.ptr + at.z * slice_pitch + at.y * memory.pitch + at.x, memory.pitch, slice_pitch};
 }
 
-cudaError_t part_of_symbol(void **part, const void *host, size_t size, size_t offset, bool direction_is_right) {
+cudaError_t part_of_symbol(void **part, const void *host, size_t size, size_t offset,
+                           bool direction_is_right) {
   return call([&] {
     Symbol *symbol;
     TRY(symbol_of(host, &symbol));
@@ -74,7 +77,8 @@ cudaError_t part_of_symbol(void **part, const void *host, size_t size, size_t of
 
 }  // namespace
 
-API cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+API cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind,
+                                cudaStream_t stream) {
   return copy({to}, {from}, {size, 1, 1}, kind, stream);
 }
 
@@ -92,8 +96,8 @@ API cudaError_t cudaMemcpyPeer(void *to, int to_device, const void *from, int fr
   return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, nullptr);
 }
 
-API cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch, size_t width,
-                                  size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
+API cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from, size_t from_pitch,
+                                  size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t stream) {
   return copy({to, to_pitch}, {from, from_pitch}, {width, height, 1}, kind, stream);
 }
 
@@ -104,7 +108,8 @@ API cudaError_t cudaMemcpy2D(void *to, size_t to_pitch, const void *from, size_t
 
 API cudaError_t cudaMemcpy3DAsync(const cudaMemcpy3DParms *what, cudaStream_t stream) {
   REQUIRE(what && !what->srcArray && !what->dstArray, remember(cudaErrorInvalidValue));
-  return copy(side_of(what->dstPtr, what->dstPos), side_of(what->srcPtr, what->srcPos), what->extent, what->kind, stream);
+  return copy(side_of(what->dstPtr, what->dstPos), side_of(what->srcPtr, what->srcPos), what->extent,
+              what->kind, stream);
 }
 
 API cudaError_t cudaMemcpy3D(const cudaMemcpy3DParms *what) { return cudaMemcpy3DAsync(what, nullptr); }
@@ -112,22 +117,26 @@ API cudaError_t cudaMemcpy3D(const cudaMemcpy3DParms *what) { return cudaMemcpy3
 API cudaError_t cudaMemcpyToSymbolAsync(const void *symbol, const void *from, size_t size, size_t offset,
                                         cudaMemcpyKind kind, cudaStream_t stream) {
   void *to;
-  TRY(part_of_symbol(&to, symbol, size, offset, kind != cudaMemcpyHostToHost && kind != cudaMemcpyDeviceToHost));
+  TRY(part_of_symbol(&to, symbol, size, offset,
+                     kind != cudaMemcpyHostToHost && kind != cudaMemcpyDeviceToHost));
   return cudaMemcpyAsync(to, from, size, kind, stream);
 }
 
-API cudaError_t cudaMemcpyToSymbol(const void *symbol, const void *from, size_t size, size_t offset, cudaMemcpyKind kind) {
+API cudaError_t cudaMemcpyToSymbol(const void *symbol, const void *from, size_t size, size_t offset,
+                                   cudaMemcpyKind kind) {
   return cudaMemcpyToSymbolAsync(symbol, from, size, offset, kind, nullptr);
 }
 
 API cudaError_t cudaMemcpyFromSymbolAsync(void *to, const void *symbol, size_t size, size_t offset,
                                           cudaMemcpyKind kind, cudaStream_t stream) {
   void *from;
-  TRY(part_of_symbol(&from, symbol, size, offset, kind != cudaMemcpyHostToHost && kind != cudaMemcpyHostToDevice));
+  TRY(part_of_symbol(&from, symbol, size, offset,
+                     kind != cudaMemcpyHostToHost && kind != cudaMemcpyHostToDevice));
   return cudaMemcpyAsync(to, from, size, kind, stream);
 }
 
-API cudaError_t cudaMemcpyFromSymbol(void *to, const void *symbol, size_t size, size_t offset, cudaMemcpyKind kind) {
+API cudaError_t cudaMemcpyFromSymbol(void *to, const void *symbol, size_t size, size_t offset,
+                                     cudaMemcpyKind kind) {
   return cudaMemcpyFromSymbolAsync(to, symbol, size, offset, kind, nullptr);
 }
 
@@ -135,9 +144,12 @@ API cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t s
   return fill({to}, value, {size, 1, 1}, stream);
 }
 
-API cudaError_t cudaMemset(void *to, int value, size_t size) { return cudaMemsetAsync(to, value, size, nullptr); }
+API cudaError_t cudaMemset(void *to, int value, size_t size) {
+  return cudaMemsetAsync(to, value, size, nullptr);
+}
 
-API cudaError_t cudaMemset2DAsync(void *to, size_t pitch, int value, size_t width, size_t height, cudaStream_t stream) {
+API cudaError_t cudaMemset2DAsync(void *to, size_t pitch, int value, size_t width, size_t height,
+                                  cudaStream_t stream) {
   return fill({to, pitch}, value, {width, height, 1}, stream);
 }
 

@@ -134,7 +134,8 @@ API cudaError_t cudaDeviceGetPCIBusId(char *text, int length, int device) {
 }
 
 API cudaError_t cudaSetDeviceFlags(unsigned flags) {
-  return query([&] { return flags & ~cudaDeviceMask ? cudaErrorInvalidValue : give(&state().device_flags, flags); });
+  return query(
+      [&] { return flags & ~cudaDeviceMask ? cudaErrorInvalidValue : give(&state().device_flags, flags); });
 }
 
 API cudaError_t cudaGetDeviceFlags(unsigned *flags) {

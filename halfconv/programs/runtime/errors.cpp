@@ -1,4 +1,5 @@
-// Each thread has a last error. A kernel's fault is seen by the next call that needs the device, and then by all.
+// Each thread has a last error. A kernel's fault is seen by the next call that needs the device, and then by
+// all.
 #include <unistd.h>
 
 #include "runtime.h"

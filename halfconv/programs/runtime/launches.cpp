@@ -20,7 +20,8 @@ thread_local Configuration configurations[MOST_NESTED_LAUNCHES];
 thread_local int nesting = 0;
 
 std::string demangled(const std::string &entry) {
-  char *text = entry.rfind("_Z", 0) == 0 ? abi::__cxa_demangle(entry.c_str(), nullptr, nullptr, nullptr) : nullptr;
+  char *text =
+      entry.rfind("_Z", 0) == 0 ? abi::__cxa_demangle(entry.c_str(), nullptr, nullptr, nullptr) : nullptr;
   std::string name = text ? text : entry;
   free(text);
   return name;
@@ -38,7 +39,8 @@ cudaError_t with_kernel(const void *host, Body body) {
       std::vector<Word> words = ask(Operation::describe, {module_of(*kernel.binary)}, names).words;
       kernel = {kernel.binary, kernel.entry, words[0], words[1], words[2], words[3]};
       kernel.most_dynamic_shared = SHARED_PER_BLOCK - std::min(kernel.shared, SHARED_PER_BLOCK);
-      for (size_t at = 4; at < words.size(); at += 2) kernel.parameters.emplace_back(words[at], words[at + 1]);
+      for (size_t at = 4; at < words.size(); at += 2)
+        kernel.parameters.emplace_back(words[at], words[at + 1]);
     }
     return body(kernel);
   });
@@ -97,16 +99,16 @@ API cudaError_t cudaLaunchKernel(const void *host, dim3 grid, dim3 block, void *
     flush_printed();
     std::string bytes;
     for (auto [offset, size] : kernel.parameters) bytes.append(static_cast<char *>(*arguments++), size);
-    std::vector<Word> words = {kernel.number, grid.x,  grid.y, grid.z,                    block.x,
-                               block.y,       block.z, shared, kernel.most_dynamic_shared};
+    std::vector<Word> words = {
+        kernel.number, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared, kernel.most_dynamic_shared};
     Reply reply = with_mirrors([&] { return ask(Operation::launch, words, bytes); });
     if (!reply.words.empty()) state().fault = cudaError_t(reply.words[0]);
     return reply.error;
   });
 }
 
-API cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments, size_t shared,
-                                   cudaStream_t stream) {
+API cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void **arguments,
+                                   size_t shared, cudaStream_t stream) {
   return cudaLaunchKernel(kernel, grid, block, arguments, shared, stream);
 }
 
@@ -119,13 +121,12 @@ API cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launch, const void
       case cudaLaunchAttributeAccessPolicyWindow:
       case cudaLaunchAttributePriority:
       case cudaLaunchAttributeProgrammaticStreamSerialization:
-      case cudaLaunchAttributePreferredSharedMemoryCarveout:
-        break;
-      default:
-        refuse("cudaLaunchKernelEx with the launch attribute " + std::to_string(attribute.id));
+      case cudaLaunchAttributePreferredSharedMemoryCarveout: break;
+      default: refuse("cudaLaunchKernelEx with the launch attribute " + std::to_string(attribute.id));
     }
   }
-  return cudaLaunchKernel(host, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes, launch->stream);
+  return cudaLaunchKernel(host, launch->gridDim, launch->blockDim, arguments, launch->dynamicSmemBytes,
+                          launch->stream);
 }
 
 API cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *host) {
@@ -168,8 +169,8 @@ API cudaError_t cudaFuncGetParamInfo(const void *host, size_t index, size_t *off
   });
 }
 
-API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *host, int threads,
-                                                                       size_t shared, unsigned) {
+API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *blocks, const void *host,
+                                                                       int threads, size_t shared, unsigned) {
   return with_kernel(host, [&](Kernel &kernel) {
     REQUIRE(threads > 0, cudaErrorInvalidValue);
     if (Word(threads) > kernel.most_threads || shared > kernel.most_dynamic_shared) return give(blocks, 0);
@@ -179,13 +180,16 @@ API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *bloc
   });
 }
 
-API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *host, int threads, size_t shared) {
+API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, const void *host, int threads,
+                                                              size_t shared) {
   return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, host, threads, shared, 0);
 }
 
-API cudaError_t cudaOccupancyAvailableDynamicSMemPerBlock(size_t *shared, const void *host, int blocks, int threads) {
+API cudaError_t cudaOccupancyAvailableDynamicSMemPerBlock(size_t *shared, const void *host, int blocks,
+                                                          int threads) {
   return with_kernel(host, [&](Kernel &kernel) {
-    REQUIRE(blocks > 0 && threads > 0 && SHARED_PER_PROCESSOR / blocks >= kernel.shared, cudaErrorInvalidValue);
+    REQUIRE(blocks > 0 && threads > 0 && SHARED_PER_PROCESSOR / blocks >= kernel.shared,
+            cudaErrorInvalidValue);
     return give(shared, std::min(SHARED_PER_PROCESSOR / blocks - kernel.shared, kernel.most_dynamic_shared));
   });
 }

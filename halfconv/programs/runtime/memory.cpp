@@ -1,4 +1,5 @@
-// Allocations. The host cannot follow a device pointer; pinned and managed memory is mapped at its device address.
+// Allocations. The host cannot follow a device pointer; pinned and managed memory is mapped at its device
+// address.
 #include <sys/mman.h>
 
 #include "runtime.h"
@@ -33,7 +34,8 @@ cudaError_t free_as(void *pointer, Kind one, Kind other) {
   if (!pointer) return cudaSuccess;
   Word offset;
   Block *block = block_at(pointer, &offset);
-  REQUIRE(block && offset == 0 && !block->variable && !state().mirrors.count(Word(pointer)), cudaErrorInvalidValue);
+  REQUIRE(block && offset == 0 && !block->variable && !state().mirrors.count(Word(pointer)),
+          cudaErrorInvalidValue);
   REQUIRE(block->kind == one || block->kind == other, cudaErrorInvalidValue);
   release(Word(pointer));
   return cudaSuccess;
@@ -54,12 +56,14 @@ cudaError_t device_pointer(void **result, const void *pointer) {
 cudaError_t check_managed(const void *pointer, size_t size) {
   Word offset;
   Block *block = block_at(pointer, &offset);
-  return block && block->kind == Kind::managed && size <= block->size - offset ? cudaSuccess : cudaErrorInvalidValue;
+  return block && block->kind == Kind::managed && size <= block->size - offset ? cudaSuccess
+                                                                               : cudaErrorInvalidValue;
 }
 
 }  // namespace
 
-// The server gives an address, its offset in the arena, and the address, size and offset of a mapping to make.
+// The server gives an address, its offset in the arena, and the address, size and offset of a mapping to
+// make.
 cudaError_t adopt(const Reply &allocation, Kind kind, Word size, unsigned flags) {
   TRY(allocation.error);
   const std::vector<Word> &words = allocation.words;
@@ -101,7 +105,8 @@ API cudaError_t cudaMallocManaged(void **pointer, size_t size, unsigned flags) {
 }
 
 API cudaError_t cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
-  return call([&] { return flags < 8 ? allocate(pointer, size, Kind::pinned, flags) : cudaErrorInvalidValue; });
+  return call(
+      [&] { return flags < 8 ? allocate(pointer, size, Kind::pinned, flags) : cudaErrorInvalidValue; });
 }
 
 API cudaError_t cudaMallocHost(void **pointer, size_t size) { return cudaHostAlloc(pointer, size, 0); }
@@ -137,7 +142,8 @@ API cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags) {
     REQUIRE(pointer && size && flags < 16, cudaErrorInvalidValue);
     Word offset;
     auto next = state().blocks.lower_bound(Word(pointer));
-    bool overlaps = block_at(pointer, &offset) || (next != state().blocks.end() && next->first - Word(pointer) < size);
+    bool overlaps =
+        block_at(pointer, &offset) || (next != state().blocks.end() && next->first - Word(pointer) < size);
     REQUIRE(!overlaps, cudaErrorHostMemoryAlreadyRegistered);
     state().blocks[Word(pointer)] = {Kind::registered, size, static_cast<char *>(pointer), flags};
     return cudaSuccess;
@@ -147,7 +153,8 @@ API cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags) {
 API cudaError_t cudaHostUnregister(void *pointer) {
   return call([&] {
     REQUIRE(pointer, cudaErrorInvalidValue);
-    return free_as(pointer, Kind::registered, Kind::registered) ? cudaErrorHostMemoryNotRegistered : cudaSuccess;
+    return free_as(pointer, Kind::registered, Kind::registered) ? cudaErrorHostMemoryNotRegistered
+                                                                : cudaSuccess;
   });
 }
 
@@ -176,7 +183,8 @@ API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, cons
     Block *block = block_at(pointer, &offset);
     if (!block || block->kind != Kind::device) attributes->hostPointer = const_cast<void *>(pointer);
     if (!block) return cudaSuccess;
-    const cudaMemoryType types[] = {cudaMemoryTypeDevice, cudaMemoryTypeManaged, cudaMemoryTypeHost, cudaMemoryTypeHost};
+    const cudaMemoryType types[] = {cudaMemoryTypeDevice, cudaMemoryTypeManaged, cudaMemoryTypeHost,
+                                    cudaMemoryTypeHost};
     attributes->type = types[int(block->kind)];
     attributes->device = 0;
     return device_pointer(&attributes->devicePointer, pointer);
@@ -194,7 +202,8 @@ API cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
 }
 
 // Managed memory is always where it is needed.
-API cudaError_t cudaMemPrefetchAsync(const void *pointer, size_t size, cudaMemLocation, unsigned, cudaStream_t stream) {
+API cudaError_t cudaMemPrefetchAsync(const void *pointer, size_t size, cudaMemLocation, unsigned,
+                                     cudaStream_t stream) {
   return call(stream, [&] { return check_managed(pointer, size); });
 }
 
@@ -211,9 +220,12 @@ API cudaError_t cudaDeviceGetDefaultMemPool(cudaMemPool_t *pool, int device) {
   return call([&] { return device == 0 ? give(pool, DEFAULT_POOL) : cudaErrorInvalidDevice; });
 }
 
-API cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int device) { return cudaDeviceGetDefaultMemPool(pool, device); }
+API cudaError_t cudaDeviceGetMemPool(cudaMemPool_t *pool, int device) {
+  return cudaDeviceGetDefaultMemPool(pool, device);
+}
 
-API cudaError_t cudaMallocFromPoolAsync(void **pointer, size_t size, cudaMemPool_t pool, cudaStream_t stream) {
+API cudaError_t cudaMallocFromPoolAsync(void **pointer, size_t size, cudaMemPool_t pool,
+                                        cudaStream_t stream) {
   return pool == DEFAULT_POOL ? cudaMallocAsync(pointer, size, stream) : remember(cudaErrorInvalidValue);
 }
 
@@ -230,8 +242,10 @@ API cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attr
 }
 
 API cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, cudaMemPoolAttr attribute, void *value) {
-  if (attribute != cudaMemPoolAttrReleaseThreshold) refuse("cudaMemPoolGetAttribute, but for the release threshold");
+  if (attribute != cudaMemPoolAttrReleaseThreshold)
+    refuse("cudaMemPoolGetAttribute, but for the release threshold");
   return call([&] {
-    return pool == DEFAULT_POOL ? give(static_cast<Word *>(value), state().release_threshold) : cudaErrorInvalidValue;
+    return pool == DEFAULT_POOL ? give(static_cast<Word *>(value), state().release_threshold)
+                                : cudaErrorInvalidValue;
   });
 }

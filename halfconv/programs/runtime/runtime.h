@@ -47,8 +47,8 @@ struct Block {
 };
 
 struct Binary {
-  std::string ptx;  // Its modules, each ended by a zero.
-  Word module = 0;  // The server's number for it, once loaded.
+  std::string ptx;               // Its modules, each ended by a zero.
+  Word module = 0;               // The server's number for it, once loaded.
   std::vector<void **> managed;  // The host's pointers to its __managed__ variables.
 };
 

@@ -23,14 +23,16 @@ cudaError_t with_event(cudaEvent_t event, cudaStream_t stream, Body body) {
 }  // namespace
 
 cudaError_t check_stream(cudaStream_t stream) {
-  bool known = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread || state().streams.count(Word(stream));
+  bool known = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread ||
+               state().streams.count(Word(stream));
   return known ? cudaSuccess : cudaErrorInvalidResourceHandle;
 }
 
 API cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority) {
   return call([&] {
     REQUIRE(stream && flags <= cudaStreamNonBlocking, cudaErrorInvalidValue);
-    state().streams[++state().last_handle] = {flags, std::max(GREATEST_PRIORITY, std::min(priority, LEAST_PRIORITY))};
+    state().streams[++state().last_handle] = {
+        flags, std::max(GREATEST_PRIORITY, std::min(priority, LEAST_PRIORITY))};
     return give(stream, state().last_handle);
   });
 }
@@ -39,10 +41,13 @@ API cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) 
   return cudaStreamCreateWithPriority(stream, flags, LEAST_PRIORITY);
 }
 
-API cudaError_t cudaStreamCreate(cudaStream_t *stream) { return cudaStreamCreateWithFlags(stream, cudaStreamDefault); }
+API cudaError_t cudaStreamCreate(cudaStream_t *stream) {
+  return cudaStreamCreateWithFlags(stream, cudaStreamDefault);
+}
 
 API cudaError_t cudaStreamDestroy(cudaStream_t stream) {
-  return call([&] { return state().streams.erase(Word(stream)) ? cudaSuccess : cudaErrorInvalidResourceHandle; });
+  return call(
+      [&] { return state().streams.erase(Word(stream)) ? cudaSuccess : cudaErrorInvalidResourceHandle; });
 }
 
 API cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -94,7 +99,8 @@ API cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, v
   return cudaSuccess;
 }
 
-API cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback, void *data, unsigned flags) {
+API cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback, void *data,
+                                      unsigned flags) {
   cudaError_t fault = cudaSuccess;
   TRY(query([&] {
     REQUIRE(callback && flags == 0, cudaErrorInvalidValue);
@@ -115,10 +121,13 @@ API cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
   });
 }
 
-API cudaError_t cudaEventCreate(cudaEvent_t *event) { return cudaEventCreateWithFlags(event, cudaEventDefault); }
+API cudaError_t cudaEventCreate(cudaEvent_t *event) {
+  return cudaEventCreateWithFlags(event, cudaEventDefault);
+}
 
 API cudaError_t cudaEventDestroy(cudaEvent_t event) {
-  return call([&] { return state().events.erase(Word(event)) ? cudaSuccess : cudaErrorInvalidResourceHandle; });
+  return call(
+      [&] { return state().events.erase(Word(event)) ? cudaSuccess : cudaErrorInvalidResourceHandle; });
 }
 
 API cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
