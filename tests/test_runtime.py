@@ -152,10 +152,14 @@ def test_a_crash_names_its_signal_and_keeps_the_counts(endings, run):
     assert [launch[key] for key in keys] == ["shapes::fill<0>", 32, 32, 128, 4]
 
 
-def test_two_programs_run_at_once(endings, run):
-    with process.start(endings, ["hang"], stdout=subprocess.DEVNULL) as first:
+def test_two_programs_run_at_once_and_a_busy_kernel_is_known(endings, run):
+    with process.start(endings, ["hang"], timeout=120, stdout=subprocess.DEVNULL) as first:
         assert run(endings, "nothing")[0].status == 0
-        assert first.poll() is None
+        while b'"running": "spin"' not in b"".join(
+            map(Path.read_bytes, endings.path.parent.glob("journal-*"))
+        ):
+            assert first.poll(0.1) is None
+        assert first.stop().kernel == "spin"
 
 
 @pytest.mark.parametrize(("way", "timeout", "status"), [("daemon", 120, 0), ("hang", 2, 124)])

@@ -35,7 +35,7 @@ def run(
         message = f"interrupted by {stop.signal.name}; the build or program was stopped"
         print(Diagnostic("error", "interrupted", None, message), file=sys.stderr)
         return 128 + stop.signal
-    if ending.failure:
+    if ending.failure and ending.signal != "SIGPIPE":  # As in a shell, `| head` is no crash.
         print(ending.failure, file=sys.stderr)
     outputs = {}
     if profile:

@@ -11,10 +11,10 @@ from halfconv.devices.cpu.layout import GLOBAL_SLOTS, SLOT_SHIFT, SLOTS, generic
 from halfconv.devices.cpu.memory import Memory
 from halfconv.devices.interface import DeviceError
 
-# The host can map the addresses of the first slots, which end below where Linux loads a program. It can
+# The host can map the addresses of the first slots, which end below programs and sanitisers. It can
 # never map those of the last. What finds no slot of its own shares the pool's, and so has looser bounds.
 _POOL = GLOBAL_SLOTS.start
-_MAPPABLE = range(_POOL + 1, 1344)
+_MAPPABLE = range(_POOL + 1, 1280)
 _UNMAPPABLE = range(4096, SLOTS)
 _ALIGNMENT = 256
 _LEAST_BYTES_TO_RETURN = 1 << 20
@@ -69,8 +69,7 @@ class Arena(Memory):
 
     def _take(self, size: int, alignment: int, name: str) -> Extent:
         padded = max(size + -size % alignment, alignment)
-        for index in reversed(range(len(self._gaps))):  # The last is mostly the largest.
-            start, end = self._gaps[index]
+        for index, (start, end) in enumerate(self._gaps):
             offset = start + -start % alignment
             if offset + padded <= end:
                 rest = (start, offset), (offset + padded, end)

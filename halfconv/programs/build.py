@@ -21,6 +21,7 @@ __all__ = ["BuildError", "Executable", "build", "resolve_device", "shared_librar
 
 # nvcc does not optimise host code unless asked, so programs that it builds get away with these two.
 _OPTIMISED = ("-O2", "-Xcompiler=-fno-strict-aliasing,-ffp-contract=off")
+_LACKS_RETURN = re.compile(r"-Wreturn-type|missing return statement")
 _LINKER_INPUT = re.compile(r"[^-].*\.(o|a|so(\.\d+)*)")
 
 
@@ -58,7 +59,8 @@ def build(
     flags = [_parsed([*source.extra_args, *compile_flags]) for source in sources]
     target = _target(device, arch, [word for one in flags for word in one.architectures])
     objects = _compile(nvcc, sources, flags, target, work)
-    path = work / (re.sub(r"[^\w-]", "_", Path(sources[0].path).stem) + ".out")
+    path = work / "bin" / re.sub(r"[^\w-]", "_", Path(sources[0].path).stem)
+    path.parent.mkdir()
     command: list[str | Path] = [nvcc.path, *target, "-o", path, *objects]
     if not any(one.relocatable for one in flags):
         command.append("--no-device-link")
@@ -134,7 +136,7 @@ def _compile(
         plain.append(command)
         optimised.append(command if given.sets_optimisation else [*command, *_OPTIMISED])
     for source, command, (compiled, log) in zip(sources, plain, run_tools(optimised, work), strict=True):
-        if compiled and "-Wreturn-type" in log:  # Optimised, a function that lacks its `return` crashes.
+        if compiled and _LACKS_RETURN.search(log):  # Such a function crashes once optimised.
             ((compiled, log),) = run_tools([command], work)
         if not compiled:
             raise BuildError("nvcc cannot compile this file", source.path, aliases.restored(log))

@@ -4,9 +4,17 @@ It is written as things happen, so it survives a crash or a timeout.
 """
 
 import json
+from dataclasses import dataclass
 from typing import IO, Any
 
 from halfconv.diagnostics import Diagnostic
+
+
+@dataclass(frozen=True)
+class Journal:
+    problems: tuple[Diagnostic, ...] = ()
+    launches: tuple[dict[str, Any], ...] = ()
+    running: str | None = None  # A kernel that had been running for a while at the end.
 
 
 def problem_line(problem: Diagnostic) -> bytes:
@@ -17,15 +25,20 @@ def launch_line(launch: dict[str, Any]) -> bytes:
     return _line({"launch": launch})
 
 
+def running_line(kernel: str | None) -> bytes:
+    return _line({"running": kernel})
+
+
 def _line(record: dict[str, Any]) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def read(stream: IO[bytes]) -> tuple[tuple[Diagnostic, ...], tuple[dict[str, Any], ...]]:
+def read(stream: IO[bytes]) -> Journal:
     stream.seek(0)
     records = [json.loads(line) for line in stream if line.endswith(b"\n")]
-    problems = (record["problem"] for record in records if "problem" in record)
-    return (
-        tuple(Diagnostic(severity, name, None, message) for severity, name, message in problems),
-        tuple(record["launch"] for record in records if "launch" in record),
-    )
+
+    def each(kind: str) -> list[Any]:
+        return [record[kind] for record in records if kind in record]
+
+    problems = (Diagnostic(severity, name, None, message) for severity, name, message in each("problem"))
+    return Journal(tuple(problems), tuple(each("launch")), [None, *each("running")][-1])

@@ -43,13 +43,15 @@ class Ending:
     timed_out: bool = False
     problems: tuple[Diagnostic, ...] = ()  # What the CPU device has said on the program's stderr.
     launches: tuple[dict[str, Any], ...] = ()  # With `profile`, the counts of each.
+    kernel: str | None = None  # The one that the CPU device was busy with.
 
     @property
     def failure(self) -> Diagnostic | None:
         """What to say of a program that did not end by itself."""
         if self.timed_out:
-            message = f"the program timed out after {self.seconds:.1f} seconds; raise --timeout if it is slow"
-            return Diagnostic("error", "timeout", None, message + ", or give it a smaller problem")
+            where = f" in the kernel {self.kernel}" if self.kernel else ""
+            cause = f"the program timed out{where} after {self.seconds:.1f} seconds"
+            return Diagnostic("error", "timeout", None, f"{cause}; if it is only slow, raise --timeout")
         if self.signal:
             cause = f"{self.signal} ({signal.strsignal(self.status - 128)})"
             return Diagnostic("error", "program-crashed", None, f"the program was killed by signal {cause}")
@@ -163,12 +165,13 @@ class Process:
         if isinstance(answer, str):
             raise Error("cannot-start", None, f"cannot start {self._name}: {answer}")
         status, seconds = answer
-        problems, launches = journal.read(self._records) if self._records else ((), ())
+        noted = journal.read(self._records) if self._records else journal.Journal()
+        ending = Ending(status or 0, seconds, None, False, noted.problems, noted.launches, noted.running)
         if status is not None and status >= 0:
-            return Ending(status, seconds, None, False, problems, launches)
+            return ending
         number = signal.SIGKILL if status is None else -status
         name = signal.Signals(number).name if number in list(signal.Signals) else str(number)
-        return Ending(128 + number, seconds, name, False, problems, launches)
+        return replace(ending, status=128 + number, signal=name)
 
 
 def start(

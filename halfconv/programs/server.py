@@ -10,6 +10,8 @@ import math
 import os
 import re
 import struct
+import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -50,6 +52,7 @@ class _Kernel:
 
 def serve(channel: int, arena: int) -> None:
     server = _Server(Arena(arena))
+    threading.Thread(target=server.note_long_launches, daemon=True).start()
     gc.freeze()
     with suppress(ConnectionError), open(channel, "rb") as requests, open(os.dup(channel), "wb") as replies:
         while head := requests.read(24):
@@ -82,6 +85,8 @@ class _Server:
         self._kernels: dict[int, _Kernel] = {}
         self._allocations = itertools.count(1)
         self._warned: set[str] = set()
+        self._running: _Kernel | None = None
+        self._requests = 0
         self._counting = bool(os.environ["HALFCONV_PROFILE"])
         self._journal = os.open(os.environ["HALFCONV_JOURNAL"], os.O_WRONLY | os.O_APPEND)
         self._operations: list[Callable[..., _Reply]] = [  # In the order of runtime.h.
@@ -96,12 +101,26 @@ class _Server:
         ]
 
     def answer(self, operation: int, words: Sequence[int], text: bytes) -> _Reply:
+        self._requests += 1
         try:
             return self._operations[operation](text, *words)
         except DeviceError as error:
             return self._stop("unsupported-kernel", f"{error}; {_TRY_A_GPU}")
         except Exception as error:
             return self._stop("internal-error", as_refusal(error, Span("")).reason)
+        finally:
+            self._running = None
+
+    def note_long_launches(self) -> None:
+        """So that a timeout can name the kernel, at no cost to short launches."""
+        noted = None
+        while True:
+            request = self._requests
+            time.sleep(0.1)
+            kernel = self._running if request == self._requests else None
+            if kernel is not noted:
+                os.write(self._journal, journal.running_line(kernel.name if kernel else None))
+                noted = kernel
 
     def _say(self, severity: Severity, name: str, message: str) -> str:
         problem = Diagnostic(severity, name, None, message)
@@ -165,7 +184,7 @@ class _Server:
         return _Reply(words=words)
 
     def _launch(self, packed: bytes, number: int, *geometry: int) -> _Reply:
-        kernel = self._kernels[number]
+        kernel = self._running = self._kernels[number]
         gx, gy, gz, bx, by, bz, shared, most_shared = geometry
         grid, block = (gx, gy, gz), (bx, by, bz)
         try:

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <string>
 #include <thread>
 #include <vector>
@@ -221,10 +222,10 @@ void threads() {
 }
 
 int main(int, char **arguments) {
-  std::string area = arguments[1];
-#define AREA(name) \
-  if (area == #name) return name(), puts("passed"), 0;
-  AREA(memory)
-  AREA(many_allocations) AREA(boxes) AREA(symbols) AREA(streams) AREA(kernels) AREA(errors)
-      AREA(threads) return 1;
+  std::map<std::string, void (*)()> areas = {{"memory", memory},   {"many_allocations", many_allocations},
+                                             {"boxes", boxes},     {"symbols", symbols},
+                                             {"errors", errors},   {"streams", streams},
+                                             {"kernels", kernels}, {"threads", threads}};
+  areas.at(arguments[1])();
+  puts("passed");
 }

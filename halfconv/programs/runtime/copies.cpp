@@ -3,11 +3,8 @@
 
 namespace {
 
-// From layout.py and arena.py: where the device puts memory that the host may follow, and the rest.
-bool is_device_address(Word address) {
-  Word slot = address >> 36;
-  return (slot >= 1024 && slot < 1344) || (slot >= 4096 && slot < 65536);
-}
+// The slots of layout.py that arena.py gives to memory that the host may not follow.
+bool is_device_address(Word address) { return address >> 36 >= 4096 && address >> 36 < 65536; }
 
 struct Side {
   const void *start;
