@@ -111,6 +111,11 @@ def test_a_kernel_prints_when_the_host_waits(endings, run):
     assert run(endings, "print")[1] == "started\nhost\ndevice 3 2.5 text\n"
 
 
+def test_threads_that_repeat_each_other_move_in_step(endings, run):
+    ending, out, _ = run(endings, "twins")
+    assert (out, ending.launches) == ("started\n1\n", ())
+
+
 def test_a_fault_is_named_and_stays_until_a_reset(endings, run):
     ending, out, err = run(endings, "fault")
     assert out == "started\ndevice 32 2.5 text\n0 700 700 700 0 "

@@ -50,7 +50,7 @@ class Ending:
         """What to say of a program that did not end by itself."""
         if self.timed_out:
             where = f" in the kernel {self.kernel}" if self.kernel else ""
-            cause = f"the program timed out{where} after {self.seconds:.1f} seconds"
+            cause = f"the program timed out{where} after {self.seconds:g} s"
             return Diagnostic("error", "timeout", None, f"{cause}; if it is only slow, raise --timeout")
         if self.signal:
             cause = f"{self.signal} ({signal.strsignal(self.status - 128)})"
@@ -121,7 +121,8 @@ class Process:
             )
         request = [*map(str, command)], {**os.environ, **(environment or {})}, str(cwd) if cwd else None
         self._channel.sendall(marshal.dumps(request))
-        self._deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        self._timeout = float("inf") if timeout is None else timeout
+        self._deadline = time.monotonic() + self._timeout
 
     def __enter__(self) -> "Process":
         return self
@@ -142,7 +143,9 @@ class Process:
             elif time.monotonic() >= self._deadline:
                 self._ending = self.stop()
                 if self._ending.signal == "SIGKILL":
-                    self._ending = replace(self._ending, status=124, signal=None, timed_out=True)
+                    self._ending = replace(
+                        self._ending, status=124, seconds=self._timeout, signal=None, timed_out=True
+                    )
         return self._ending
 
     def wait(self) -> Ending:

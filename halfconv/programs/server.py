@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from halfconv.devices.cpu.engine import Library, Module
-from halfconv.devices.interface import DeviceError, KernelFault
+from halfconv.devices.interface import DeviceError, Dim3, KernelFault
 from halfconv.devices.ptx_syntax import Function, parse_variables
 from halfconv.devices.requests import MOST_THREADS, check_geometry
 from halfconv.diagnostics import Diagnostic, Severity, Span, as_refusal
@@ -48,6 +48,14 @@ class _Kernel:
     module: Module
     signature: Function
     name: str
+    unread_axes: tuple[int, ...]  # Of threadIdx.
+
+    def has_twins(self, block: Dim3) -> bool:
+        """Threads that cannot tell each other apart race on all that they update.
+
+        A GPU runs them nearly in step, so that `x[i] += y` counts once, and real programs rest on that.
+        """
+        return any(block[axis] > 1 for axis in self.unread_axes)
 
 
 def serve(channel: int, arena: int) -> None:
@@ -170,9 +178,10 @@ class _Server:
         if entry not in ptx.entries:
             raise DeviceError(f"the kernel {name} was built without plain PTX, which the CPU device needs")
         signature = ptx.signature(entry)
-        self._kernels[len(self._kernels) + 1] = _Kernel(module, signature, name)
-        words = [len(self._kernels), math.prod(signature.tunings.get("maxntid", [MOST_THREADS]))]
         used = ptx.text_used_by(entry)
+        unread = tuple(index for index, axis in enumerate("xyz") if f"%tid.{axis}" not in used)
+        self._kernels[len(self._kernels) + 1] = _Kernel(module, signature, name, unread)
+        words = [len(self._kernels), math.prod(signature.tunings.get("maxntid", [MOST_THREADS]))]
         for space in ("shared", "local"):
             declarations = re.findall(rf"(?<!\S)\.{space}\s[^;]*;", used)
             words.append(sum(variable.size for text in declarations for variable in parse_variables(text)))
@@ -203,7 +212,7 @@ class _Server:
                 block,
                 [packed[start:end] for start, end in itertools.pairwise(ends)],
                 shared_bytes=shared,
-                count=self._counting,
+                count=self._counting or kernel.has_twins(block),  # Counting keeps a block in step.
                 instruction_limit=_NO_LIMIT,
                 optimised=True,  # A quick try would have to put back memory that the host shares.
             )
@@ -212,7 +221,7 @@ class _Server:
             return _Reply(0, [_FAULT_CODES.get(fault.kind, _LAUNCH_FAILURE)], fault.output, said)
         except DeviceError as error:
             raise DeviceError(f"cannot run the kernel {kernel.name}: {error}") from None
-        if run.counts:
+        if self._counting and run.counts:
             named = {"kernel": kernel.name, "entry": kernel.signature.name, "grid": grid, "block": block}
             os.write(self._journal, journal.launch_line(named | asdict(run.counts)))
         return _Reply(printed=run.output)

@@ -21,6 +21,7 @@ __global__ void speak(float *x, int at) {
   printf("device %d %.1f %s\n", at, 2.5, "text");
   x[at] = 1;
 }
+__global__ void bump(float *x) { x[threadIdx.x] += 1; }
 __global__ void grow(void **x) { *x = malloc(8); }
 
 int main(int, char **arguments) {
@@ -37,6 +38,12 @@ int main(int, char **arguments) {
   if (way == "hang") spin<<<1, 1>>>(x);
   if (way == "print") speak<<<1, 1>>>(x, 3), puts("host");
   if (way == "invalid") shapes::fill<1><<<0, 32>>>(x), puts(cudaGetErrorName(cudaGetLastError()));
+  if (way == "twins") {
+    float last;
+    bump<<<1, dim3(32, 8)>>>(x);
+    cudaMemcpy(&last, x + 31, sizeof last, cudaMemcpyDeviceToHost);
+    printf("%g\n", last);
+  }
   if (way == "graph") cudaGraphCreate(nullptr, 0);
   if (way == "library") cublasCreate_v2(nullptr);
   if (way == "heap") grow<<<1, 1>>>((void **)x);

@@ -38,15 +38,17 @@ void take_newest_ptx(Binary &binary, const void *data) {
   }
   if (!newest) return;
   const char *text = reinterpret_cast<const char *>(newest) + newest->header_size;
-  binary.ptx.append(text, strnlen(text, newest->size)).push_back(0);
+  binary.ptx.emplace_back(text, strnlen(text, newest->size));
   state().architecture = std::max(state().architecture, int(newest->architecture));
 }
 
 }  // namespace
 
 Word module_of(Binary &binary) {
-  if (!binary.module) binary.module = ask(Operation::load, {}, binary.ptx).words.at(0);
-  return binary.module;
+  if (binary.module) return binary.module;
+  std::string texts;
+  for (std::string_view text : binary.ptx) texts.append(text).push_back(0);
+  return binary.module = ask(Operation::load, {}, texts).words.at(0);
 }
 
 cudaError_t symbol_of(const void *host, Symbol **result) {

@@ -12,6 +12,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #define API extern "C"
@@ -47,7 +48,7 @@ struct Block {
 };
 
 struct Binary {
-  std::string ptx;               // Its modules, each ended by a zero.
+  std::vector<std::string_view> ptx;               // Not copied: freed text would litter the heap before main starts.
   Word module = 0;               // The server's number for it, once loaded.
   std::vector<void **> managed;  // The host's pointers to its __managed__ variables.
 };
