@@ -109,8 +109,8 @@ def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
         first = attempt.tried[0].narrowed
         inputs = {buffer.name for buffer in planner.buffers.read}
         for start, wide in ((plan.narrowed, set(verdict.wrong)), (first, inputs)):
-            narrowed = planner.narrowed_without(start, wide)
-            if narrowed and narrowed != start:
+            narrowed = planner.without(start, wide)
+            if narrowed != start and any(buffer.name in narrowed for buffer in planner.used):
                 names = listed([name for name in start if name not in narrowed])
                 yield replace(plan, narrowed=narrowed, arith="float"), f"with {names} kept float"
 

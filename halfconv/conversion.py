@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from halfconv.attempt import Attempt, apply, back_off, begin, findings
 from halfconv.diagnostics import Diagnostic, Error, Span, as_refusal, listed
+from halfconv.emit.checks import element_checks
 from halfconv.emit.edits import Edit
 from halfconv.emit.kernel import is_generated
 from halfconv.emit.records import definitions
@@ -218,7 +219,9 @@ class _Converter:
             drops = self.options.replace and not why_needed(
                 attempt.program, attempt.kernel, self.texts, host_edits
             )
-            edits += kernel_edits(attempt.program, attempt.kernel, emitted, drops)
+            narrowed = self.settled.narrowed(attempt.kernel) if self.settled else None
+            text = emitted.text + element_checks(attempt.kernel, narrowed or ())
+            edits += kernel_edits(attempt.program, attempt.kernel, text, drops)
         edits += host_edits
         changed, tops = {edit.place.file for edit in edits}, []
         for unit in (unit for unit in self.units if changed & unit.texts.keys()):

@@ -92,13 +92,12 @@ class Planner:
         least = LEAST_PACKED_THREADS * width if options.pack == "auto" and width > 1 else 0
         return Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, width, least)
 
-    def narrowed_without(self, narrowed: tuple[str, ...], wide: set[str]) -> tuple[str, ...]:
-        """`narrowed` less `wide`, and less what must share its format. Empty if no used buffer is left."""
+    def without(self, narrowed: tuple[str, ...], wide: set[str]) -> tuple[str, ...]:
+        """`narrowed` less `wide`, and less what must share its format."""
         groups = [{buffer.name for buffer in group} for group in self.buffers.alike]
         while joined := [group for group in groups if group & wide and group - wide]:
             wide = wide.union(*joined)
-        left = tuple(name for name in narrowed if name not in wide)
-        return left if any(buffer.name in left for buffer in self.used) else ()
+        return tuple(name for name in narrowed if name not in wide)
 
     def _note(self, name: str, pin: Pin, what: str) -> None:
         self.notes.append(Diagnostic("note", name, pin.span or self.function.span, f"{what}: {pin.reason}"))

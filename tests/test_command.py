@@ -168,7 +168,7 @@ def test_includes_and_definitions(capsys):
     printed = capsys.readouterr()
     assert "saxpy: x and y in half" in printed.out
     assert "validated on the CPU" in printed.out
-    assert "[included-file]" in printed.err
+    assert "inside: y in half" in printed.out
     assert "[missing-header]" in printed.err
 
 

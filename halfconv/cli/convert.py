@@ -47,6 +47,10 @@ def _results(conversion: Conversion, output: str | None, is_folder: bool) -> lis
         original = conversion.units[0].text
         return [(output or original.name, original, conversion.one_file())]
     tree = conversion.tree()
+    originals = {os.path.realpath(text.name) for unit in conversion.units for text in unit.texts.values()}
+    for path in (os.path.join(output, path) for path in tree.files) if output else ():
+        if os.path.realpath(path) in originals:
+            raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")
     return [
         (os.path.join(output, path) if output else tree.originals[path].name, tree.originals[path], content)
         for path, content in tree.files.items()

@@ -1,6 +1,7 @@
 """Stops a build whose macros differ in a way that the converted text would not follow."""
 
 import json
+from collections.abc import Collection
 
 from halfconv.diagnostics import listed
 from halfconv.emit.expressions import number_text
@@ -23,6 +24,17 @@ def constants_relied_on(program: Program, function: Function) -> list[str]:
         for literal in literals
         if literal.name and program.macros.is_constant(literal.name)
     ]
+
+
+def element_checks(kernel: Kernel, narrowed: Collection[str]) -> str:
+    """Host code that converts floats would take doubles for pairs of them."""
+    spellings = (buffer.spelling for buffer in kernel.inputs if buffer.name in narrowed)
+    advice = json.dumps("convert the program again with this build's macros")
+    return "".join(
+        f"\nstatic_assert(sizeof({name}) == sizeof(float), {advice});"
+        for name in dict.fromkeys(spellings)
+        if name and name != "float"
+    )
 
 
 def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str:

@@ -64,15 +64,15 @@ def why_needed(
     return None
 
 
-def kernel_edits(program: Program, kernel: Kernel, emitted: Emitted, drops_original: bool) -> list[Edit]:
+def kernel_edits(program: Program, kernel: Kernel, added: str, drops_original: bool) -> list[Edit]:
     text, file = program.text_of(kernel.place.file), os.path.realpath(kernel.place.file)
     rest = _REST_OF_LINE.match(text.code, kernel.place.end)
     end, after = (rest.end(), "") if rest else (kernel.place.end, "\n")
     if not drops_original:
-        return [inserting(file, end, f"\n\n{emitted.text}{after}" + "\n" * (end == len(text.code)))]
+        return [inserting(file, end, f"\n\n{added}{after}" + "\n" * (end == len(text.code)))]
     # Its pragmas would be left above a kernel that they do not describe.
     pragmas = [replacing(file, line.start, line.end, "") for line in kernel.pragmas]
-    return [*pragmas, replacing(file, kernel.place.start, end, emitted.text + after)]
+    return [*pragmas, replacing(file, kernel.place.start, end, added + after)]
 
 
 def _top(text: Text) -> int:

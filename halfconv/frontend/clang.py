@@ -124,7 +124,7 @@ class Cursor:
     def expressions(self) -> list["Cursor"]:
         return [child for child in self.children if child.is_expression]
 
-    @property
+    @cached_property
     def arguments(self) -> list["Cursor"]:
         """A function's parameters, or a call's arguments."""
         return [Cursor(argument) for argument in self._raw.get_arguments()]

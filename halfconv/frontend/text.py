@@ -72,6 +72,9 @@ class Text:
         line = bisect_right(self._line_starts, offset)
         return Span(self.name, line, offset - self._line_starts[line - 1] + 1)
 
+    def offset(self, span: Span) -> int:
+        return self._line_starts[span.line - 1] + span.column - 1
+
     def snippet(self, start: int, end: int) -> str:
         """The code between two offsets, on one line."""
         return _one_line(self.code[start:end])

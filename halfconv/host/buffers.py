@@ -1,6 +1,6 @@
 """The device buffers of a program as its author knows them, and what is to be said about them."""
 
-import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -38,8 +38,9 @@ class Names:
     def __init__(self, facts: Facts) -> None:
         self._known: dict[Cell, tuple[int, list[str]]] = {}
         for cell, depth, name in sorted(facts.names, key=lambda entry: entry[1]):
-            least, names = self._known.setdefault(cell.root, (depth, []))
-            names += [name] * (depth == least and bool(name) and name not in names)
+            for path, inner in cell.reachable(name) if name else ():
+                least, names = self._known.setdefault(inner, (depth, []))
+                names += [path] * (depth == least and path not in names)
 
     def all_of(self, cell: Cell) -> list[str]:
         return self._known.get(cell.root, (0, []))[1]
@@ -54,7 +55,7 @@ def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffe
     names, buffers = Names(facts), list[Buffer]()
     by_reason: dict[Reason, dict[str, None]] = defaultdict(dict)
     for site in facts.sites:
-        if isinstance(site, Allocation) and formats.has(site.cell, "float") and _is_reached(site):
+        if isinstance(site, Allocation) and formats.has(site.cell, "float") and site.is_reached():
             cell, name = site.cell.root, names.of(site.cell, site.cursor.arguments[0], site)
             unused = Reason("no converted kernel takes it", site.cursor.span)
             reason = None if formats.is_narrow(cell) else formats.wide.get(cell, unused)
@@ -77,24 +78,16 @@ def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffe
             if reason and storage != "float":
                 by_reason[reason][name] = None
     notes = [
-        Diagnostic("note", "buffer-stays-float", reason.span, f"{_staying(list(kept))} float: {reason.text}")
+        Diagnostic("note", "buffer-stays-float", reason.span, _staying(list(kept), reason.text))
         for reason, kept in by_reason.items()
     ]
     return buffers, [*notes, *_unchanged_launches(formats), *_repeated_updates(formats, names, storage)]
 
 
-def _is_reached(site: Site) -> bool:
-    """Not so in a wrapper that nothing calls."""
-    instance = site.instance
-    return (
-        not instance
-        or bool(instance.callers or instance.is_exposed)
-        or instance.routine.definition.name == "main"
-    )
-
-
-def _staying(names: list[str]) -> str:
-    return f"{listed(names)} {'stays' if len(names) == 1 else 'stay'}"
+def _staying(names: list[str], reason: str) -> str:
+    if len(names) == 1:
+        return f"{names[0]} stays float: {reason}"
+    return f"{listed(names)} stay float: {re.sub('^it ', 'each ', reason)}"
 
 
 def _lines(facts: Facts, call: Cursor) -> Lines:
@@ -102,7 +95,7 @@ def _lines(facts: Facts, call: Cursor) -> Lines:
     place = facts.words.real(call.place)
     text = facts.words.texts[place.file]
     end = place.end if place.end > place.start else max(text.code.find(b";", place.start), place.start)
-    return Lines(os.fspath(place.file), text.span(place.start).line, text.span(end).line)
+    return Lines(place.file, text.span(place.start).line, text.span(end).line)
 
 
 def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
@@ -114,7 +107,7 @@ def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
             and offer.plan
             and launch not in formats.converted
             and span not in said
-            and _is_reached(launch)
+            and launch.is_reached()
         ):
             said.add(span)
             causes = (formats.wide.get(cells[path]) for path in offer.plan.narrowed if path in cells)
@@ -126,13 +119,6 @@ def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
             yield Diagnostic("warning", "launch-unchanged", span, message)
 
 
-def _repeats(site: Site, above: tuple[Site, ...] = ()) -> bool:
-    callers = site.instance.callers if site.instance else []
-    return (
-        site in above or site.in_loop or len(callers) > 1 or any(_repeats(c, (*above, site)) for c in callers)
-    )
-
-
 def _repeated_updates(formats: Formats, names: Names, storage: str) -> Iterator[Diagnostic]:
     """A buffer whose new values come from its old ones, launch after launch."""
     uses = Counter(launch.kernel for launch in formats.converted)
@@ -141,13 +127,13 @@ def _repeated_updates(formats: Formats, names: Names, storage: str) -> Iterator[
     for launch, cells in formats.bound.items():
         planner = formats.offers[launch.kernel].planner if launch in formats.converted else None
         for source, to, _ in (
-            planner.flows if planner and (uses[launch.kernel] > 1 or _repeats(launch)) else ()
+            planner.flows if planner and (uses[launch.kernel] > 1 or launch.repeats()) else ()
         ):
             if source in cells and to in cells:
                 feeds[cells[source]].add(cells[to])
                 writers.setdefault(cells[to], launch)
     for copy in formats.copies:
-        if copy.to and copy.source and _repeats(copy):
+        if copy.to and copy.source and copy.repeats():
             feeds[copy.source.cell.root].add(copy.to.cell.root)
     updated: dict[Span, dict[str, None]] = defaultdict(dict)
     for cell, launch in writers.items():

@@ -17,6 +17,8 @@ CASTS = (
 )
 HOST_ALLOCATORS = ("malloc", "calloc", "aligned_alloc", "memalign", "valloc", "_mm_malloc")
 IN_HOST_MEMORY = "one pointer stands for it and for host memory"
+UNEXPLAINED = "halfconv cannot follow this use of it"
+LONGEST_TABLE = 4000  # Bytes. A longer one is only searched for names, as skipped code is.
 _NULLS = ("CXX_NULL_PTR_LITERAL_EXPR", "GNU_NULL_EXPR")
 _LITERALS = ("INTEGER_LITERAL", "FLOATING_LITERAL", "STRING_LITERAL", "CHARACTER_LITERAL")
 
@@ -89,9 +91,8 @@ class Expressions(ABC):
             self.escape(into, "one pointer stands for it and for another type", value)
             self.facts.marks.append((into, "other type"))
 
-    def unexplained(self, cursor: Cursor) -> Cell | None:
-        is_broken = "dependent" in cursor.type_spelling
-        text = "clang cannot read this use of it" if is_broken else "halfconv cannot follow this use of it"
+    def unexplained(self, cursor: Cursor, text: str = "") -> Cell | None:
+        text = text or UNEXPLAINED
         for child in cursor.children:
             if child.is_expression:
                 self.escape(self.value(child), text, child)
@@ -109,6 +110,9 @@ class Expressions(ABC):
             return self.call(cursor)
         if kind == "LAMBDA_EXPR":
             return self.closure(cursor)
+        is_table = kind == "INIT_LIST_EXPR" and (is_storage(cursor) or not self.shape(cursor))
+        if is_table and cursor.place.end - cursor.place.start > LONGEST_TABLE:
+            return self.foreign(cursor, IN_HOST_MEMORY, "host")
         parts = cursor.expressions
         if kind in ("PAREN_EXPR", "UNEXPOSED_EXPR", *CASTS) and len(parts) == 1:
             cell = self._converted(parts[0], cursor)
@@ -201,12 +205,9 @@ class Expressions(ABC):
             return self.variable(member, cursor)
         if member is None or member.kind != "FIELD_DECL":
             for owner in owners if member is None else ():
-                self.escape(owner, "clang cannot read this use of it", cursor)
+                self.escape(owner, UNEXPLAINED, cursor)
             return None
-        cell = self.field(owners[0] if owners else None, member, cursor)
-        if cell and cursor.layers.base == "float":
-            self.facts.names.append((cell, self.depth, name_in(cursor)))
-        return cell
+        return self.field(owners[0] if owners else None, member, cursor)
 
     def field(self, owner: Cell | None, member: Cursor, cursor: Cursor) -> Cell | None:
         if self.shape(cursor) is None:

@@ -36,6 +36,7 @@ class Instance:
     result: Cell | None = None
     callers: list["Call"] = field(default_factory=list)
     is_exposed: bool = False  # Code that is not followed may call it.
+    is_entry: bool = False  # It is main, or another file is likely to call it.
 
 
 @dataclass(eq=False)
@@ -43,6 +44,18 @@ class Site:
     instance: Instance | None
     cursor: Cursor
     in_loop: bool
+
+    def is_reached(self, passed: tuple["Site", ...] = ()) -> bool:
+        """Not so in a function that nothing calls."""
+        if self.instance is None or self.instance.is_entry:
+            return True
+        return self not in passed and any(call.is_reached((*passed, self)) for call in self.instance.callers)
+
+    def repeats(self, passed: tuple["Site", ...] = ()) -> bool:
+        callers = self.instance.callers if self.instance else []
+        if self in passed or self.in_loop or len(callers) > 1:
+            return True
+        return any(call.repeats((*passed, self)) for call in callers)
 
     def calls(self) -> Iterator["Site"]:
         """Itself and the calls that lead to it, for as long as there is one way."""
@@ -116,6 +129,11 @@ class Launch(Site):
 
 
 @dataclass(eq=False)
+class DeviceChosen(Site):
+    number: int | float | None
+
+
+@dataclass(eq=False)
 class Call(Site):
     callee: Instance
 
@@ -141,7 +159,7 @@ class Facts:
     shared: dict[str, Cell] = field(default_factory=dict)  # Of globals and of other classes, by key.
     tuned: dict[str, Span] = field(default_factory=dict)  # Kernels that the program sets attributes of.
     capture: Span | None = None  # Where it records a stream into a graph.
-    device_choices: list[tuple[object, Span]] = field(default_factory=list)  # Each cudaSetDevice's argument.
+
     device_code: list[Place] = field(default_factory=list)
 
     def key(self, declaration: Cursor) -> str:

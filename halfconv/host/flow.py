@@ -6,6 +6,8 @@ from itertools import groupby
 
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.units import Unit
+from halfconv.host.cells import Reason
+from halfconv.host.expressions import UNEXPLAINED
 from halfconv.host.facts import Facts, Instance, Routine, Variable
 from halfconv.host.reader import FUNCTIONS, Reader
 from halfconv.host.shapes import RECORDS, Struct
@@ -60,6 +62,8 @@ class _Flow:
                 self._expose(routine, why)
         self._guard_variables(unseen)
         self._guard_classes(unseen)
+        if any(unit.program and unit.parsed.problems for unit in self.units):
+            self.facts.escapes = [(cell, self._clarified(reason)) for cell, reason in self.facts.escapes]
         return self.facts
 
     def _index_unit(self, unit: Unit) -> list[Cursor]:
@@ -155,7 +159,7 @@ class _Flow:
 
     def _outermost(self, routine: Routine) -> Instance:
         if routine.outermost is None:
-            routine.outermost = Instance(routine, len(self.stack))
+            routine.outermost = Instance(routine, len(self.stack), is_entry=routine.definition.name == "main")
             self._read(routine.outermost)
         return routine.outermost
 
@@ -181,8 +185,13 @@ class _Flow:
             )
             if not is_defined and not cursor.has("CUDAGLOBAL_ATTR") and not cursor.name.startswith("__"):
                 return f"the file that defines {cursor.name}"
-        missing = (p for unit in self.units for p in unit.parsed.problems if "file not found" in p.message)
-        return next((f"-I for {problem.message.split()[0]}" for problem in missing), None)
+        # A header in angle brackets is a library's, which knows nothing of this program's names.
+        for problem in (problem for unit in self.units for problem in unit.parsed.problems):
+            at = self.words.real(problem.place)
+            text = self.words.texts.get(at.file)
+            if "file not found" in problem.message and text and text.code.startswith(b'"', at.start):
+                return f"-I for {problem.message.split()[0]}"
+        return None
 
     def _exposure(self, routine: Routine, unseen: str | None) -> str | None:
         """Why code that is not followed may call it, unless that has been seen to."""
@@ -209,6 +218,7 @@ class _Flow:
     def _expose(self, routine: Routine, why: str) -> Instance:
         instance, definition = self._outermost(routine), routine.definition
         instance.is_exposed = True
+        instance.is_entry = not self._in_header(definition) or self.facts.key(definition) in self.pointed_to
         owners = [*definition.arguments, definition]
         for cell, owner in zip([*instance.parameters, instance.result], owners, strict=False):
             shape = self.facts.shapes.of(owner)
@@ -246,9 +256,16 @@ class _Flow:
     def _why_unseen(self, use: Place) -> str:
         if self.words.is_skipped(use):
             return "it is used in an #if branch that is skipped; convert with the -D that you build with"
-        if any(use.file in unit.texts and unit.parsed.problems and unit.program for unit in self.units):
-            return "clang cannot read this use of it"
-        return "halfconv cannot follow this use of it"
+        return UNEXPLAINED
+
+    def _clarified(self, reason: Reason) -> Reason:
+        """Where there are errors, such a use is mostly a call to a library whose header is missing."""
+        callee = self.words.call_around(reason.span) if reason.text == UNEXPLAINED else None
+        return (
+            Reason(f"it is passed to {callee}, in a call that clang cannot read", reason.span)
+            if callee
+            else reason
+        )
 
     def _guard_classes(self, unseen: str | None) -> None:
         for definition, struct in self.classes.values():

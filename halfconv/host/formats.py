@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from halfconv.diagnostics import Span
 from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
-from halfconv.host.facts import Allocation, Copy, End, Facts, Launch, Mark
+from halfconv.host.facts import Allocation, Copy, DeviceChosen, End, Facts, Launch, Mark
 from halfconv.plan import Plan
 from halfconv.planner import Planner
 
@@ -45,6 +44,8 @@ class Formats:
         for site in facts.sites:
             if isinstance(site, Launch):
                 self.launches[site.kernel].append(site)
+                if span := facts.tuned.get(site.kernel):
+                    self.fixed[site] = Reason("the program sets attributes of the original", span)
         self.bound = {
             launch: dict(self._bind(launch)) for group in self.launches.values() for launch in group
         }
@@ -142,27 +143,18 @@ class Formats:
             for launch in launches:
                 self._widen_arguments(launch, f"it is passed to {name}, {why}")
             return
-        useful = {buffer.name for buffer in planner.used}.intersection(plan.narrowed)
-        active = []
-        for launch in launches:
-            cells = [cell for path, cell in self.bound[launch].items() if path in useful]
-            if key in self.facts.tuned:
-                self.fixed[launch] = Reason(
-                    "the program sets attributes of the original", self.facts.tuned[key]
-                )
-            if reason := self.fixed.get(launch):
-                self._widen_arguments(launch, f"the launch of {name} cannot be rewritten: {reason.text}")
-            elif not plan.narrowed or any(cell in self.allocated and cell not in self.wide for cell in cells):
-                active.append(launch)
-            else:
-                self._widen_arguments(launch, f"{name} gains nothing from narrowing it alone")
+        active = self._active(launches, plan, {buffer.name for buffer in planner.used})
+        for launch in (launch for launch in launches if launch not in active):
+            fixed = self.fixed.get(launch)
+            why = f"cannot be rewritten: {fixed.text}" if fixed else "has no other buffer to narrow"
+            self._widen_arguments(launch, f"this launch of {name} {why}")
         blocked = {
             path: launch
             for launch in active
             for path in plan.narrowed
-            if self.bound[launch].get(path) in (None, *self.wide)
+            if path not in self.bound[launch] or self.bound[launch][path] in self.wide
         }
-        narrowed = planner.narrowed_without(plan.narrowed, set(blocked))
+        narrowed = planner.without(plan.narrowed, set(blocked))
         for launch in active:
             for path in self.bound[launch].keys() - narrowed:
                 text = f"{name} takes {path} as float"
@@ -172,6 +164,16 @@ class Formats:
         if active and (narrowed or not plan.narrowed):
             self.narrowed[key] = narrowed
             self.converted |= set(active)
+
+    def _active(self, launches: list[Launch], plan: Plan, used: set[str]) -> list[Launch]:
+        """Those that get the converted kernel. The others hold back no buffer but their own."""
+        free = [launch for launch in launches if launch not in self.fixed]
+        hopeful = self.allocated - self.wide.keys()
+        # A buffer that the kernel takes and never touches may be what other kernels narrow.
+        for paths in (used.intersection(plan.narrowed), plan.narrowed):
+            if found := [one for one in free if any(self.bound[one].get(path) in hopeful for path in paths)]:
+                return found
+        return [] if plan.narrowed else free
 
     def _widen_arguments(self, launch: Launch, text: str) -> None:
         for cell in self.bound[launch].values():
@@ -189,21 +191,21 @@ class Formats:
                 text = "the direction of this copy is not what halfconv finds its pointers to be"
             elif other and not self._holds_floats(other):
                 text = "it is copied to or from data that is not known to be float"
+            elif direction == "device" and other and other.cell.root in self.wide and copy.repeats():
+                text = "it is copied repeatedly to or from a float buffer, so converting would not pay"
             elif self.facts.capture and "Async" in copy.cursor.name:
                 text = f"this copy may be recorded into a graph at {self.facts.capture}"
-            elif self._changes_device and "Async" in copy.cursor.name and self._is_mixed(copy):
-                text = f"this copy's stream may belong to another GPU, given {self._changes_device}"
+            elif "Async" in copy.cursor.name and self._may_change_gpu(copy):
+                text = "this copy's stream may belong to another GPU; call cudaSetDevice before it"
             if text:
                 self._widen(end.cell, Reason(text, copy.cursor.span))
 
-    @property
-    def _changes_device(self) -> Span | None:
+    def _may_change_gpu(self, copy: Copy) -> bool:
         """A copy may use the stream of any GPU, and the kernel that converts it only the current one's."""
-        choices = self.facts.device_choices
-        return choices[-1][1] if len({choice for choice, _ in choices}) > 1 else None
-
-    def _is_mixed(self, copy: Copy) -> bool:
-        return len(copy.ends) < 2 or any(end.cell.root in self.wide for end in copy.ends)
+        choices = [site for site in self.facts.sites if isinstance(site, DeviceChosen) and site.is_reached()]
+        has_several = any(one.in_loop for one in choices) or len({one.number for one in choices} - {None}) > 1
+        needs_kernel = len(copy.ends) < 2 or any(end.cell.root in self.wide for end in copy.ends)
+        return has_several and needs_kernel and not any(one.instance is copy.instance for one in choices)
 
     def _unwidened(self, end: End) -> set[Cell]:
         """A pointer that is only ever null takes its format from the kernel that it is passed to."""

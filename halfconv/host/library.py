@@ -5,7 +5,7 @@ import re
 from halfconv.frontend.clang import Cursor
 from halfconv.host.cells import Cell
 from halfconv.host.expressions import HOST_ALLOCATORS, IN_HOST_MEMORY, Expressions, bare
-from halfconv.host.facts import Allocation, Copy, Direction, End, Sized
+from halfconv.host.facts import Allocation, Copy, DeviceChosen, Direction, End, Sized
 
 ALLOCATORS = ("cudaMalloc", "cudaMallocAsync", "cudaMallocManaged", "cudaMallocFromPoolAsync")
 _PINNED = ("cudaMallocHost", "cudaHostAlloc", "posix_memalign")
@@ -68,8 +68,7 @@ class Library(Expressions):
         if name == "cudaStreamBeginCapture":
             self.facts.capture = cursor.span
         if name == "cudaSetDevice":
-            choices = ["one", "another"] if self.loops else [arguments[0].constant]
-            self.facts.device_choices += [(choice, cursor.span) for choice in choices if choice is not None]
+            self.site(DeviceChosen, cursor, arguments[0].constant)
         if name == "cudaFuncSetAttribute" and (kernel := bare(arguments[0], void_casts=True).referenced):
             self.facts.tuned[self.facts.key(kernel)] = cursor.span
         if name in ("cudaMemcpy", "cudaMemcpyAsync"):

@@ -63,6 +63,8 @@ class HostCode:
             formats = Formats(self.facts, offers, self._blames)
             rewrite = Rewrite(self.facts, formats, self.narrow, self.limits)
             if not rewrite.blames:
+                # Plans will follow these formats, and must not then be taken for the cause of them.
+                self._blames += [Blame(cell, reason) for cell, reason in formats.wide.items()]
                 return Settled(self.facts, formats, rewrite)
             blamed = {blame.subject for blame in self._blames}
             assert any(blame.subject not in blamed for blame in rewrite.blames), "blame makes no progress"

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from halfconv.frontend.clang import Cursor
 from halfconv.host.cells import Cell
-from halfconv.host.expressions import IN_HOST_MEMORY, bare
+from halfconv.host.expressions import IN_HOST_MEMORY, UNEXPLAINED, bare
 from halfconv.host.facts import Call, Declared, Facts, Instance, Launch, TypeNamed, Variable
 from halfconv.host.library import Library
 from halfconv.host.shapes import RECORDS, is_storage
@@ -123,6 +123,7 @@ class Reader(Library):
                     self.flow(default, None if is_size else cell)
                 if cell and not is_storage(field):
                     self.facts.variables.append(Variable(cell, field, None))
+                    self.facts.names.append((cell, -1, field.name))  # It stands for that of every object.
             self.site(Declared, declarators[0][0], declarators, True)
 
     def _initialiser(self, declaration: Cursor, cell: Cell | None) -> None:
@@ -156,7 +157,7 @@ class Reader(Library):
             self._expose(self.lambdas[declaration], cursor)
         if declaration and declaration.kind in ("VAR_DECL", "PARM_DECL"):
             return self.variable(declaration, cursor)
-        return self.foreign(cursor, "halfconv cannot follow this use of it")
+        return self.foreign(cursor, UNEXPLAINED)
 
     def variable(self, declaration: Cursor, use: Cursor) -> Cell | None:
         if declaration in self.locals:
@@ -219,14 +220,17 @@ class Reader(Library):
         if callee is None and len(arguments) == 1 == len(cursor.expressions) and cursor.layers.record:
             return self.value(arguments[0])  # A copy that is elided.
         if callee is None or callee.kind not in FUNCTIONS:
-            return self.unexplained(cursor)
+            return self.unexplained(cursor, "it is passed through a function pointer" * bool(callee))
         holder = bare(arguments[0]) if callee.name == "operator()" and arguments else None
         if holder and holder.kind == "DECL_REF_EXPR" and holder.referenced in self.lambdas:
             return self._bind(cursor, arguments[1:], *self.lambdas[holder.referenced])
         owner = self._callee_parts(cursor, callee)
         if callee.has("CUDAGLOBAL_ATTR"):
             self.site(
-                Launch, cursor, self.facts.key(callee), [self.value(argument) for argument in arguments]
+                Launch,
+                cursor,
+                self.facts.key(callee.template or callee),
+                [self.value(argument) for argument in arguments],
             )
             return None
         if not callee.is_users or callee.name.startswith("__builtin_"):
@@ -236,7 +240,7 @@ class Reader(Library):
             and len(arguments) > len(callee.arguments)
             and "operator" in callee.name
         ):
-            owner = self.value(arguments.pop(0))
+            owner, arguments = self.value(arguments[0]), arguments[1:]
         if callee.kind == "CONSTRUCTOR" or callee.name == "operator=":
             owner = owner or self.fresh(cursor)
             if _is_implicit(callee):
@@ -244,8 +248,9 @@ class Reader(Library):
         self.context.note_use(callee, is_called=True)
         instance = None if callee.is_virtual else self.context.instance_for(callee)
         if instance is None:
-            text = f"it is passed to {callee.name}, whose code halfconv does not see; pass its file too"
-            text = f"it is passed to {callee.name}, which is virtual" if callee.is_virtual else text
+            advice = "" if callee.template else "; pass its file too"
+            why = "which is virtual" if callee.is_virtual else f"whose code halfconv does not see{advice}"
+            text = f"it is passed to {callee.name}, {why}"
             for cell in (*map(self.value, arguments), None if callee.is_virtual else owner):
                 self.escape(cell, text, cursor)
             return self.foreign(cursor, text.replace("it is passed to", "it may come from"))
@@ -257,8 +262,9 @@ class Reader(Library):
 
     def _callee_parts(self, cursor: Cursor, callee: Cursor) -> Cell | None:
         """Reads all but the arguments, and gives the object whose member function is called."""
-        owner, arguments = None, cursor.arguments
-        for part in (part for part in cursor.expressions if part not in arguments):
+        # Two cursors for one expression may differ in the declaration that they were reached from.
+        owner, arguments = None, set(map(hash, cursor.arguments))
+        for part in (part for part in cursor.expressions if hash(part) not in arguments):
             inner = bare(part)
             if inner.kind in ("DECL_REF_EXPR", "MEMBER_REF_EXPR") and inner.referenced == callee:
                 self.facts.words.see(inner)

@@ -113,6 +113,17 @@ class Words:
             .endswith((b".", b"->"))
         )
 
+    def call_around(self, span: Span) -> str | None:
+        """The word before the innermost bracket that is open at `span`."""
+        text = self.texts.get(os.path.realpath(span.file))
+        code, depth = text.code[: text.offset(span)] if text else b"", 0
+        for bracket in reversed(list(re.finditer(rb"(\w*)\s*\(|\)", code[code.rfind(b";") + 1 :]))):
+            depth += 1 if bracket[0] == b")" else -1
+            if depth < 0 and bracket[1]:
+                return decode(bracket[1])
+            depth = max(depth, 0)
+        return None
+
     def unseen(self, name: str, counts: Callable[[Place], bool]) -> Place | None:
         """The first use of `name` that `see` has not had, of those for which `counts` holds."""
         seen = {self.real(cursor.spelled_at) for cursor in self._seen.get(name, ())}

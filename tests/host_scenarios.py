@@ -1,0 +1,315 @@
+"""Ways in which programs hold device buffers. Each says which end up in half, and why the rest do not.
+
+The data are small integers, so a converted scenario must print exactly what its original does.
+"""
+
+from typing import NamedTuple
+
+PRELUDE = r"""
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+#include <vector>
+#define CHECK(call) do { cudaError_t e = (call); if (e) { printf("%s: %d\n", #call, e); exit(2); } } while (0)
+#define UP cudaMemcpyHostToDevice
+#define DOWN cudaMemcpyDeviceToHost
+#define ACROSS cudaMemcpyDeviceToDevice
+const int n = 203;
+const size_t bytes = n * sizeof(float);
+static float in[n], out[n];
+static void show(const char *name) {
+  printf("%s:", name);
+  for (int i = 0; i < n; i++) printf(" %g", out[i]), in[i] = i % 17 - 5, out[i] = -1;
+  printf("\n");
+}
+"""
+KERNEL = """
+__global__ void twice(const float *from, float *to, int count) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) to[i] = 2 * from[i] + 1;
+}
+"""
+ALLOCATE = "float *x, *y; cudaMalloc(&x, bytes); cudaMalloc(&y, bytes); cudaMemcpy(x, in, bytes, UP);\n"
+LAUNCH = "twice<<<4, 64>>>(x, y, n);\n"
+FETCH = "cudaMemcpy(out, y, bytes, DOWN);\n"
+
+
+class Scenario(NamedTuple):
+    body: str
+    narrowed: str
+    declarations: str = ""
+    stays: tuple[str, str] | None = None  # The buffers that stay float, and words of their reason.
+    shows: tuple[str, ...] = ()  # Text of the output.
+
+
+def escaping(use, reason, declarations=""):
+    """`x` has this use too."""
+    return Scenario(f"{ALLOCATE}{use}\n{LAUNCH}{FETCH}", "y", declarations, ("x", reason))
+
+
+SCENARIOS = {
+    "sizes_of_every_kind": Scenario(
+        """float *x = NULL, *y = 0, scale = 1; const float *view;
+        CHECK(cudaMalloc((void **)&x, n * sizeof(*x))); CHECK(cudaMalloc(&y, sizeof y[0] * n));
+        CHECK(cudaMemcpy((void *)x, in, n * sizeof(int), UP)); view = x;
+        twice<<<dim3(2), 128, 0>>>(view, y, n * scale);
+        CHECK(::cudaMemcpy(&out[0], y, n * sizeof *y, DOWN)); CHECK(cudaFree(x));""",
+        "x y",
+        shows=("__half *x = NULL, *y = 0; float scale = 1; const __half *view;", "n * sizeof(int)"),
+    ),
+    "offsets": Scenario(
+        ALLOCATE
+        + """cudaMemset(y, 0, bytes); float *end = x + n, *p = &x[3]; p += 2; ++p;
+        cudaMemcpy(x + 100, in + 7, 9 * sizeof(float), UP);
+        twice<<<4, 64>>>(p, y + 1, end - p); cudaMemset(y + 20, 0, 12);
+        cudaMemcpy(out + 2, &y[1], bytes - 8, DOWN);""",
+        "x y",
+    ),
+    "swaps": Scenario(
+        ALLOCATE
+        + """for (int step = 0; step < 2; step++) { twice<<<4, 64>>>(x, y, n); std::swap(x, y); }
+        auto spare = x; exchange(&x, &y); twice<<<4, 64>>>(n ? spare : x, x, n);
+        cudaMemcpy(out, x, bytes, DOWN);""",
+        "x y",
+        "void exchange(float **a, float **b) { float *kept = *a; *a = *b; *b = kept; }",
+    ),
+    "array_of_pointers": Scenario(
+        """float *d[2]; for (int i = 0; i < 2; i++) cudaMalloc(&d[i], bytes);
+        cudaMemcpy(d[0], in, bytes, UP); twice<<<4, 64>>>(d[0], d[1], n); cudaMemcpy(out, d[1], bytes, DOWN);
+        for (float *one : d) cudaFree(one);""",
+        "d",
+    ),
+    "wrapper_for_both_formats": Scenario(
+        """float *x = upload(in), *y = upload(in), *z = upload(in);
+        twice<<<4, 64>>>(x, y, n); cudaMemcpy(out, y, bytes, DOWN);
+        cudaMemcpy(out, (char *)z + 8, 40, DOWN);""",
+        "x y",
+        """static float *upload(const float *host);
+        static float *upload(const float *host) {
+          float *device; CHECK(cudaMalloc(&device, bytes)); CHECK(cudaMemcpy(device, host, bytes, UP));
+          return device;
+        }""",
+        ("z", "cast to char"),
+        ("static __half *upload_half(const float *host);", '"x or y"'),
+    ),
+    "untyped_wrappers": Scenario(
+        """float *x = (float *)grab(bytes), *y = static_cast<float *>(grab(bytes));
+        int *other = (int *)grab(8), numbers[2] = {70000, 3};
+        move(x, in, bytes, UP); move(other, numbers, 8, UP); twice<<<4, 64>>>(x, y, n);
+        move(out, y, bytes, DOWN); move(numbers, other, 8, DOWN); out[0] = numbers[0];""",
+        "x y",
+        """void *grab(size_t size) { void *p; cudaMalloc(&p, size); return p; }
+        void move(void *to, const void *from, size_t size, cudaMemcpyKind kind) {
+          cudaMemcpy(to, from, size, kind);
+        }""",
+    ),
+    "template_wrappers": Scenario(
+        """float *x = make<float>(n), *y = make<float>(n); int *other = make<int>(2), numbers[2] = {70000, 3};
+        send(x, in, n); send(other, numbers, 2); twice<<<4, 64>>>(x, y, n);
+        cudaMemcpy(out, y, bytes, DOWN); cudaMemcpy(numbers, other, 8, DOWN); out[0] = numbers[0];
+        drop(x);""",
+        "x y",
+        """template <class T> T *make(int count) {
+          T *p; cudaMalloc((void **)&p, sizeof(T) * count); return p;
+        }
+        template <class T> void send(T *to, const T *from, int count) {
+          cudaMemcpy(to, from, count * sizeof(T), UP);
+        }
+        template <class Pointer> void drop(Pointer &p) { cudaFree(p); p = nullptr; }""",
+    ),
+    "macros_for_both_formats": Scenario(
+        """float *x, *y; int *other, numbers[2] = {70000, 3};
+        FILLED(x, in, n); FILLED(y, in, n); FILLED(other, numbers, 2); twice<<<4, 64>>>(x, y, n);
+        gpuMemcpy(out, y, bytes, DOWN); gpuMemcpy(numbers, other, 8, DOWN); out[0] = numbers[0];""",
+        "x y",
+        """#define gpuMemcpy cudaMemcpy
+        #define FILLED(device, host, count) \\
+          CHECK(cudaMalloc(&device, (count) * sizeof(*device))); \\
+          CHECK(cudaMemcpy(device, host, (count) * 4, UP))""",
+        shows=("#define FILLED_HALF(", "#device"),
+    ),
+    "globals_and_references": Scenario(
+        "grab(gx); grab(gy); cudaMemcpy(gx, in, bytes, UP); step(); cudaMemcpy(out, gy, bytes, DOWN);",
+        "gx gy",
+        """typedef float *Pointer; float *unrelated, *gx; static Pointer gy;
+        void grab(Pointer &p) { cudaMalloc(&p, bytes); }
+        void step() { twice<<<4, 64>>>(gx, gy, n); }""",
+    ),
+    "struct_of_buffers": Scenario(
+        """State *s = (State *)malloc(sizeof(State)); memset(s, 0, sizeof *s); s->host = in; start(s);
+        State copy = *s; twice<<<4, 64>>>(copy.x, s->y, n); cudaMemcpy(out, copy.y, bytes, DOWN); free(s);""",
+        "s.x s.y",
+        """typedef struct { float *host, *x, *y; } State;
+        void start(State *s) {
+          cudaMalloc(&s->x, bytes); cudaMalloc(&s->y, bytes); cudaMemcpy(s->x, s->host, bytes, UP);
+        }""",
+        shows=("typedef struct { float *host; __half *x, *y; } State;",),
+    ),
+    "struct_on_host_and_device": Scenario(
+        """Row host = {n, in}, x = on_device(host), y = on_device(host);
+        add<<<4, 64>>>(x, y); cudaMemcpy(out, y.at, bytes, DOWN);""",
+        "x.at y.at",
+        """struct Row { int length; float *at; };
+        __global__ void add(const Row a, Row b) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < a.length) b.at[i] += a.at[i];
+        }
+        Row on_device(const Row &row) {
+          Row made{row.length, nullptr};
+          cudaMalloc(&made.at, bytes); cudaMemcpy(made.at, row.at, bytes, UP);
+          return made;
+        }""",
+        shows=("Row host = {n, in}; struct_on_host_and_device_::Row_half x =",),
+    ),
+    "class_with_methods": Scenario(
+        "Solver solver(in); solver.step(); cudaMemcpy(out, solver.result(), bytes, DOWN);",
+        "x_ y_",
+        """class Solver {
+          float *x_ = nullptr, *y_;
+         public:
+          explicit Solver(const float *host) : y_(nullptr) {
+            cudaMalloc(&x_, bytes); cudaMalloc(&this->y_, bytes); cudaMemcpy(x_, host, bytes, UP);
+          }
+          ~Solver() { cudaFree(x_); }
+          void step() { twice<<<4, 64>>>(x_, y_, n); }
+          const float *result() const;
+        };
+        const float *Solver::result() const { return y_; }""",
+    ),
+    "lambda": Scenario(
+        ALLOCATE + "auto go = [&](float *to) { twice<<<4, 64>>>(x, to, n); }; go(y);" + FETCH, "x y"
+    ),
+    "streams": Scenario(
+        """float *x, *y, *pinned; cudaStream_t s; cudaStreamCreate(&s); cudaMallocHost(&pinned, bytes);
+        memcpy(pinned, in, bytes); cudaMallocAsync(&x, bytes, s); cudaMalloc(&y, bytes);
+        cudaMemsetAsync(y, 0, bytes, s); CHECK(cudaMemcpyAsync(x, pinned, bytes, UP, s));
+        twice<<<4, 64, 0, s>>>(x, y, n - 9); CHECK(cudaMemcpyAsync(pinned, y, bytes, cudaMemcpyDefault, s));
+        cudaFreeAsync(x, s); cudaStreamSynchronize(s); memcpy(out, pinned, bytes);""",
+        "x y",
+    ),
+    "copies_on_the_device": Scenario(
+        ALLOCATE
+        + """float *saved, *wide; cudaMalloc(&saved, bytes); cudaMalloc(&wide, bytes);
+        twice<<<4, 64>>>(x, y, n);
+        cudaMemcpy(saved, y, bytes, ACROSS); cudaMemcpy(wide, saved, bytes, ACROSS);
+        cudaMemset((char *)wide + 8, 0, 8);
+        cudaMemcpyAsync(x + 1, wide, bytes - 4, ACROSS, 0); cudaMemcpyToSymbol(table, x, 64, 4, ACROSS);
+        cudaMemcpyFromSymbol(x + 50, table, 32, 8, ACROSS);"""
+        + LAUNCH
+        + FETCH,
+        "x y saved",
+        "__constant__ float table[32];",
+        ("wide", "cast to char"),
+    ),
+    "managed_and_untouched": Scenario(
+        "float *x, *y; cudaMallocManaged(&x, bytes); cudaMallocManaged(&y, bytes); memcpy(x, in, bytes);"
+        + LAUNCH
+        + FETCH,
+        "y",
+        stays=("x", "passed to memcpy"),
+    ),
+    "managed_and_touched": Scenario(
+        "float *x, *y; cudaMalloc(&x, bytes); cudaMallocManaged(&y, bytes); cudaMemcpy(x, in, bytes, UP);"
+        + LAUNCH
+        + "cudaDeviceSynchronize(); for (int i = 0; i < n; i++) out[i] = y[i];",
+        "x",
+        stays=("y", "the host reads or writes"),
+    ),
+    "launch_before_definition": Scenario(
+        "go();",
+        "x y",
+        """__global__ void later(float *, const float *);
+        void go() { """
+        + ALLOCATE
+        + "later<<<1, n>>>(y, x);"
+        + FETCH
+        + """}
+        __global__ void later(float *to, const float *from) { to[threadIdx.x] = from[threadIdx.x] - 3; }""",
+    ),
+    "launch_of_float_buffers_too": Scenario(
+        ALLOCATE
+        + LAUNCH
+        + FETCH
+        + """float *z; cudaMallocManaged(&z, 8); z[0] = 70000; twice<<<1, 1>>>(z, z + 1, 1);
+        cudaDeviceSynchronize(); out[0] = z[1];""",
+        "x y",
+        stays=("z", "the host reads or writes"),
+        shows=("twice<<<1, 1>>>(z, z + 1, 1)",),
+    ),
+    "optional_argument": Scenario(
+        ALLOCATE + "biased<<<1, n>>>(y, x); biased<<<1, n>>>(y, NULL);" + FETCH,
+        "x y",
+        """__global__ void biased(float *to, const float *bias) {
+          if (bias) to[threadIdx.x] = bias[threadIdx.x]; else to[threadIdx.x] += 1;
+        }""",
+    ),
+    "index_made_by_another_kernel": Scenario(
+        ALLOCATE
+        + "float *z; cudaMalloc(&z, bytes); cudaMemset(z, 0, bytes);"
+        + LAUNCH
+        + "mark<<<1, n>>>(y, z); cudaMemcpy(out, z, bytes, DOWN);",
+        "z",
+        "__global__ void mark(const float *at, float *to) { to[(int)at[threadIdx.x] + 9] = 1; }",
+        ("x y", "become an index"),
+    ),
+    "cast": escaping("cudaMemset(reinterpret_cast<unsigned *>(x) + 1, 0, 4);", "cast to unsigned"),
+    "integer_address": escaping("if ((size_t)x % 16) return;", "cast to size_t"),
+    "filled_with_a_pattern": escaping("cudaMemset(x, 1, 8);", "filled with a byte"),
+    "integers_copied_in": escaping(
+        "int bits = 0x40400000; cudaMemcpy(x, &bits, 4, UP);", "not known to be float"
+    ),
+    "pitched_copy": escaping("cudaMemcpy2D(x, 16, in, 32, 8, 3, UP);", "pitch"),
+    "container": escaping("std::vector<float *> all; all.push_back(x);", "passed to std::vector::push_back"),
+    "function_pointer": escaping(
+        "void (*clear)(float *) = wipe; clear(x);",
+        "function pointer",
+        "void wipe(float *p) { cudaMemset(p, 0, 8); }",
+    ),
+    "pointer_kept_on_device": escaping(
+        "cudaMemcpyToSymbol(held, &x, sizeof x);", "raw bytes", "__device__ float *held;"
+    ),
+    "cooperating_kernel": escaping(
+        "rotate<<<1, 32>>>(x);",
+        "passed to rotate, which is kept",
+        "__global__ void rotate(float *p) { p[threadIdx.x] = __shfl_xor_sync(~0u, p[threadIdx.x], 1); }",
+    ),
+    "skipped_branch": escaping("\n#ifdef DEBUG\ncudaMemcpy(out, x, bytes, DOWN);\n#endif", "#if branch"),
+    "macro_of_another_build": escaping(
+        "DUMP();",
+        "cannot follow",
+        "#ifdef DEBUG\n#define DUMP() cudaMemcpy(out, x, bytes, DOWN)\n#else\n#define DUMP()\n#endif",
+    ),
+    "type_of_an_element": escaping("decltype(x[0] + 0) big = 70001; in[0] = big;", "reads or writes"),
+    "union": escaping("union { float *f; char *c; } u; u.f = x; cudaMemset(u.c + 4, 0, 4);", "union"),
+    "host_or_device": escaping("float *either = n ? x : in; (void)either;", "host memory"),
+    "virtual_function": escaping(
+        "Wiper wiper; Base &base = wiper; base.use(x);",
+        "virtual",
+        """struct Base { virtual void use(void *) {} };
+        struct Wiper : Base { void use(void *p) override { cudaMemset(p, 0, 8); } };""",
+    ),
+    "recursion": Scenario(
+        ALLOCATE + "wipe(x, 3);" + LAUNCH + FETCH,
+        "x y",
+        "void wipe(float *p, int left) { if (left) cudaMemset(p, 0, 4), wipe(p + 2, left - 1); }",
+    ),
+    "wrapper_with_state": Scenario(
+        "float *x = grab(), *y, *z = grab(); cudaMalloc(&y, bytes); cudaMemcpy(x, in, bytes, UP);"
+        + "cudaMemset((char *)z, 0, 4);"
+        + LAUNCH
+        + FETCH,
+        "y",
+        "float *grab() { static int calls; float *p; cudaMalloc(&p, bytes + 4 * calls++); return p; }",
+        ("x", "cast to char"),
+    ),
+}
+
+
+def program(names):
+    parts = [
+        f"namespace {name}_ {{{KERNEL}{one.declarations}\nvoid run() {{\n{one.body}\n}}\n}}\n"
+        for name, one in ((name, SCENARIOS[name]) for name in names)
+    ]
+    calls = "".join(f'  {name}_::run(); show("{name}");\n' for name in names)
+    return f'{PRELUDE}{"".join(parts)}int main() {{\n  show("start");\n{calls}}}\n'

@@ -1,0 +1,45 @@
+"""The self-checking programs in `cases`, converted whole. The first line of each says what to expect."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+CASES = Path(__file__).parent / "cases"
+NO_OPERATORS = [f"-D__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF2_OPERATORS", "HALF_CONVERSIONS")]
+
+
+def halfconv(*words):
+    command = [sys.executable, "-m", "halfconv", *words, "--device", "cpu"]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def run(program, profile):
+    """Its outcome, and the threads, accesses and bytes of its kernels."""
+    done = halfconv("run", program, f"-I{CASES}", *NO_OPERATORS, "--profile", profile)
+    launches = json.loads(profile.read_text())["launches"]
+    return done, [sum(one[key] for one in launches) for key in ("threads", "global_accesses", "global_bytes")]
+
+
+@pytest.mark.parametrize("case", sorted(CASES.glob("*.cu")), ids=lambda path: path.stem)
+def test_a_converted_program_is_right_or_loud(case, tmp_path):
+    expected = re.search(r"expect: (\w+)", case.read_text())[1]
+    original, before = run(case, tmp_path / "before.json")
+    assert original.returncode == 0, original.stdout + original.stderr
+    conversion = halfconv(case, "-o", tmp_path / "out.cu", "--pack", "always")
+    assert conversion.returncode == 0
+    if "[cooperating-threads]" in conversion.stderr or "it is a template" in conversion.stderr:
+        assert (tmp_path / "out.cu").read_bytes() == case.read_bytes()
+        return
+    converted, after = run(tmp_path / "out.cu", tmp_path / "after.json")
+    if expected == "loud":
+        assert converted.returncode == 1
+        assert "non-finite" in converted.stderr or "[repeated-update]" in conversion.stderr
+        return
+    assert (converted.returncode, converted.stderr) == (0, "")
+    threads, accesses, moved = (new / old for new, old in zip(after, before, strict=True))
+    assert expected == "right" or moved <= 0.85
+    assert expected != "packed" or min(threads, accesses) <= 0.6
