@@ -1,18 +1,16 @@
-"""The one adapter over libclang. Nothing else imports it."""
+"""The adapter over libclang's tree. Only this and `translation_unit` import libclang."""
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 from clang import cindex
 
-from halfconv.diagnostics import Error, Span
-from halfconv.files import cache_path, cuda_root, replacing
+from halfconv.diagnostics import Span
 from halfconv.ir.types import (
     BOOL,
     DOUBLE,
@@ -28,9 +26,7 @@ from halfconv.ir.types import (
     Type,
 )
 
-_INCLUDE = Path(__file__).parent / "include"
-_RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
-_RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
+OWN_HEADERS = Path(__file__).parent / "include"
 
 _SCALARS: dict[str, Type] = {
     "VOID": VOID,
@@ -55,12 +51,8 @@ _TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
 
-class _RangeList(ctypes.Structure):
-    _fields_ = (("count", ctypes.c_uint), ("ranges", ctypes.POINTER(cindex.SourceRange)))
-
-
 @cache
-def _function(name: str, result: Any, *parameters: Any) -> Any:
+def bound(name: str, result: Any, *parameters: Any) -> Any:
     """A libclang function that the Python bindings leave out."""
     function = cindex.conf.lib[f"clang_{name}"]
     function.restype, function.argtypes = result, parameters
@@ -80,17 +72,6 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """An error that clang reported."""
-
-    message: str
-    span: Span
-    place: Place
-    is_syntax: bool
-    in_system_header: bool
-
-
-@dataclass(frozen=True)
 class Layers:
     """A type, under any reference, as the pointers and arrays around what is innermost."""
 
@@ -105,10 +86,7 @@ class Cursor:
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
-        try:
-            self.kind: str = raw.kind.name
-        except ValueError:  # The bindings do not name every kind that the library has.
-            self.kind = "UNKNOWN"
+        self.kind, self.is_expression = _cursor_kind(raw._kind_id)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Cursor) and bool(self._raw == other._raw)
@@ -137,10 +115,6 @@ class Cursor:
 
     def has(self, kind: str) -> bool:
         return any(child.kind == kind for child in self.children)
-
-    @property
-    def is_expression(self) -> bool:
-        return self.kind != "UNKNOWN" and bool(self._raw.kind.is_expression())
 
     @cached_property
     def name(self) -> str:
@@ -173,7 +147,7 @@ class Cursor:
 
     @property
     def span(self) -> Span:
-        return _span(self._raw.location)
+        return span_of(self._raw.location)
 
     @cached_property
     def spelled_at(self) -> Place:
@@ -187,14 +161,16 @@ class Cursor:
 
     def _located(self, question: str) -> Place:
         file, offset = cindex.c_object_p(), ctypes.c_uint()
-        locate = _function(question, None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
+        locate = bound(question, None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
         locate(self._raw.location, ctypes.byref(file), None, None, ctypes.byref(offset))
         return Place(cindex.File(file).name if file else "", offset.value, offset.value)
 
     @property
     def is_users(self) -> bool:
         location = self._raw.location
-        return not location.is_in_system_header and location.file is not None
+        if location.is_in_system_header or location.file is None:
+            return False
+        return not location.file.name.startswith(f"{OWN_HEADERS}{os.sep}")
 
     @property
     def is_definition(self) -> bool:
@@ -202,7 +178,7 @@ class Cursor:
 
     @property
     def is_invalid(self) -> bool:
-        return bool(_function("isInvalidDeclaration", ctypes.c_uint, cindex.Cursor)(self._raw))
+        return bool(bound("isInvalidDeclaration", ctypes.c_uint, cindex.Cursor)(self._raw))
 
     @property
     def is_instantiation(self) -> bool:
@@ -250,7 +226,7 @@ class Cursor:
         """None for one that is neither a type nor an integer."""
 
         def spelling(position: int) -> str | None:
-            ask = _function("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
+            ask = bound("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
             kind = ask(self._raw, position)
             if kind == _TYPE_ARGUMENT:
                 return str(self._raw.get_template_argument_type(position).spelling)
@@ -282,13 +258,13 @@ class Cursor:
 
     @property
     def initialiser(self) -> "Cursor | None":
-        raw = _function("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor)(self._raw)
+        raw = bound("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor)(self._raw)
         raw._tu = self._raw._tu
         return None if raw.is_null() else Cursor(raw)
 
     @property
     def unary_operator(self) -> str:
-        kind = _function("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor)(self._raw)
+        kind = bound("getCursorUnaryOperatorKind", ctypes.c_int, cindex.Cursor)(self._raw)
         return _UNARY_OPERATORS[kind] if kind < len(_UNARY_OPERATORS) else ""
 
     @property
@@ -296,12 +272,12 @@ class Cursor:
         """The value, if the compiler can work it out."""
         if self.kind == "ENUM_CONSTANT_DECL":
             return int(self._raw.enum_value)
-        result = _function("Cursor_Evaluate", ctypes.c_void_p, cindex.Cursor)(self._raw)
+        result = bound("Cursor_Evaluate", ctypes.c_void_p, cindex.Cursor)(self._raw)
         if not result:
             return None
 
         def ask(question: str, answer: Any) -> Any:
-            return _function(f"EvalResult_{question}", answer, ctypes.c_void_p)(result)
+            return bound(f"EvalResult_{question}", answer, ctypes.c_void_p)(result)
 
         kind, value = ask("getKind", ctypes.c_int), None
         if kind == 1 and ask("isUnsignedInt", ctypes.c_uint):
@@ -392,10 +368,18 @@ class Cursor:
     def file_content(self) -> bytes:
         """Of the file that it stands in, as clang read it."""
         size, unit = ctypes.c_size_t(), self._raw.translation_unit
-        read = _function(
-            "getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p
-        )
+        read = bound("getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p)
         return ctypes.string_at(read(unit, self._raw.location.file, ctypes.byref(size)), size.value)
+
+
+@cache
+def _cursor_kind(number: int) -> tuple[str, bool]:
+    """Its name, and whether it is an expression."""
+    try:
+        kind = cindex.CursorKind.from_id(number)
+    except ValueError:  # The bindings do not name every kind that the library has.
+        return "UNKNOWN", False
+    return kind.name, bool(kind.is_expression())
 
 
 def _kind(type_: Any) -> str:
@@ -423,101 +407,5 @@ def _type(raw: Any) -> Type:
     return _SCALARS.get(kind) or Opaque(raw.spelling.removeprefix("const "))
 
 
-def _span(location: Any) -> Span:
+def span_of(location: Any) -> Span:
     return Span(location.file.name if location.file else "<command line>", location.line, location.column)
-
-
-class TranslationUnit:
-    """One parsed file. `texts` are used in place of the files of those names."""
-
-    def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
-        # A precompiled header is good only for the dialect that it was parsed in.
-        common = [*_arguments(arch), *(word for word in arguments if word.startswith(("-std=", "-f", "-O")))]
-        header = cache_path("headers", *common, str(cindex.__file__), (_INCLUDE / "prelude.h").read_text())
-
-        def parse(*prelude: str) -> Any:
-            index = cindex.Index.create(excludeDecls=True)
-            flags = [*common, *prelude, *arguments]
-            return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
-
-        # Clang refuses a precompiled header that is damaged, outdated or at odds with an option.
-        for is_ready in (header.exists, partial(_precompile, common, header)):
-            with suppress(cindex.TranslationUnitLoadError):
-                if is_ready():
-                    self._raw = parse("-include-pch", str(header))
-                    return
-        try:
-            self._raw = parse("-include", "prelude.h")
-        except cindex.TranslationUnitLoadError:
-            raise Error("bad-option", None, "clang rejects --arch or an --extra-arg") from None
-
-    @cached_property
-    def cursors(self) -> list[Cursor]:
-        """Top-level declarations, macros and includes outside system headers."""
-        return [cursor for cursor in Cursor(self._raw.cursor).children if cursor.is_users]
-
-    @cached_property
-    def problems(self) -> list[Problem]:
-        found = []
-        for diagnostic in self._raw.diagnostics:
-            if diagnostic.severity >= cindex.Diagnostic.Error:
-                at = diagnostic.location
-                if at.file is None:
-                    raise Error("bad-option", None, f"{diagnostic.spelling}; check --arch and --extra-arg")
-                span = _span(at)
-                is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
-                place = Place(span.file, at.offset, at.offset)
-                found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
-        return found
-
-    @cached_property
-    def entered(self) -> dict[tuple[str, int], str]:
-        """The header that each `#include` brought in, by file and line; none where a guard stopped it."""
-        includes = (entry for entry in self._raw.get_includes() if entry.source is not None)
-        return {(entry.source.name, entry.location.line): entry.include.name for entry in includes}
-
-    @cached_property
-    def includes(self) -> list[tuple[Place, str]]:
-        """Each `#include` in the user's files and the header that it names, guarded or not."""
-        lines = (cursor for cursor in self.cursors if cursor.kind == "INCLUSION_DIRECTIVE")
-        ask = _function("getIncludedFile", cindex.c_object_p, cindex.Cursor)
-        return [(line.place, cindex.File(file).name) for line in lines if (file := ask(line._raw))]
-
-    def inactive(self, file: str) -> list[Place]:
-        """The branches of conditionals that the preprocessor skipped."""
-        ask = _function("getSkippedRanges", ctypes.POINTER(_RangeList), cindex.TranslationUnit, cindex.File)
-        answer = ask(self._raw, self._raw.get_file(file))
-        ranges = answer.contents.ranges[: answer.contents.count]
-        places = [Place(file, skipped.start.offset, skipped.end.offset) for skipped in ranges]
-        _function("disposeSourceRangeList", None, ctypes.POINTER(_RangeList))(answer)
-        return places
-
-
-def _arguments(arch: str) -> list[str]:
-    cuda = cuda_root() / "include"
-    folders = [_RESOURCES / "include" / "cuda_wrappers", cuda, cuda / "cccl", _INCLUDE]
-    return [
-        *("-x", "cuda", "-std=c++17", "--cuda-device-only", f"--cuda-gpu-arch={arch}"),
-        *("-nocudainc", "-nocudalib", f"--cuda-path={os.devnull}", "--cuda-feature=+ptx80"),
-        *("-Xclang", "-target-sdk-version=12.0", "-resource-dir", str(_RESOURCES)),
-        *("-ferror-limit=0", "-Wno-everything", "-fno-spell-checking"),
-        # Unless `-isystem` is a word of its own, the bindings add a second C++ library beside the host's.
-        *(word for folder in folders for word in ("-isystem", str(folder))),
-    ]
-
-
-def _precompile(arguments: list[str], header: Path) -> bool:
-    """Saves the CUDA headers parsed, which takes three quarters off each later parse."""
-    options = _INCOMPLETE | _FOR_SERIALISATION
-    unit = cindex.Index.create().parse(str(_INCLUDE / "prelude.h"), arguments, options=options)
-    for diagnostic in unit.diagnostics:
-        if "file not found" in diagnostic.spelling:
-            advice = "install the C and C++ library headers (the g++ package)"
-            raise Error("missing-system-headers", None, f"CUDA's headers: {diagnostic.spelling}; {advice}")
-    try:
-        header.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(header) as temporary:
-            unit.save(str(temporary))
-    except (OSError, cindex.TranslationUnitSaveError):
-        return False
-    return True

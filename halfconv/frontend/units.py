@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from halfconv.frontend.clang import Place, TranslationUnit
+from halfconv.frontend.clang import Place
 from halfconv.frontend.program import DEFINITIONS, Program
 from halfconv.frontend.text import Text
+from halfconv.frontend.translation_unit import TranslationUnit
 
 _FOR_HOST_COMPILER = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 

@@ -62,7 +62,10 @@ class Expressions(ABC):
 
     def escape(self, cell: Cell | None, text: str, cursor: Cursor) -> None:
         if cell:
-            self.facts.escape(cell, text, cursor.span)
+            # In a macro's argument, the span is the macro's. The very place shows which call is meant.
+            at = self.facts.words.real(cursor.written_at) if text == UNEXPLAINED else None
+            is_known = at is not None and at.file in self.facts.words.texts
+            self.facts.escape(cell, text, self.facts.words.span(at) if at and is_known else cursor.span)
 
     def fresh(self, cursor: Cursor) -> Cell | None:
         shape = self.shape(cursor)

@@ -218,7 +218,10 @@ class _Flow:
     def _expose(self, routine: Routine, why: str) -> Instance:
         instance, definition = self._outermost(routine), routine.definition
         instance.is_exposed = True
-        instance.is_entry = not self._in_header(definition) or self.facts.key(definition) in self.pointed_to
+        is_called = any(other.callers for other in routine.instances)
+        instance.is_entry = (
+            not (is_called or self._in_header(definition)) or self.facts.key(definition) in self.pointed_to
+        )
         owners = [*definition.arguments, definition]
         for cell, owner in zip([*instance.parameters, instance.result], owners, strict=False):
             shape = self.facts.shapes.of(owner)

@@ -1,0 +1,130 @@
+"""Parses one file with libclang."""
+
+import ctypes
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from clang import cindex
+
+from halfconv.diagnostics import Error, Span
+from halfconv.files import cache_path, cuda_root, replacing
+from halfconv.frontend.clang import OWN_HEADERS, Cursor, Place, bound, span_of
+
+_RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
+_RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
+
+
+class _RangeList(ctypes.Structure):
+    _fields_ = (("count", ctypes.c_uint), ("ranges", ctypes.POINTER(cindex.SourceRange)))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An error that clang reported."""
+
+    message: str
+    span: Span
+    place: Place
+    is_syntax: bool
+    in_system_header: bool
+
+
+class TranslationUnit:
+    """One parsed file. `texts` are used in place of the files of those names."""
+
+    def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
+        # A precompiled header is good only for the dialect that it was parsed in.
+        common = [*_arguments(arch), *(word for word in arguments if word.startswith(("-std=", "-f", "-O")))]
+        header = cache_path("headers", *common, str(cindex.__file__), (OWN_HEADERS / "prelude.h").read_text())
+
+        def parse(*prelude: str) -> Any:
+            index = cindex.Index.create(excludeDecls=True)
+            flags = [*common, *prelude, *arguments]
+            return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
+
+        # Clang refuses a precompiled header that is damaged, outdated or at odds with an option.
+        for is_ready in (header.exists, partial(_precompile, common, header)):
+            with suppress(cindex.TranslationUnitLoadError):
+                if is_ready():
+                    self._raw = parse("-include-pch", str(header))
+                    return
+        try:
+            self._raw = parse("-include", "prelude.h")
+        except cindex.TranslationUnitLoadError:
+            raise Error("bad-option", None, "clang rejects --arch or an --extra-arg") from None
+
+    @cached_property
+    def cursors(self) -> list[Cursor]:
+        """Top-level declarations, macros and includes outside system headers."""
+        return [cursor for cursor in Cursor(self._raw.cursor).children if cursor.is_users]
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        found = []
+        for diagnostic in self._raw.diagnostics:
+            if diagnostic.severity >= cindex.Diagnostic.Error:
+                at = diagnostic.location
+                if at.file is None:
+                    raise Error("bad-option", None, f"{diagnostic.spelling}; check --arch and --extra-arg")
+                span = span_of(at)
+                is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
+                place = Place(span.file, at.offset, at.offset)
+                found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
+        return found
+
+    @cached_property
+    def entered(self) -> dict[tuple[str, int], str]:
+        """The header that each `#include` brought in, by file and line; none where a guard stopped it."""
+        includes = (entry for entry in self._raw.get_includes() if entry.source is not None)
+        return {(entry.source.name, entry.location.line): entry.include.name for entry in includes}
+
+    @cached_property
+    def includes(self) -> list[tuple[Place, str]]:
+        """Each `#include` in the user's files and the header that it names, guarded or not."""
+        lines = (cursor for cursor in self.cursors if cursor.kind == "INCLUSION_DIRECTIVE")
+        ask = bound("getIncludedFile", cindex.c_object_p, cindex.Cursor)
+        return [(line.place, cindex.File(file).name) for line in lines if (file := ask(line._raw))]
+
+    def inactive(self, file: str) -> list[Place]:
+        """The branches of conditionals that the preprocessor skipped."""
+        ask = bound("getSkippedRanges", ctypes.POINTER(_RangeList), cindex.TranslationUnit, cindex.File)
+        answer = ask(self._raw, self._raw.get_file(file))
+        ranges = answer.contents.ranges[: answer.contents.count]
+        places = [Place(file, skipped.start.offset, skipped.end.offset) for skipped in ranges]
+        bound("disposeSourceRangeList", None, ctypes.POINTER(_RangeList))(answer)
+        return places
+
+
+def _arguments(arch: str) -> list[str]:
+    cuda = cuda_root() / "include"
+    folders = [_RESOURCES / "include" / "cuda_wrappers", cuda, cuda / "cccl", OWN_HEADERS]
+    return [
+        *("-x", "cuda", "-std=c++17", "--cuda-device-only", f"--cuda-gpu-arch={arch}"),
+        *("-nocudainc", "-nocudalib", f"--cuda-path={os.devnull}", "--cuda-feature=+ptx80"),
+        *("-Xclang", "-target-sdk-version=12.0", "-resource-dir", str(_RESOURCES)),
+        *("-ferror-limit=0", "-Wno-everything", "-fno-spell-checking"),
+        # Unless `-isystem` is a word of its own, the bindings add a second C++ library beside the host's.
+        *(word for folder in folders for word in ("-isystem", str(folder))),
+    ]
+
+
+def _precompile(arguments: list[str], header: Path) -> bool:
+    """Saves the CUDA headers parsed, which takes three quarters off each later parse."""
+    options = _INCOMPLETE | _FOR_SERIALISATION
+    unit = cindex.Index.create().parse(str(OWN_HEADERS / "prelude.h"), arguments, options=options)
+    for diagnostic in unit.diagnostics:
+        if "file not found" in diagnostic.spelling:
+            advice = "install the C and C++ library headers (the g++ package)"
+            raise Error("missing-system-headers", None, f"CUDA's headers: {diagnostic.spelling}; {advice}")
+    try:
+        header.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(header) as temporary:
+            unit.save(str(temporary))
+    except (OSError, cindex.TranslationUnitSaveError):
+        return False
+    return True
