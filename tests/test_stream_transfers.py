@@ -9,7 +9,7 @@ import pytest
 from halfconv.devices.select import open_device
 from halfconv.emit.transfers import transfer_block, transfer_name
 from halfconv.files import cuda_root
-from halfconv.frontend.clang import TranslationUnit
+from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.types import BFLOAT16, HALF
 
 NAMES = (

@@ -39,7 +39,10 @@ def write_all(contents: dict[str, bytes], make_folders: bool = False) -> None:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
             if path == "-":
                 sys.stdout.buffer.write(content)
-            elif Path(path).exists() and not Path(path).is_file():
-                Path(path).write_bytes(content)  # Such as /dev/null, which must not be replaced.
+            elif path.startswith(("/dev/std", "/dev/fd/")) or (
+                Path(path).exists() and not Path(path).is_file()
+            ):
+                with open(path, "ab") as stream:  # Such as /dev/null, which must not be replaced.
+                    stream.write(content)
             else:
                 staged.enter_context(replacing(Path(path))).write_bytes(content)
