@@ -7,7 +7,7 @@ from halfconv.analysis.formats import LIMITS
 from halfconv.check.comparison import Comparison, Fault
 from halfconv.check.kernels import Kernels
 from halfconv.check.trace import Buffer, Launch, Transfer
-from halfconv.check.updates import Updates
+from halfconv.check.updates import Stall
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir.types import HALF
 
@@ -33,10 +33,11 @@ class Blame:
         """Of what is `wrong` in the end. If no sample shows a fault, the last launch to write it."""
         comparison, feeding = self._comparison, self._feeding(wrong)
         faults = [fault for fault in comparison.faults.values() if fault.buffer in feeding]
-        if any(comparison.results[buffer].overflowed for buffer in wrong):
-            faults = [fault for fault in faults if fault.kind == "overflow"] or faults
-        stall = next((one for one in comparison.stalls if one.buffer in feeding), None)
-        if stall and not (faults and faults[0].launch.number <= _first_loss(stall).number):
+        overflows = [fault for fault in faults if fault.kind == "overflow"]
+        if overflows and any(comparison.results[buffer].overflowed for buffer in wrong):
+            return self._of_fault(overflows[0])
+        stall = next((one for one in comparison.stalls(with_erased=True) if one.buffer in feeding), None)
+        if stall and not (faults and faults[0].launch.number <= stall.launch.number):
             return self._of_stall(stall)
         if faults:
             return self._of_fault(faults[0])
@@ -62,8 +63,8 @@ class Blame:
                 found.update(use.buffer for use in event.uses)
         return found
 
-    def _of_stall(self, stall: Updates) -> Culprit:
-        launch, buffer = _first_loss(stall), stall.buffer
+    def _of_stall(self, stall: Stall) -> Culprit:
+        launch, buffer = stall.launch, stall.buffer
         account = (
             f"from {launch} on, {buffer.name} loses {stall.lost} of the {stall.made} updates seen: "
             f"each is about {stall.rate:.1e} of its value, too little for {self._storage}, so the "
@@ -76,7 +77,7 @@ class Blame:
         when = f"as it is uploaded for {launch}" if fault.is_input else f"first in {launch}"
         if fault.kind == "overflow":
             cause = "overflow"
-            account = f"{buffer.name} overflows {when}: {fault.overflowed} values become infinite or NaN"
+            account = f"{buffer.name} overflows {when}: {fault.overflowed} of its values become non-finite"
             seen = fault.original
             reach = max(abs(seen.low or 0), abs(seen.high or 0)) if seen else sample.largest
             if self._storage == "half" and buffer.format and reach > LIMITS[HALF].greatest:
@@ -89,9 +90,8 @@ class Blame:
             )
         else:
             cause = "rounding"
-            account = (
-                f"{buffer.name} passes the tolerance {when}, where it is off by {sample.relative_l2:.1e}"
-            )
+            extent = f"by {sample.relative_l2:.1e}" if sample.norm_squared else "where the original has zeros"
+            account = f"{buffer.name} goes beyond the tolerance {when}: it is off {extent}"
         return Culprit(cause, launch, buffer, account, self.advice(cause, launch, buffer))
 
     def advice(self, cause: str, launch: Launch, buffer: Buffer) -> str:
@@ -124,7 +124,3 @@ class Blame:
             return None
         place = f"{attempt.kernel.span.file}:{attempt.kernel.span.line}"
         return f"`#pragma halfconv keep({', '.join(names)})` above {short} at {place}"
-
-
-def _first_loss(stall: Updates) -> Launch:
-    return stall.first_loss or stall.first

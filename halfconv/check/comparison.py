@@ -9,7 +9,7 @@ from typing import Literal
 from halfconv.check.measure import Difference, difference, joined
 from halfconv.check.store import Blob
 from halfconv.check.trace import Buffer, Download, Launch, Scan, Step, Trace, Use
-from halfconv.check.updates import Ledger, Updates
+from halfconv.check.updates import Ledger, Stall, Updates
 
 _ROUNDING = 1e-2  # More than any 16-bit format changes an input by.
 
@@ -70,10 +70,11 @@ class Comparison:
             else:
                 self.parting = ours, theirs
                 break
-        for updates in ledger.updates.values():
-            self.results[updates.buffer].updates.append(updates)
+        for buffer, by_kernel in ledger.updates.items():
+            self.results[buffer].updates += by_kernel.values()
         self._note_ranges()
         self._all_downloads(pairs)
+        self._computed = ledger.computed
 
     @property
     def wrong(self) -> list[Buffer]:
@@ -83,10 +84,15 @@ class Comparison:
             if result.mismatch or (result.error or 0) > self.tolerance
         ]
 
-    @property
-    def stalls(self) -> list[Updates]:
-        found = (updates for result in self.results.values() for updates in result.updates)
-        return sorted((one for one in found if one.is_stalled), key=lambda one: one.first.number)
+    def stalls(self, with_erased: bool = False) -> list[Stall]:
+        """A single lost step counts only if it is all that the device does to a result."""
+        found = []
+        for buffer, result in self.results.items():
+            is_all = result.downloads and buffer not in self._computed and len(result.updates) == 1
+            for updates in result.updates:
+                stall = updates.stall() or (updates.erased if with_erased else None)
+                found += [stall] if stall and (stall.is_repeated or is_all) else []
+        return sorted(found, key=lambda stall: stall.launch.number)
 
     def _note_ranges(self) -> None:
         scans: dict[Buffer, list[Scan]] = defaultdict(list)
@@ -124,7 +130,7 @@ class Comparison:
         buffer, result, found = use.buffer, self.results[use.buffer], Difference()
         if samples[0] and samples[1] and samples[0].size == samples[1].size:
             found = difference(samples[0].read(), samples[1].read(), buffer.element)
-            result.launch_error = found.relative_l2
+            result.launch_error = found.relative_l2 if found.compared else None
         scanned = scans[1].non_finite - scans[0].non_finite if scans[0] and scans[1] else 0
         overflowed = max(scanned, found.overflowed)
         result.overflowed = max(result.overflowed, overflowed)

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
 
 _NUMBER = re.compile(
     r"((?<![\w.])(?:0x[0-9a-f]+\b|[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf(?:inity)?)\b))", re.I
@@ -15,16 +16,22 @@ def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])")
 
 
-_UNITS = r"[mnuµ]?s|[mnu]?secs?|(?:milli|micro|nano)?seconds?|[kmgt]?flops?|[a-z]+/s(?:ec)?|fps"
-_UNIT = re.compile(rf"\s*[(\[]?(?:{_UNITS})(?![a-z_]|\s*[=:])")
+_UNIT = re.compile(
+    r"\s*[(\[]?(?:[mnuµ]?s|[mnu]?secs?|(?:milli|micro|nano)?seconds?|[kmgt]?flops?|fps"
+    r"|(?![ck]?m/|rad/)[a-z]+/s(?:ec)?)(?![a-z_]|\s*[=:])",
+    re.I,
+)
 _TIMING = _words(
     r"(?:run|wall)?tim(?:e|es|er|ing)|elapsed|took|duration|latency|bandwidth|throughput|speed ?up"
-    r"|performance|cycles|(?:milli|micro|nano)?seconds|[mu]?secs?|ms|[kmgt]flops?|[kmgt]i?b/s|(?:free|used) mem[a-z]*"
+    r"|performance|cycles|(?:milli|micro|nano)?seconds|[mu]?secs?|ms|[kmgt]flops?|[kmgt]i?b/s"
+    r"|(?:free|used) mem[a-z]*"
 )
 _ERROR = _words(
-    r"(?:max|rel|abs)*(?:err(?:ors?)?|diff(?:s|erences?)?)|rel l2|residuals?|rmse|mse|mae|ulps?|p?snr"
+    r"(?:max|rel|abs)*err(?:ors?)?|rel l2|residuals?|rmse|mse|mae|ulps?|p?snr"
+    r"|(?:max|rel|abs|l[12]|largest|worst|cpu|host|ref|mean|avg|average|total).*diff[a-z]*|diff.*(?:cpu|host|ref).*"
 )
-_PERHAPS_ERROR = _words(r"l1|l2|linf|norm|rms|delta|deviation|worst|max|mean|avg|rel|abs|eps|change|res")
+_ERROR_IF_SMALL = _words(r"l1|l2|linf|norm|rms|delta|deviation|diff[a-z]*|worst|rel|abs|eps|change|res")
+_ERROR_BESIDE_ONE = _words(r"l1|l2|linf|rms|worst|max|mean|avg|rel|abs")
 _MISMATCHES = _words(
     r"mismatch[a-z]*|match(?:es|ed|ing)?|miss(?:es)?|errors?|wrong|(?:in)?correct|bad|fail[a-z]*|differ[a-z]*"
 )
@@ -41,43 +48,41 @@ class Change:
     fails: bool
 
 
-@dataclass(frozen=True, slots=True)
-class _Line:
-    text: str
-    above: str  # The last line before it with any words.
-
-
 def compare_text(before: str, after: str, tolerance: float, in_step: bool) -> list[Change]:
     """Out of step, a loop ran another number of times, so only the last of its lines are compared."""
     if before == after:
         return []
-    ours, theirs, changes = _by_words(before), _by_words(after), list[Change]()
+    ours, theirs = _by_words(before), _by_words(after)
+    changes, gone, new = list[Change](), list[str](), list[str]()
     for words in {**ours, **theirs}:
         wanted, got = ours.get(words, []), theirs.get(words, [])
         if len(wanted) == len(got):
             changes += _numbers(words, list(zip(wanted, got, strict=True)), tolerance, in_step)
         elif wanted and got and not in_step:
             changes += _numbers(words, [(wanted[-1], got[-1])], tolerance, in_step)
+        elif len(wanted) > len(got):
+            gone.append(wanted[-1])
         else:
-            is_timing = len(words) > 1 and _UNIT.match(_plain(words[-1])) is not None
-            is_gone = len(wanted) > len(got)
-            line = (wanted if is_gone else got)[-1].text
-            reason = "a timing" if is_timing else "the words changed"
-            changes.append(
-                Change(line if is_gone else None, None if is_gone else line, reason, not is_timing)
-            )
-    return changes
+            new.append(got[-1])
+    return [*(Change(*lines, "the words changed", True) for lines in zip_longest(gone, new)), *changes]
 
 
-def _by_words(text: str) -> dict[tuple[str, ...], list[_Line]]:
-    lines, above = defaultdict(list), ""
+def _by_words(text: str) -> dict[tuple[str, ...], list[str]]:
+    """The lines, by what stands around their numbers. All units of time count as one."""
+    lines, heading = defaultdict(list), ""
     for line in filter(str.strip, text.splitlines()):
-        words = tuple(" ".join(part.split()) for part in _NUMBER.split(line)[::2])
-        # A heading tells a timing on a line of its own from a result on a line of its own.
-        has_words = any(character.isalpha() for part in words for character in part)
-        above = " ".join(words) if has_words else above
-        lines[words if has_words else (f"{above} {words[0]}", *words[1:])].append(_Line(line, above))
+        first, *rest = (" ".join(part.split()) for part in _NUMBER.split(line)[::2])
+        rest = [f"s{part[unit.end() :]}" if (unit := _UNIT.match(part)) else part for part in rest]
+        if any(map(_has_letters, (first, *rest))):
+            heading = " ".join([first, *rest])
+        else:  # Only the line above tells a bare timing from a bare result.
+            first = f"{heading} {first}"
+        lines[first, *rest].append(line)
     return lines
+
+
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
 
 
 def _plain(label: str) -> str:
@@ -85,15 +90,15 @@ def _plain(label: str) -> str:
 
 
 def _numbers(
-    words: tuple[str, ...], pairs: list[tuple[_Line, _Line]], tolerance: float, in_step: bool
+    words: tuple[str, ...], pairs: list[tuple[str, str]], tolerance: float, in_step: bool
 ) -> Iterator[Change]:
-    if all(ours.text == theirs.text for ours, theirs in pairs):
+    if all(ours == theirs for ours, theirs in pairs):
         return
     labels = _labels(words)
     columns: dict[Hashable, list[tuple[int, int, str, str]]] = defaultdict(list)
     is_list = {label: labels.count(label) >= _LIST for label in set(labels)}
     for row, (ours, theirs) in enumerate(pairs):
-        numbers = zip(_NUMBER.findall(ours.text), _NUMBER.findall(theirs.text), strict=True)
+        numbers = zip(_NUMBER.findall(ours), _NUMBER.findall(theirs), strict=True)
         for position, (want, got) in enumerate(numbers):
             label = labels[position]
             is_index = want == got and want.isdigit()
@@ -103,14 +108,12 @@ def _numbers(
     for column in columns.values():
         if changed := [entry for entry in column if entry[2] != entry[3]]:
             row, position, want, _ = max(changed, key=lambda entry: _error(*entry[2:]))
-            excuse = _excuse(
-                labels[position], _plain(words[position + 1]), _plain(" ".join(words)), want, in_step
-            )
+            excuse = _excuse(words, position, labels[position], want, in_step)
             error = _relative_error([entry[2:] for entry in column])
             fails = not excuse and error > tolerance
             reason = excuse or (f"a result is off by {error:.1e}" if fails else "within the tolerance")
             if row not in found or fails:
-                found[row] = Change(pairs[row][0].text, pairs[row][1].text, reason, fails)
+                found[row] = Change(*pairs[row], reason, fails)
     yield from found.values()
 
 
@@ -118,24 +121,36 @@ def _labels(words: tuple[str, ...]) -> list[str]:
     """For each number, the nearest words before it."""
     labels = [""]
     for part in words[:-1]:
-        labels.append(_plain(part) if any(character.isalpha() for character in part) else labels[-1])
+        labels.append(_plain(part) if _has_letters(part) else labels[-1])
     return labels[1:]
 
 
-def _excuse(label: str, following: str, line: str, want: str, in_step: bool) -> str | None:
+def _excuse(words: tuple[str, ...], position: int, label: str, want: str, in_step: bool) -> str | None:
     """Why a number is shown and not judged."""
+    following = _plain(words[position + 1])
     if want.lower().startswith("0x"):
         return "an address"
     if _UNIT.match(following) or _TIMING.search(label):
         return "a timing"
-    if want.isdigit() and _MISMATCHES.search(line):
+    if want.isdigit() and _MISMATCHES.search(_clause(words, position)):
         return "the program's own count of mismatches"
-    is_small = abs(float(want)) < _SMALL and _PERHAPS_ERROR.search(label)
-    if _ERROR.search(label) or is_small or (_ERROR.search(line) and _PERHAPS_ERROR.search(label)):
+    is_small = abs(float(want)) < _SMALL and _ERROR_IF_SMALL.search(label)
+    is_beside = _ERROR_BESIDE_ONE.search(label) and _ERROR.search(_plain(" ".join(words)))
+    if _ERROR.search(label) or is_small or is_beside:
         return "the program's own measure of error"
     if want.isdigit() and not in_step and _ITERATIONS.search(f"{label} {following}"):
         return "a count of iterations"
     return None
+
+
+def _clause(words: tuple[str, ...], position: int) -> str:
+    """The words around a number, as far as they do not label another: `errors above 0.05 percent: 7`."""
+    start, end = position, position + 1
+    while start and not words[start - 1].endswith(("=", ":")):
+        start -= 1
+    while end < len(words) and not words[end].endswith(("=", ":")):
+        end += 1
+    return _plain(" ".join(words[start:end]))
 
 
 def _value(number: str) -> float:

@@ -1,15 +1,11 @@
 """Runs a program behind the shim, so that each run gets the input and the files that the first one got."""
 
 import os
-import select
 import shutil
 import socket
-import stat
-import subprocess
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,13 +13,13 @@ from halfconv.check.channel import Channel
 from halfconv.check.frames import Symbols
 from halfconv.check.memory import Places
 from halfconv.check.recording import Recorder, Setting
+from halfconv.check.stdin import StandardInput
 from halfconv.check.trace import Trace
 from halfconv.programs import process
 from halfconv.programs.build import Executable, shared_library
 
 # Lines for the call stacks, and no frame left out of them. Device code is compiled as it would be anyway.
 COMPILE_FLAGS = ("-Xcompiler=-g1,-fno-optimize-sibling-calls",)
-_PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -47,9 +43,11 @@ class Run:
 
 
 class Runner:
+    """`folder` is an empty one, directly inside the folder that the programs were built in."""
+
     def __init__(self, folder: Path, arguments: Sequence[str]) -> None:
         self._folder, self._arguments = folder.resolve(), arguments
-        self._input = _Input(folder / "stdin")
+        self._input = StandardInput(folder / "stdin")
         self._runs = 0
         sources = sorted(Path(__file__).with_name("shim").glob("*.[ch]*"))
         # Without builtins, or g++ would take the calloc in malloc for a malloc.
@@ -98,48 +96,6 @@ class Runner:
             "HALFCONV_CHECK_SOCKET": str(channel),
             "HALFCONV_CHECK_TAPES": str(self._folder / "tapes"),
             "HALFCONV_CHECK_FILES": str(folder / "files"),
-            "HALFCONV_CHECK_SCRATCH": str(self._folder),
+            "HALFCONV_CHECK_SCRATCH": str(self._folder.parent),
             "HALFCONV_CHECK_STARTED": str(time.time_ns()),
         }
-
-
-class _Input:
-    """Our standard input, from the same point for each run. A pipe is read as the program reads."""
-
-    def __init__(self, copy: Path) -> None:
-        self._copy = copy
-        self._is_stream, self._start = False, None
-        with suppress(OSError):
-            mode = os.fstat(0).st_mode
-            self._start = os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(mode) else None
-            self._is_stream = stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
-
-    @contextmanager
-    def opened(self) -> Iterator[int]:
-        if self._start is not None:
-            os.lseek(0, self._start, os.SEEK_SET)
-            yield 0
-        elif self._is_stream:
-            reading, writing = os.pipe()
-            feeder = threading.Thread(target=self._feed, args=(writing,), daemon=True)
-            feeder.start()
-            try:
-                yield reading
-            finally:
-                os.close(reading)
-                feeder.join()
-        else:  # A terminal would wait at a prompt that nobody sees.
-            yield subprocess.DEVNULL
-
-    def _feed(self, pipe: int) -> None:
-        watcher = select.poll()
-        watcher.register(0, select.POLLIN)
-        watcher.register(pipe, 0)  # Reports only that the reader has gone.
-        with suppress(OSError), self._copy.open("a+b") as copy, open(pipe, "wb") as program:
-            copy.seek(0)
-            shutil.copyfileobj(copy, program)
-            program.flush()
-            while pipe not in dict(watcher.poll()) and (content := os.read(0, _PIECE)):
-                copy.write(content)
-                program.write(content)
-                program.flush()

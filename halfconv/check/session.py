@@ -1,5 +1,6 @@
 """One check from start to end: build, convert, run, and judge."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,8 +15,7 @@ from halfconv.check.verdict import INCONCLUSIVE, Match, error, judge
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Diagnostic, Error
 from halfconv.plan import Options
-from halfconv.programs import process
-from halfconv.programs.build import BuildError, build, resolve_device
+from halfconv.programs.build import BuildError, Executable, build, resolve_device
 from halfconv.project import Source
 
 # A loop that waits for float's precision may never end in half. These bound it by what the original took.
@@ -50,33 +50,46 @@ class OriginalError(Error):
         return "\n".join([str(self.diagnostic), *(f"  | {line}" for line in self.log)])
 
 
-def check_program(
-    sources: Sequence[Source], options: Options, arguments: Sequence[str], timeout: float | None
-) -> Outcome:
-    """Raises Error if the original does not build or run."""
-    device = resolve_device(options.device)
-    with process.scratch() as folder:
-        original = build(sources, folder, device, arch=options.arch, compile_flags=COMPILE_FLAGS)
-        conversion = convert_sources([source.for_clang() for source in sources], options)
-        if not any(attempt.emitted for attempt in conversion.attempts):
-            message = "no kernel was converted, so there is nothing to compare"
-            return Outcome(device, conversion, [error("nothing-compared", message)])
-        try:
-            written = _written(conversion, sources, folder / "converted")
-            converted = build(written, folder, device, arch=options.arch, compile_flags=COMPILE_FLAGS)
-        except BuildError as failure:
-            message = "the converted program does not build, though the original does; please report it"
-            return Outcome(
-                device, conversion, [error("converted-failed", message)], log=str(failure).split("\n")[1:]
-            )
+class Programs:
+    """The original and its conversion, built in `folder`, which comes from `process.scratch`.
 
-        runner, names, kernels = (
-            Runner(folder, arguments),
-            Names(conversion.buffers),
-            Kernels(conversion.attempts),
+    Raises Error if the original does not build.
+    """
+
+    def __init__(self, sources: Sequence[Source], options: Options, folder: Path) -> None:
+        self._options, self._folder = options, folder
+        self._device = resolve_device(options.device)
+        self._original = self._build(sources)
+        self._conversion = convert_sources([source.for_clang() for source in sources], options)
+        self._converted: Executable | BuildError | None = None
+        if any(attempt.emitted for attempt in self._conversion.attempts):
+            try:
+                self._converted = self._build(_written(self._conversion, sources, folder / "converted"))
+            except BuildError as failure:
+                self._converted = failure
+
+    def check(self, arguments: Sequence[str], timeout: float | None) -> Outcome:
+        """Raises Error if the original does not run."""
+        if self._converted is None:
+            message = "no kernel was converted, so there is nothing to compare"
+            return Outcome(self._device, self._conversion, [error("nothing-compared", message)])
+        if isinstance(self._converted, BuildError):
+            message = "the converted program does not build, though the original does; please report it"
+            log = str(self._converted).splitlines()[1:]
+            return Outcome(self._device, self._conversion, [error("converted-failed", message)], log=log)
+        with tempfile.TemporaryDirectory(dir=self._folder) as folder:
+            return self._compare(self._converted, Runner(Path(folder), arguments), timeout)
+
+    def _build(self, sources: Sequence[Source]) -> Executable:
+        return build(
+            sources, self._folder, self._device, arch=self._options.arch, compile_flags=COMPILE_FLAGS
         )
+
+    def _compare(self, converted: Executable, runner: Runner, timeout: float | None) -> Outcome:
+        options, conversion = self._options, self._conversion
+        names, kernels = Names(conversion.buffers), Kernels(conversion.attempts)
         setting = Setting(kernels, names.describe, options.storage)
-        first = runner.run(original, setting, timeout)
+        first = runner.run(self._original, setting, timeout)
         has_problem = first.ending.failure or any(one.severity == "error" for one in first.ending.problems)
         if has_problem or (first.ending.status and not first.trace.downloads):
             raise OriginalError(first)
@@ -88,9 +101,10 @@ def check_program(
         names.assign([*first.trace.buffers, *second.trace.buffers])
         match, control = Match.of(first, second, options.tolerance), None
         if match.data_differs or match.output_differs:
-            control = Match.of(first, runner.run(original, setting, timeout), options.tolerance)
+            control = Match.of(first, runner.run(self._original, setting, timeout), options.tolerance)
         diagnostics, culprit = judge(match, control, Blame(match.comparison, kernels, options.storage))
-        return Outcome(device, conversion, diagnostics, match, culprit, tail(second) * match.was_cut_short)
+        log = tail(second) if match.was_cut_short else []
+        return Outcome(self._device, conversion, diagnostics, match, culprit, log)
 
 
 def _written(conversion: Conversion, sources: Sequence[Source], folder: Path) -> list[Source]:

@@ -62,19 +62,24 @@ def judge(match: Match, control: Match | None, blame: Blame) -> tuple[list[Diagn
     """`control` is a second run of the original. It shows whether a difference is the conversion's."""
     if control and control.data_differs:
         return [_unrepeatable(control)], None
+    if status := match.original.ending.status:
+        message = f"the original exits with {status}, so it is no reference; make it succeed first"
+        return [error("original-failed", message)], None
     comparison = match.comparison
-    stalled = [one.buffer for one in comparison.stalls if one.fails(comparison.tolerance)]
     found = [*(_wrong(buffer, comparison) for buffer in match.wrong), *_failures(match)]
     if control and control.output_differs and match.output_differs and not match.was_cut_short:
         found.append(_unrepeatable(control))
     else:
         found += _changed_outputs(match)
+    stalled = [one.buffer for one in comparison.stalls() if one.is_fast(comparison.tolerance)]
     culprit = None
     if suspects := match.wrong or stalled:
         culprit = blame.culprit(suspects)
     elif any(one.name not in INCONCLUSIVE for one in found):
-        culprit = blame.culprit(list(comparison.results)) if comparison.faults or comparison.stalls else None
-        found += [] if culprit else _closest(comparison, blame)
+        if comparison.faults or comparison.stalls():
+            culprit = blame.culprit(list(comparison.results))
+        elif not match.was_cut_short:
+            found += _closest(comparison, blame)
     found = [culprit.diagnostic, *found] if culprit else found
     found = found or list(_nothing_compared(match))
     return [*found, *_remarks(match, bool(found))], culprit
@@ -100,11 +105,11 @@ def _failures(match: Match) -> Iterator[Diagnostic]:
     ours, theirs, ending = match.original.trace, match.other.trace, match.other.ending
     last = theirs.launches[-1] if theirs.launches else None
     if match.other.is_runaway:
-        message = (
+        yield error(
+            "converted-failed",
             f"the converted program was stopped after {len(theirs.launches)} launches, where the original "
+            f"makes {len(ours.launches)}; a loop may be waiting for a precision that it cannot reach",
         )
-        message += f"makes {len(ours.launches)}; a loop may be waiting for a precision that it cannot reach"
-        yield error("converted-failed", message)
     elif ending.failure:
         how = (
             f"timed out after {ending.seconds:.0f} s" if ending.timed_out else f"crashed with {ending.signal}"
@@ -115,9 +120,8 @@ def _failures(match: Match) -> Iterator[Diagnostic]:
         if problem.severity == "error" and problem not in match.original.ending.problems:
             yield error("converted-failed", f"in the converted program, {problem.message}")
     known = {(launch.kernel, launch.error) for launch in ours.launches}
-    if failed := next(
-        (one for one in theirs.launches if one.error and (one.kernel, one.error) not in known), None
-    ):
+    new = (one for one in theirs.launches if one.error and (one.kernel, one.error) not in known)
+    if failed := next(new, None):
         yield error("converted-failed", f"{failed} fails with {failed.error} only once it is converted")
     for name in theirs.copy_errors.keys() - ours.copy_errors.keys():
         yield error("converted-failed", f"a copy fails with {name} only in the converted program")
@@ -163,12 +167,7 @@ def _unrepeatable(control: Match) -> Diagnostic:
 def _nothing_compared(match: Match) -> Iterator[Diagnostic]:
     trace, comparison = match.original.trace, match.comparison
     blind = [buffer.name for buffer, result in comparison.results.items() if _is_all_non_finite(result)]
-    if match.original.ending.status:
-        message = (
-            f"the original exits with {match.original.ending.status}, so it is no reference; make it succeed"
-        )
-        yield error("original-failed", message)
-    elif not trace.launches:
+    if not trace.launches:
         yield error("nothing-compared", "the program launches no kernel; give it the arguments that it needs")
     elif comparison.first_converted is None:
         yield error("nothing-compared", "no converted kernel ran, so there is nothing to compare")
@@ -215,10 +214,10 @@ def _remarks(match: Match, has_failed: bool) -> Iterator[Diagnostic]:
     for fault in (one for one in comparison.faults.values() if one.kind == "overflow"):
         message = f"{fault.buffer.name} overflows at {fault.launch}, though no result shows it with this data"
         yield _warning("overflow", message, fault.launch.site)
-    for stall in comparison.stalls:
-        message = f"{stall.first.kernel} loses most of its updates to {stall.buffer.name}, each about "
+    for stall in comparison.stalls():
+        message = f"{stall.launch.kernel} loses most of its updates to {stall.buffer.name}, each about "
         message += f"{stall.rate:.1e} of a value; check again if it is to run for many more steps"
-        yield _warning("lost-updates", message, stall.first.site)
+        yield _warning("lost-updates", message, stall.launch.site)
 
 
 def _doing(step: Step | None) -> str:

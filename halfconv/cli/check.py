@@ -9,13 +9,13 @@ from pathlib import Path
 from halfconv.check.comparison import Result
 from halfconv.check.outputs import Output
 from halfconv.check.report import element_name, report_of
-from halfconv.check.session import Outcome, check_program
+from halfconv.check.session import Outcome, Programs
 from halfconv.check.trace import Buffer
 from halfconv.check.verdict import Match
 from halfconv.cli.output import as_json, check_report_path, write_all
 from halfconv.diagnostics import Error, Span
 from halfconv.plan import Options
-from halfconv.programs.process import terminable
+from halfconv.programs.process import scratch, terminable
 from halfconv.project import Source
 
 _HEADINGS = (
@@ -42,8 +42,13 @@ def check(
         and not os.access(Path(report).parent, os.W_OK)
     ):
         raise Error("unwritable-output", Span(report), "cannot write it: its folder is missing or read-only")
-    with terminable():
-        outcome = check_program(sources, options, arguments, timeout)
+    with terminable(), scratch() as folder:
+        outcome = Programs(sources, options, folder).check(arguments, timeout)
+    show(outcome, options.tolerance, report)
+    return outcome.status == "passed"
+
+
+def show(outcome: Outcome, tolerance: float, report: str | None) -> None:
     for diagnostic in outcome.conversion.diagnostics:
         if diagnostic.severity != "note" and "halfconv check" not in diagnostic.message:
             print(diagnostic, file=sys.stderr)
@@ -54,10 +59,9 @@ def check(
             print(line, file=stream, flush=True)
     for line in (*map(str, outcome.diagnostics), *(f"  | {line}" for line in outcome.log)):
         print(line, file=sys.stderr)
-    print(_summary(outcome, options.tolerance), file=stream)
+    print(_summary(outcome, tolerance), file=stream)
     if report:
-        write_all({report: as_json(report_of(outcome, options.tolerance))})
-    return outcome.status == "passed"
+        write_all({report: as_json(report_of(outcome, tolerance))})
 
 
 def _table(match: Match) -> Iterator[str]:
