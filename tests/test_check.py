@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from halfconv.check import downloads, recording
 from halfconv.check.session import Programs
 from halfconv.cli.check import show
 from halfconv.cli.main import main
+from halfconv.conversion import Conversion
 from halfconv.diagnostics import Error
 from halfconv.plan import Options
 from halfconv.programs.process import scratch
@@ -131,6 +133,20 @@ def test_a_program_without_kernels_does_not_pass_and_one_that_does_not_build_is_
     assert "[build-failed]" in capsys.readouterr().err
 
 
+def test_a_conversion_that_does_not_build_fails(tmp_path, monkeypatch, capsys):
+    source = tmp_path / "small.cu"
+    source.write_text("__global__ void k(float *x) { x[threadIdx.x] *= 2; }\nint main() {}\n")
+    tree = Conversion.tree
+
+    def spoiled(conversion):
+        made = tree(conversion)
+        return replace(made, files=dict.fromkeys(made.files, b"#error spoiled\n"))
+
+    monkeypatch.setattr(Conversion, "tree", spoiled)
+    assert main(["check", str(source), "--device", "cpu"]) == 1
+    assert re.search(r"does not build.*\[converted-failed\].*#error spoiled", capsys.readouterr().err, re.S)
+
+
 def test_lost_updates_fail_while_the_error_is_tiny(check):
     report = check("drift 2")
     assert fault(report) == ("lost-updates", 1, "step", "d_y")
@@ -226,6 +242,7 @@ def test_unread_input_is_left_alone_and_the_finite_part_of_a_result_is_compared(
     [
         ("holes 1", "nothing-compared"),
         ("no-download", "nothing-compared"),
+        ("other-download", "nothing-compared"),
         ("no-launch", "nothing-compared"),
         ("urandom", "different-inputs"),
         ("strict-status 1", "original-failed"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halfconv.analysis.formats import LIMITS
 from halfconv.check.comparison import Comparison, Fault
 from halfconv.check.kernels import Kernels
-from halfconv.check.trace import Buffer, Launch, Transfer
+from halfconv.check.trace import Buffer, Launch
 from halfconv.check.updates import Stall
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir.types import HALF
@@ -31,7 +31,7 @@ class Blame:
 
     def culprit(self, wrong: Sequence[Buffer]) -> Culprit | None:
         """Of what is `wrong` in the end. If no sample shows a fault, the last launch to write it."""
-        comparison, feeding = self._comparison, self._feeding(wrong)
+        comparison, feeding = self._comparison, self._comparison.original.feeding(wrong)
         faults = [fault for fault in comparison.faults.values() if fault.buffer in feeding]
         overflows = [fault for fault in faults if fault.kind == "overflow"]
         if overflows and any(comparison.results[buffer].overflowed for buffer in wrong):
@@ -51,18 +51,6 @@ class Blame:
                     return Culprit(cause, launch, buffer, account, self.advice(cause, launch, buffer))
         return None
 
-    def _feeding(self, wrong: Sequence[Buffer]) -> set[Buffer]:
-        """The buffers whose values can reach those."""
-        trace, found = self._comparison.original, set(wrong)
-        events: list[Launch | Transfer] = [*trace.launches, *trace.transfers]
-        events.sort(key=lambda one: one.number if isinstance(one, Launch) else one.launches_before)
-        for event in reversed(events):
-            if isinstance(event, Transfer):
-                found.update([event.source] if event.source and event.target in found else [])
-            elif any(use.may_write and use.buffer in found for use in event.uses):
-                found.update(use.buffer for use in event.uses)
-        return found
-
     def _of_stall(self, stall: Stall) -> Culprit:
         launch, buffer = stall.launch, stall.buffer
         account = (
@@ -74,7 +62,7 @@ class Blame:
 
     def _of_fault(self, fault: Fault) -> Culprit:
         launch, buffer, sample = fault.launch, fault.buffer, fault.sample
-        when = f"as it is uploaded for {launch}" if fault.is_input else f"first in {launch}"
+        when = f"in the copy before {launch}" if fault.is_input else f"first in {launch}"
         if fault.kind == "overflow":
             cause = "overflow"
             account = f"{buffer.name} overflows {when}: {fault.overflowed} of its values become non-finite"

@@ -182,7 +182,8 @@ class Comparison:
         else:
             for want, got in zip(ours.values.chunks(), theirs.values.chunks(), strict=False):
                 found.add(want, got, buffer.element)
-        found.overflowed = max(found.overflowed, theirs.scan.non_finite - ours.scan.non_finite)
+        if ours.scan != Scan(0):  # Otherwise its type was not known yet.
+            found.overflowed = max(found.overflowed, theirs.scan.non_finite - ours.scan.non_finite)
         if not (found.elements or found.overflowed):
             return
         if result.is_progress:

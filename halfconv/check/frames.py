@@ -27,7 +27,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Stack:
-    addresses: tuple[int, ...]
+    addresses: tuple[int, ...]  # Empty for a call that thrust or CUB makes.
     frames: tuple[Frame, ...]  # The user's, innermost first.
     is_helper: bool  # The call is made by the code that halfconv adds.
 
@@ -77,8 +77,9 @@ class Symbols:
             addresses = tuple(map(int, places.split()))
             frames = [frame for address in addresses for frame in self._at(address)]
             users = (f for f in frames if f.line and not f.function.startswith(_STUBS))
+            is_indirect = any(frame.function.startswith(("thrust::", "cub::")) for frame in frames)
             self._stacks[places] = Stack(
-                addresses,
+                () if is_indirect else addresses,
                 tuple(frame for frame in users if not _is_library(frame.file)),
                 any(frame.function.startswith("halfconv::") for frame in frames),
             )

@@ -33,9 +33,10 @@ class Names:
         """Once the runs are over. Several allocations on one line are taken from left to right."""
         calls: dict[tuple[Frame, ...], dict[tuple[int, ...], None]] = defaultdict(dict)
         for buffer in (one for one in buffers if not one.name):
-            calls[buffer.frames][buffer.instruction] = None
-            position = list(calls[buffer.frames]).index(buffer.instruction)
-            written = _written_name(buffer.frames, position)
+            written = ""
+            if buffer.instruction:
+                calls[buffer.frames][buffer.instruction] = None
+                written = _written_name(buffer.frames, list(calls[buffer.frames]).index(buffer.instruction))
             is_float = buffer.element is not None and buffer.element == FLOAT
             planned = max(
                 self._candidates(buffer) * is_float,
@@ -43,7 +44,8 @@ class Names:
                 default=None,
             )
             passed_as = next((name for _, name in buffer.parameters if name), "")
-            buffer.name = planned.name if planned else written or passed_as or "a buffer"
+            place = f"the buffer of line {buffer.frames[0].line}" if buffer.frames else "a buffer"
+            buffer.name = planned.name if planned else written or passed_as or place
             if planned:
                 buffer.reason, buffer.planned_parameters = planned.reason, planned.parameters
         totals, seen = Counter(buffer.name for buffer in buffers), Counter[str]()
@@ -52,6 +54,8 @@ class Names:
             buffer.name += f" #{seen[buffer.name]}"
 
     def _candidates(self, buffer: Buffer) -> list[Planned]:
+        if not buffer.instruction:
+            return []
         if buffer.frames not in self._matches:
             found = [one for one in self._planned if _leads_to(one, buffer.frames)]
             longest = max((len(one.calls) for one in found), default=0)

@@ -30,7 +30,9 @@ _ERROR = _words(
     r"(?:max|rel|abs)*err(?:ors?)?|rel l2|residuals?|rmse|mse|mae|ulps?|p?snr"
     r"|(?:max|rel|abs|l[12]|largest|worst|cpu|host|ref|mean|avg|average|total).*diff[a-z]*|diff.*(?:cpu|host|ref).*"
 )
-_ERROR_IF_SMALL = _words(r"l1|l2|linf|norm|rms|delta|deviation|diff[a-z]*|worst|rel|abs|eps|change|res")
+_ERROR_IF_SMALL = _words(
+    r"l1|l2|linf|norm|rms|delta|deviation|accuracy|diff[a-z]*|worst|rel|abs|eps|change|res"
+)
 _ERROR_BESIDE_ONE = _words(r"l1|l2|linf|rms|worst|max|mean|avg|rel|abs")
 _MISMATCHES = _words(
     r"mismatch[a-z]*|match(?:es|ed|ing)?|miss(?:es)?|errors?|wrong|(?:in)?correct|bad|fail[a-z]*|differ[a-z]*"
@@ -111,7 +113,8 @@ def _numbers(
             excuse = _excuse(words, position, labels[position], want, in_step)
             error = _relative_error([entry[2:] for entry in column])
             fails = not excuse and error > tolerance
-            reason = excuse or (f"a result is off by {error:.1e}" if fails else "within the tolerance")
+            moved = f"a result is off by {error:.1e}" if math.isfinite(error) else "a result is far off"
+            reason = excuse or (moved if fails else "within the tolerance")
             if row not in found or fails:
                 found[row] = Change(*pairs[row], reason, fails)
     yield from found.values()

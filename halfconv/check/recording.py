@@ -3,11 +3,13 @@
 Budgets are counted in the original's bytes, so two runs that do the same are looked at in the same places.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
+
+import numpy as np
 
 from halfconv.check import store
 from halfconv.check.channel import Channel, Stop
@@ -42,6 +44,7 @@ class Recorder:
         self._downloads = Downloads(self.trace, self._memory, folder)
         self._samples = folder / "samples"
         self._counts = Counter[str]()
+        self._elements: dict[Buffer, set[np.dtype]] = defaultdict(set)
         self._sampled = self._scanned = 0
         self._running: tuple[Launch, list[Block], bool] | None = None
         self._unread: dict[Block, None] = {}  # Memory that the host shares, and that the device has written.
@@ -139,7 +142,7 @@ class Recorder:
     def _download(self, source: Block | None, address: int, size: int, stack: Stack) -> None:
         if source is None:  # A library's memory.
             source = Block(address, size, None)
-            self._identify(source, stack.frames, Buffer("device", size, stack.frames, stack.addresses))
+            self._identify(source, stack.frames, Buffer("device", size, stack.frames))
         start = source.offset_of(address)
         origin, offset = (source, start) if source.buffer else source.staged or (source, start)
         if origin.buffer:
@@ -221,8 +224,10 @@ class Recorder:
         buffer, parameters = block.buffer, [signature.parameter(index) for index in arguments]
         assert buffer
         if self._setting.originals is None:
-            if not buffer.parameters and parameters[0].element is not None:
-                buffer.element = parameters[0].element
+            elements = self._elements[buffer]
+            elements.update(one.element for one in parameters if one.element is not None)
+            if elements:  # One allocation may be carved up into arrays of several types.
+                buffer.element = next(iter(elements)) if len(elements) == 1 else None
             buffer.parameters.update(dict.fromkeys((signature.kernel, one.name) for one in parameters))
         names = tuple(one.name for one in parameters)
         use = Use(buffer, names, not all(one.is_const for one in parameters), block.is_fresh)

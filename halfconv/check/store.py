@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-CHUNK = 1 << 22  # Bytes that are handled at once.
+CHUNK = 1 << 18  # Bytes that are handled at once; their temporaries stay in cache.
 _WINDOWS, _WINDOW = 64, 1024
 SAMPLE = _WINDOWS * _WINDOW
 

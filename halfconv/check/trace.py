@@ -1,5 +1,6 @@
 """What one run of a program did. Offsets, lengths and values are as in float, even where narrowed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,7 +21,7 @@ class Buffer:
     space: Space
     size: int
     frames: tuple[Frame, ...]
-    instruction: tuple[int, ...] = ()  # Tells two calls on one line apart.
+    instruction: tuple[int, ...] = ()  # Tells two calls on one line apart. Empty for a library's.
     name: str = ""
     element: np.dtype | None = None  # None if nothing gives it away.
     format: str | None = None  # Of the converted program, if that narrows it.
@@ -130,3 +131,15 @@ class Trace:
     @property
     def downloads(self) -> list[Download]:
         return [step for step in self.steps if isinstance(step, Download)]
+
+    def feeding(self, buffers: Iterable[Buffer]) -> set[Buffer]:
+        """These, and the buffers whose values can reach them through launches and copies."""
+        found = set(buffers)
+        events: list[Launch | Transfer] = [*self.launches, *self.transfers]
+        events.sort(key=lambda one: one.number if isinstance(one, Launch) else one.launches_before)
+        for event in reversed(events):
+            if isinstance(event, Transfer):
+                found.update([event.source] if event.source and event.target in found else [])
+            elif any(use.may_write and use.buffer in found for use in event.uses):
+                found.update(use.buffer for use in event.uses)
+        return found

@@ -12,6 +12,7 @@ from halfconv.diagnostics import Diagnostic, Span, listed
 
 # Errors that say that the check could not tell, not that the conversion is wrong.
 INCONCLUSIVE = ("nothing-compared", "different-inputs", "original-failed")
+_OUTLIER = 10  # Times the tolerance, of a buffer's largest value.
 
 
 def error(name: str, message: str, span: Span | None = None) -> Diagnostic:
@@ -82,7 +83,7 @@ def judge(match: Match, control: Match | None, blame: Blame) -> tuple[list[Diagn
             found += _closest(comparison, blame)
     found = [culprit.diagnostic, *found] if culprit else found
     found = found or list(_nothing_compared(match))
-    return [*found, *_remarks(match, bool(found))], culprit
+    return [*found, *_remarks(match), *(() if found else _cautions(comparison))], culprit
 
 
 def _wrong(buffer: Buffer, comparison: Comparison) -> Diagnostic:
@@ -174,16 +175,29 @@ def _nothing_compared(match: Match) -> Iterator[Diagnostic]:
     elif blind:
         message = f"every value of {listed(blind)} is infinite or NaN in the original already"
         yield error("nothing-compared", f"{message}; give it data on which it works")
-    elif not any(result.compared for result in comparison.results.values()):
-        message = "the program downloads nothing after a converted kernel has run; copy a result to the host"
+    elif not _has_seen_results(comparison):
+        message = "the program downloads nothing that a converted kernel computes; copy a result to the host"
         yield error("nothing-compared", message)
+
+
+def _has_seen_results(comparison: Comparison) -> bool:
+    """A result may also take a way that is not recorded, such as cuBLAS. Its rounding then gives it away."""
+    compared = {buffer: result for buffer, result in comparison.results.items() if result.compared}
+    feeding = comparison.original.feeding(compared)
+    launches = (
+        launch for launch in comparison.other.launches if launch.entry != launch.kernel and not launch.error
+    )
+    written = {use.buffer for launch in launches for use in launch.uses if use.may_write}
+    return bool(written & feeding) or any(
+        result.error and not buffer.format for buffer, result in compared.items()
+    )
 
 
 def _is_all_non_finite(result: Result) -> bool:
     return bool(result.already_non_finite and not result.already_non_finite.compared)
 
 
-def _remarks(match: Match, has_failed: bool) -> Iterator[Diagnostic]:
+def _remarks(match: Match) -> Iterator[Diagnostic]:
     comparison, ours, theirs = match.comparison, match.original.trace, match.other.trace
     for buffer, result in comparison.results.items():
         if (found := result.already_non_finite) and result.download:
@@ -209,8 +223,24 @@ def _remarks(match: Match, has_failed: bool) -> Iterator[Diagnostic]:
         yield _warning(
             "not-recorded", f"what {listed(sorted(ours.unseen))} computes or copies is not looked at"
         )
-    if has_failed:
-        return
+
+
+def _cautions(comparison: Comparison) -> Iterator[Diagnostic]:
+    """What a check that passes should not keep to itself."""
+    results = comparison.results.items()
+    judged = {
+        buffer: result.difference
+        for buffer, result in results
+        if result.difference and not result.is_progress
+    }
+    for buffer, found in judged.items():
+        if (worst := found.worst) and worst.error > _OUTLIER * comparison.tolerance * found.largest:
+            message = f"{buffer.name} is within the tolerance as a whole, but its element {worst.index} is "
+            yield _warning("outlier", f"{message}{worst.actual:.6g}, not {worst.expected:.6g}", buffer.span)
+    if not any(
+        one.scan.low or one.scan.high or one.scan.low is None for one in comparison.original.downloads
+    ):
+        yield _warning("all-zero", "every finite value that is downloaded is zero, so this shows little")
     for fault in (one for one in comparison.faults.values() if one.kind == "overflow"):
         message = f"{fault.buffer.name} overflows at {fault.launch}, though no result shows it with this data"
         yield _warning("overflow", message, fault.launch.site)

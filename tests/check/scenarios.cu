@@ -178,6 +178,10 @@ int main(int argc, char **argv) {
     stepped(Floats(n, 1), x, 1, 1);
   }
   if (mode == "no-download") stepped(x, x, 1, 1, false);
+  if (mode == "other-download") {
+    stepped(x, x, 1, 1, false);
+    stepped(x, x, 1, 0);
+  }
   if (mode == "no-launch") stepped(x, x, 1, 0);
   if (mode == "stencil") stencil(n, number, 1);
   if (mode == "touch-up") touch_up(n);
