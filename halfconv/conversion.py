@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from halfconv.attempt import Attempt, apply, back_off, begin, findings
-from halfconv.diagnostics import Diagnostic, Error, Span, as_refusal, listed
+from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal, listed
 from halfconv.emit.checks import element_checks
 from halfconv.emit.edits import Edit
 from halfconv.emit.kernel import is_generated
@@ -43,7 +43,7 @@ class Conversion:
 
     def one_file(self) -> bytes:
         """The output for the first source, by itself."""
-        return pasted(self.units[0], self.edits, self.sources[0].include_dirs)
+        return pasted(self.units[0], self.edits)
 
     def tree(self) -> Tree:
         return mirrored(self.units, self.edits)
@@ -61,7 +61,9 @@ def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[
     for program in programs:
         for kernel in (kernel for kernel in program.kernels if not is_generated(program, kernel)):
             key = os.path.realpath(kernel.place.file), kernel.place.start, kernel.name
-            found.setdefault(key, (program, kernel))
+            _, first = found.setdefault(key, (program, kernel))
+            if first.cursor.identity != kernel.cursor.identity:
+                first.refusal = Unsupported("the files that include it give it different types", first.span)
     names = {key: {kernel.name, kernel.scope + kernel.name} for key, (_, kernel) in found.items()}
     for name in options.kernels:
         if not any(name in known for known in names.values()):
@@ -118,7 +120,7 @@ class _Converter:
             if not (is_optional and source.path.endswith(".c")):
                 program = read_program(source, content, self.options)
                 self.result.diagnostics += program.diagnostics
-                return Unit(program.text, program.unit, program)
+                return Unit(program.text, program.unit, source.include_dirs, program)
         except Error as error:
             if not is_optional or error.diagnostic.name not in ("ill-formed-input", "empty-input"):
                 raise
@@ -126,7 +128,7 @@ class _Converter:
             self._say("does-not-compile", f"{cause.message}; this file is left as it is", cause.span)
         arch = self.options.arch or DEFAULT_ARCH
         parsed, _ = parse(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)
-        return Unit(Text(source.path, content), parsed, None)
+        return Unit(Text(source.path, content), parsed, source.include_dirs, None)
 
     def convert(self) -> Conversion:
         programs = [unit.program for unit in self.units if unit.program]
@@ -236,7 +238,7 @@ class _Converter:
         for unit, source in zip(self.units, self.result.sources, strict=True):
             edits = [edit for edit in self.result.edits if edit.place.file in unit.texts]
             if edits and unit.program:
-                output = pasted(unit, edits, source.include_dirs)
+                output = pasted(unit, edits)
                 parsed, _ = parse(
                     source.path, output, arch, source.include_dirs, source.defines, source.extra_args
                 )

@@ -6,9 +6,11 @@ The data are small integers, so a converted scenario must print exactly what its
 from typing import NamedTuple
 
 PRELUDE = r"""
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <memory>
 #include <utility>
 #include <vector>
 #define CHECK(call) do { cudaError_t e = (call); if (e) { printf("%s: %d\n", #call, e); exit(2); } } while (0)
@@ -180,6 +182,46 @@ SCENARIOS = {
     "lambda": Scenario(
         ALLOCATE + "auto go = [&](float *to) { twice<<<4, 64>>>(x, to, n); }; go(y);" + FETCH, "x y"
     ),
+    "lambda_in_a_template": Scenario(
+        """float *y; timed([&] { cudaMalloc(&held, bytes); cudaMalloc(&y, bytes); });
+        cudaMemcpy(held, in, bytes, UP); timed([] { cudaMemset(held, 0, 80); });
+        timed([=] { twice<<<4, 64>>>(held, y, n); });"""
+        + FETCH,
+        "held y",
+        "float *held; template <class Work> void timed(Work work) { work(); }",
+    ),
+    "template_values": Scenario(
+        ALLOCATE + "wipe<Mode::Tail, true, 3u>(x);" + LAUNCH + FETCH,
+        "x y",
+        """enum class Mode { Head, Tail };
+        template <Mode mode, bool really, unsigned count> void wipe(float *p) {
+          if (really) cudaMemset(p + (mode == Mode::Tail) * 9, 0, 4 * count);
+        }""",
+    ),
+    "member_functions_for_both_formats": Scenario(
+        """Pool pool; float *x = (float *)pool.grab(bytes), *y = (float *)Pool().grab(bytes);
+        int *other = (int *)pool.grab(8); cudaMemset(other, 1, 8); cudaMemcpy(x, in, bytes, UP);"""
+        + LAUNCH
+        + FETCH,
+        "x y",
+        """struct Pool { void *grab(size_t size) const; };
+        void *Pool::grab(size_t size) const { void *p; cudaMalloc(&p, size); return p; }""",
+    ),
+    "macros_in_macros": Scenario(
+        """float *x, *y; int *other; START(x); START(y); START(other); cudaMemset(other, 1, bytes);
+        cudaMemcpy(y, in, bytes, UP); EXCHANGE(x, y); GO(twice, x, y, n);"""
+        + FETCH,
+        "x y",
+        """#define GRAB(p) CHECK(cudaMalloc((void **)&p, bytes))
+        #define START(p) GRAB(p); cudaMemset(p, 0, bytes)
+        #define EXCHANGE(a, b) { float *kept = a; a = b; b = kept; }
+        #define GO(kernel, ...) kernel<<<4, 64>>>(__VA_ARGS__); (void)#kernel""",
+    ),
+    "launch_with_gaps_and_comments": Scenario(
+        ALLOCATE + "twice << < 4, 64 /* threads */ >> > ( // in, out\n x, y, n);" + FETCH,
+        "x y",
+        shows=("/* threads */", "// in, out"),
+    ),
     "streams": Scenario(
         """float *x, *y, *pinned; cudaStream_t s; cudaStreamCreate(&s); cudaMallocHost(&pinned, bytes);
         memcpy(pinned, in, bytes); cudaMallocAsync(&x, bytes, s); cudaMalloc(&y, bytes);
@@ -279,6 +321,32 @@ SCENARIOS = {
         "DUMP();",
         "cannot follow",
         "#ifdef DEBUG\n#define DUMP() cudaMemcpy(out, x, bytes, DOWN)\n#else\n#define DUMP()\n#endif",
+    ),
+    "name_pasted_in_another_build": Scenario(
+        (ALLOCATE + LAUNCH + FETCH).replace("x", "d_in") + "\n#ifdef VERIFY\nBACK(in);\n#endif",
+        "y",
+        "#define BACK(name) cudaMemcpy(name, d_##name, bytes, DOWN)",
+        ("d_in", "#if branch"),
+    ),
+    "generic_lambda": Scenario(
+        """Input input; Other other; cudaMalloc(&input.data, bytes); cudaMalloc(&other.data, 8);
+        float *y; cudaMalloc(&y, bytes); auto load = [](auto &one) { cudaMemcpy(one.data, in, 8, UP); };
+        cudaMemset(input.data, 0, bytes); std::for_each(&input, &input + 1, load);
+        std::for_each(&other, &other + 1, load); twice<<<4, 64>>>(input.data, y, n);"""
+        + FETCH,
+        "y",
+        "struct Input { float *data; Input() {} }; struct Other { float *data; Other() {} };",
+        ("data", "cannot follow"),
+    ),
+    "constructor_that_a_library_calls": escaping(
+        "View direct(x); auto made = std::make_unique<View>(in);",
+        "a library may call",
+        "struct View { View(float *p) { (void)p; } };",
+    ),
+    "member_template": escaping(
+        "Wiper().wipe(x);",
+        "cannot be copied",
+        "struct Wiper { template <class T> void wipe(T *p) { cudaMemset(p, 0, 8); } };",
     ),
     "type_of_an_element": escaping("decltype(x[0] + 0) big = 70001; in[0] = big;", "reads or writes"),
     "union": escaping("union { float *f; char *c; } u; u.f = x; cudaMemset(u.c + 4, 0, 4);", "union"),

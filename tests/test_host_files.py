@@ -219,3 +219,62 @@ def test_a_build_with_another_element_type_stops():
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2
     assert "convert the program again" in done.stderr
+
+
+def test_two_programs_that_share_a_macro_and_their_names_are_kept_apart():
+    use = USE.replace("cudaMalloc(&x, sizeof h)", "GRAB(x, sizeof h)")
+    head = f'#include <stdio.h>\n#include "grab.h"\n{KERNEL}'
+    write(
+        {
+            "grab.h": "#define GRAB(p, size) cudaMalloc(&p, size)\n",
+            "app.cu": f"{head}int main() {{ float *x;{use}}}",
+            "test.cu": f"{head}int main() {{ float *x;{use}cudaFree((char *)x); }}",
+        }
+    )
+    report = convert("app.cu", "test.cu", "-o", "out", "--no-check")
+    assert {one["file"]: one["format"] for one in report["buffers"]} == {"app.cu": "half", "test.cu": "float"}
+    assert printed("out/app.cu") == printed("out/test.cu") == "1 2 3\n"
+
+
+def test_a_static_function_may_mean_something_else_in_each_file():
+    write(
+        {
+            "buffer.h": "static ITEM *x;\nstatic void start() { cudaMalloc(&x, 12); }\n",
+            "a.cu": f'#include <stdio.h>\n#define ITEM float\n#include "buffer.h"\n{KERNEL}void other();\n'
+            f"int main() {{ other();{USE.replace('cudaMalloc(&x, sizeof h)', 'start()')}}}",
+            "b.cu": '#define ITEM int\n#include "buffer.h"\nvoid other() { start(); }\n',
+        }
+    )
+    assert "also serves" in formats(convert("a.cu", "b.cu", "-o", "out", "--no-check"))["x"]
+    assert Path("out/buffer.h").read_text() == Path("buffer.h").read_text()
+
+
+def test_a_pasted_header_includes_what_it_did():
+    write(
+        {
+            "lib/kernel.cuh": f'#include "config.h"\n{KERNEL}',
+            "lib/config.h": "#include <stdio.h>\n",
+            "config.h": "#error not this one\n",
+            "main.cu": f'#include "kernel.cuh"\nint main() {{ float *x;{USE}}}\n',
+        }
+    )
+    assert formats(convert("main.cu", "-Ilib", "-o", "out.cu")) == {"x": "half"}
+    assert '#include "lib/config.h"' in Path("out.cu").read_text()
+
+
+def test_a_use_in_a_header_of_another_build_counts():
+    write(
+        {
+            "dump.inc": "cudaMemcpy(h, x, sizeof h, cudaMemcpyDeviceToHost);\n",
+            "main.cu": f"#include <stdio.h>\n{KERNEL}int main() {{ float *x;{USE}"
+            '#if DUMP\n#include "dump.inc"\n#endif\n}',
+        }
+    )
+    assert "skipped #if branch" in formats(convert("main.cu", "--no-check"))["x"]
+
+
+def test_a_folder_of_inputs_is_not_overwritten(capsys):
+    write({"a.cu": KERNEL, "b.cu": "int main() {}"})
+    assert main(["a.cu", "b.cu", "-o", ".", "--no-check"]) == 2
+    assert "cannot write over this input" in capsys.readouterr().err
+    assert Path("a.cu").read_text() == KERNEL

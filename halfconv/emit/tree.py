@@ -53,18 +53,21 @@ def _instead_of(file: str, text: Text, line: Directive, new: str) -> Edit:
     return replacing(file, line.start, line.start + len(text.code[line.start : line.end].rstrip()), new)
 
 
-def pasted(unit: Unit, edits: Sequence[Edit], include_dirs: Sequence[str]) -> bytes:
+def pasted(unit: Unit, edits: Sequence[Edit]) -> bytes:
     """The unit's file, with each header that changes in place of its `#include`."""
     in_file = by_file(edits)
     inlined = _with_includers(set(in_file), [unit]) - {unit.file}
-    home = os.path.dirname(os.path.realpath(os.path.dirname(unit.text.name)) + os.sep)
-    searched = {home, *map(os.path.realpath, include_dirs)}
+    home = os.path.realpath(os.path.dirname(unit.text.name))
     entered = {(os.path.realpath(file), line) for file, line in unit.parsed.entered}
+
+    def found_from_home(line: Directive) -> str | None:
+        paths = (os.path.join(folder, line.rest[1:-1]) for folder in (home, *unit.include_dirs))
+        return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None)
 
     def content(file: str, inside: tuple[str, ...]) -> bytes:
         text, more = unit.texts[file], list[Edit]()
         taken = [edit.place for edit in in_file.get(file, ())]
-        for line, header, is_beside in _includes(file, text, [unit]):
+        for line, header, _ in _includes(file, text, [unit]):
             if any(place.start <= line.start < place.end for place in taken):
                 continue
             if header in inlined and (file, text.span(line.start).line) in entered and header not in inside:
@@ -74,7 +77,7 @@ def pasted(unit: Unit, edits: Sequence[Edit], include_dirs: Sequence[str]) -> by
                 one.place.file == file and one.place.start == line.start for one in unit.includes
             ):
                 new = f"// {MARK} {line.rest} stands above."
-            elif inside and is_beside and os.path.dirname(file) not in searched:
+            elif inside and line.rest.startswith('"') and found_from_home(line) != header:
                 new = f'#include "{os.path.relpath(header, home)}"'
             else:
                 continue
@@ -110,6 +113,12 @@ def mirrored(units: Sequence[Unit], edits: Sequence[Edit]) -> Tree:
             )
             if relative and (line.rest[0], os.path.normpath(line.rest[1:-1])) != ('"', relative):
                 more.append(_instead_of(file, texts[file], line, f'#include "{relative}"'))
+            elif (
+                not relative
+                and os.path.normpath(os.path.join(os.path.dirname(path), line.rest[1:-1])) in paths.values()
+            ):
+                # Another header of that name has moved in beside it.
+                more.append(_instead_of(file, texts[file], line, f"#include <{line.rest[1:-1]}>"))
         files[path] = applied(texts[file], [*in_file.get(file, ()), *more])
     return Tree(files, [paths[unit.file] for unit in units], {paths[file]: texts[file] for file in paths})
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -216,6 +217,16 @@ class Cursor:
         return str(self._raw.get_usr())
 
     @property
+    def unit(self) -> str:
+        """The file whose parse this is a part of."""
+        return str(self._raw.translation_unit.spelling)
+
+    @property
+    def is_closure(self) -> bool:
+        """Whether it is the class of a lambda."""
+        return self.kind == "CLASS_DECL" and self.name.startswith("(lambda")
+
+    @property
     def template(self) -> "Cursor | None":
         """What it is an instantiation or a specialisation of."""
         template = self._raw.specialized_template
@@ -223,16 +234,27 @@ class Cursor:
 
     @property
     def template_arguments(self) -> list[str | None]:
-        """None for one that is neither a type nor an integer."""
+        """None for one that cannot be written out."""
 
-        def spelling(position: int) -> str | None:
-            ask = bound("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
-            kind = ask(self._raw, position)
+        ask = bound("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
+        parameters = (
+            [one for one in self.template.children if "TEMPLATE_" in one.kind] if self.template else []
+        )
+        spellings: list[str | None] = []
+        for position in range(self._raw.get_num_template_arguments()):
+            kind, spelling = ask(self._raw, position), None
+            type_ = parameters[position].type if position < len(parameters) else None
             if kind == _TYPE_ARGUMENT:
-                return str(self._raw.get_template_argument_type(position).spelling)
-            return str(self._raw.get_template_argument_value(position)) if kind == _INTEGER_ARGUMENT else None
-
-        return [spelling(position) for position in range(self._raw.get_num_template_arguments())]
+                spelling = str(self._raw.get_template_argument_type(position).spelling)
+            elif kind == _INTEGER_ARGUMENT and isinstance(type_, Scalar):
+                value = self._raw.get_template_argument_value(position)
+                spelling = (
+                    str(bool(value)).lower()
+                    if type_ == BOOL
+                    else f"({type_.name})" * (type_ != INT) + str(value)
+                )
+            spellings.append(None if re.search(r"\((lambda|unnamed|anonymous)", spelling or "") else spelling)
+        return spellings
 
     @property
     def is_virtual(self) -> bool:

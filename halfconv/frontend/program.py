@@ -27,6 +27,7 @@ from halfconv.ir.verify import verify
 DEFINITIONS = "/halfconv/command-line.h"
 _STRICTER_MESSAGES = r"__shared__ variables|relocatable device code|inline assembly|variable-sized object"
 _STRICTER_LINES = rb"<<\s+<|>>\s+>\s*\(|\basm\b"
+_SPACED_LAUNCH = re.compile(rb"(?<!operator)<<([ \t]+)<([^;]*?)>>([ \t]*)>(?=\s*\()")
 _AS_NVCC = ("-D__NVCC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0")
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
 _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
@@ -301,6 +302,8 @@ def parse(
     arguments = [*_AS_NVCC, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
     arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
     definitions = encode("".join(map(_definition, defines)))
+    # Visual Studio writes `<< <grid, block>> >`, which nvcc accepts. Closing the gaps moves no other byte.
+    content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)
     return TranslationUnit(path, {path: content, DEFINITIONS: definitions}, arch, arguments), definitions
 
 

@@ -23,6 +23,7 @@ class Include:
 class Unit:
     text: Text
     parsed: TranslationUnit
+    include_dirs: tuple[str, ...]
     program: Program | None  # None for C, which is searched for names and never changed.
 
     @cached_property

@@ -57,6 +57,7 @@ def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffe
     for site in facts.sites:
         if isinstance(site, Allocation) and formats.has(site.cell, "float") and site.is_reached():
             cell, name = site.cell.root, names.of(site.cell, site.cursor.arguments[0], site)
+            name = name_in(site.cursor.arguments[0]) if formats.has(cell, "host") else name
             unused = Reason("no converted kernel takes it", site.cursor.span)
             reason = None if formats.is_narrow(cell) else formats.wide.get(cell, unused)
             parameters = (

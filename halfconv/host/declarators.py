@@ -34,12 +34,11 @@ def retyped(words: Words, declarators: Sequence[tuple[Cursor, str | None]], can_
     if not any(type_ for _, type_ in declarators):
         return []
     first = declarators[0][0]
-    start = words.real(
-        (first.template if first.is_implicit_instantiation and first.template else first).place
-    )
+    start = _start_of(words, first)
     code = words.texts[start.file].code
     head = _HEAD.fullmatch(code, start.start, _name_at(words, first, start))
-    if head is None or b"&&" in head["pointers"]:
+    is_shared_prototype = first.kind == "FUNCTION_DECL" and code[start.end :].lstrip().startswith(b",")
+    if head is None or is_shared_prototype or b"&&" in head["pointers"]:
         raise Uneditable(_UNREADABLE)
     if head["type"] == b"auto":
         if len({type_ for _, type_ in declarators}) > 1 or (
@@ -76,8 +75,8 @@ def retyped(words: Words, declarators: Sequence[tuple[Cursor, str | None]], can_
 
 def recast(words: Words, cursor: Cursor, type_: str) -> list[Edit]:
     at = words.real(cursor.spelled_at)
-    if at.file not in words.texts or words.macro_at(at):
-        raise Uneditable("its type is written in a macro")
+    if at.file not in words.texts:
+        raise Uneditable("its type is written in a library's macro")
     code = words.texts[at.file].code
     head = _CAST.match(code, at.start) or _NAME.match(code, at.start)
     if head is None:
@@ -91,9 +90,21 @@ def _rest(code: bytes, head: re.Match[bytes]) -> bytes:
     return re.split(rb"[;{]", code[head.end() : head.end() + 2000])[0]
 
 
+def _start_of(words: Words, first: Cursor) -> Place:
+    """In a macro's definition clang gives no extent, so the statement's start is looked for."""
+    name = words.real(first.spelled_at)
+    macro = words.macro_at(name) if first.kind == "VAR_DECL" else None
+    if macro is None:
+        return words.real(
+            (first.template if first.is_implicit_instantiation and first.template else first).place
+        )
+    before = re.search(rb"[^;{})\s\\][^;{})]*\Z", words.texts[name.file].code[macro.body_at : name.start])
+    return Place(name.file, macro.body_at + before.start() if before else name.start, name.start)
+
+
 def _name_at(words: Words, declaration: Cursor, start: Place) -> int:
-    at = words.real(declaration.spelled_at)
-    if at.file != start.file or at.start != declaration.name_offset:
+    at, macro = words.real(declaration.spelled_at), words.macro_at(start)
+    if not (at in macro.place if macro else (at.file, at.start) == (start.file, declaration.name_offset)):
         raise Uneditable("it is declared by a macro")
     return at.start
 

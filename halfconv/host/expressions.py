@@ -119,7 +119,7 @@ class Expressions(ABC):
         parts = cursor.expressions
         if kind in ("PAREN_EXPR", "UNEXPOSED_EXPR", *CASTS) and len(parts) == 1:
             cell = self._converted(parts[0], cursor)
-            if cell and kind in CASTS:
+            if kind in CASTS and (cell or cursor.layers.around):
                 self.site(TypeNamed, cursor, cell)
             return cell
         if kind == "CXX_THIS_EXPR" or (kind == "UNEXPOSED_EXPR" and is_null(cursor)):
@@ -201,9 +201,9 @@ class Expressions(ABC):
         return self.foreign(cursor, f"it is cast from {type_}", "other type")
 
     def _member(self, cursor: Cursor) -> Cell | None:
-        self.facts.words.see(cursor)
         owners = [self.value(part) for part in cursor.expressions]
-        member = cursor.referenced
+        if member := cursor.referenced:
+            self.facts.words.see(cursor)
         if member and member.kind == "VAR_DECL":
             return self.variable(member, cursor)
         if member is None or member.kind != "FIELD_DECL":

@@ -7,11 +7,11 @@ from typing import Literal
 from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.host.cells import Cell, Reason
-from halfconv.host.shapes import Shapes, Struct
+from halfconv.host.shapes import RECORDS, Shapes, Struct
 from halfconv.host.words import Words
 
 Mark = Literal["float", "other type", "host", "unknown"]  # The last two say where a pointer came from.
-Direction = Literal["upload", "download", "device", "host", "inferred"]
+Direction = Literal["upload", "download", "device", "host", "inferred", "computed"]
 
 
 @dataclass(eq=False)
@@ -22,6 +22,7 @@ class Routine:
     place: Place  # Its text, which the instantiations of a template share.
     prototypes: list[Cursor]
     is_copyable: bool  # Whether callers with other formats can be given a copy under another name.
+    is_generic: bool  # Whether its text is a template's, which is never changed.
     instances: list["Instance"] = field(default_factory=list)
     outermost: "Instance | None" = None  # The one that has no caller of its own.
 
@@ -79,7 +80,7 @@ class Declared(Site):
 class TypeNamed(Site):
     """A cast, a `new` or a temporary."""
 
-    cell: Cell
+    cell: Cell | None
 
 
 @dataclass(eq=False)
@@ -148,7 +149,7 @@ class Variable:
 @dataclass
 class Facts:
     words: Words
-    shapes: Shapes = field(default_factory=Shapes)
+    ambiguous: set[str]  # The identities that several files have a definition for.
     sites: list[Site] = field(default_factory=list)
     escapes: list[tuple[Cell, Reason]] = field(default_factory=list)
     marks: list[tuple[Cell, Mark]] = field(default_factory=list)
@@ -162,17 +163,28 @@ class Facts:
 
     device_code: list[Place] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.shapes = Shapes(self.key)
+
     def key(self, declaration: Cursor) -> str:
-        """Tells apart the static things of two files with one base name, which clang does not."""
-        file = self.words.real(declaration.place).file if declaration.is_internal else ""
-        return declaration.identity + file
+        """One for each thing. Clang's identity is the same for two files' statics, and for two mains."""
+        identity = declaration.identity
+        if (
+            declaration.is_internal
+            and not declaration.has("CUDAGLOBAL_ATTR")
+            and declaration.kind not in RECORDS
+        ):
+            return f"{identity} in {declaration.unit}"
+        definition = declaration.referenced or declaration
+        is_ambiguous = declaration.is_internal or (identity in self.ambiguous and definition.is_definition)
+        return f"{identity} at {self.words.real(definition.place).file}" if is_ambiguous else identity
 
     def escape(self, cell: Cell | None, text: str, span: Span) -> None:
         if cell:
             self.escapes.append((cell, Reason(text, span)))
 
     def class_cell(self, struct: Struct) -> Cell:
-        key = struct.definition.identity
+        key = self.key(struct.definition)
         if key not in self.shared:
             cell = self.shared[key] = Cell()
             for base in struct.bases:

@@ -1,5 +1,6 @@
 """Reads all the host code of an invocation, and decides what unseen code could reach."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -27,24 +28,38 @@ def _is_device_function(cursor: Cursor) -> bool:
     )
 
 
+def _ambiguous(units: Sequence[Unit], words: Words) -> set[str]:
+    """One invocation may hold several programs, such as an application and its tests."""
+    homes = defaultdict(set)
+    for cursor in (
+        cursor for unit in units if unit.program and len(units) > 1 for cursor in unit.program.declarations
+    ):
+        for inner in (cursor, *cursor.children) if cursor.kind in RECORDS else (cursor,):
+            if inner.is_definition:
+                homes[inner.identity].add(words.real(inner.place).file)
+    return {identity for identity, files in homes.items() if len(files) > 1}
+
+
 class _Flow:
     def __init__(self, units: Sequence[Unit]) -> None:
-        self.units, self.facts = units, Facts(words := Words(units))
-        self.words = words
+        self.units, self.words = units, Words(units)
+        self.facts = Facts(self.words, _ambiguous(units, self.words))
         self.definitions: dict[str, Cursor] = {}  # Of host functions, by key.
         self.prototypes: dict[str, list[Cursor]] = defaultdict(list)
         self.routines: dict[str, Routine] = {}
         self.defined: set[str] = set()
         self.used: dict[str, Cursor] = {}
-        self.pointed_to: dict[str, Cursor] = {}
-        self.classes: dict[Place, tuple[Cursor, Struct]] = {}
+        self.pointed_to: set[str] = set()
+        self.unresolved: set[str] = set()  # Templates that are called where their body is not seen.
+        self.classes: dict[tuple[Place, str], tuple[Cursor, Struct]] = {}
+        self.for_half: set[str] = set()  # Names that a rewritten function could collide with.
         self.on_device: set[str] = set()  # What device code refers to.
         self.stack: list[Routine] = []
         self._known: set[tuple[Place, str]] = set()
 
     def read(self) -> Facts:
         variables = [cursor for unit in self.units for cursor in self._index_unit(unit)]
-        for _, group in groupby(variables, key=lambda cursor: (cursor.place.file, cursor.place.start)):
+        for _, group in groupby(variables, key=lambda one: (one.unit, one.place.file, one.place.start)):
             Reader(self.facts, self, None).declare(list(group), can_split=True)
         # Callers mostly follow what they call, so this order seldom reads a function with no caller.
         ordered = sorted(self.definitions.values(), key=lambda one: one.name == "main")
@@ -69,7 +84,9 @@ class _Flow:
     def _index_unit(self, unit: Unit) -> list[Cursor]:
         """Returns its global variables."""
         program, variables = unit.program, list[Cursor]()
-        for cursor in program.declarations if program else ():
+        # Libraries and other files may call instantiations that nothing here does.
+        instantiations = (cursor for cursor in unit.parsed.cursors if cursor.is_implicit_instantiation)
+        for cursor in (*program.declarations, *instantiations) if program else ():
             variables += self._index(cursor)
             for inner in (cursor, *cursor.children) if cursor.kind in RECORDS else (cursor,):
                 if program and (inner.has("CUDAGLOBAL_ATTR") or inner.has("CUDADEVICE_ATTR")):
@@ -77,16 +94,18 @@ class _Flow:
         return variables
 
     def _index(self, cursor: Cursor) -> list[Cursor]:
-        place = self.words.real(cursor.place)
-        if (place, cursor.name) in self._known or "halfconv" in (scope.name for scope in cursor.scopes):
+        place, key = self.words.real(cursor.place), self.facts.key(cursor)
+        if (place, key) in self._known or any(
+            one.name == "halfconv" or one.is_closure for one in cursor.scopes
+        ):
             return []
-        self._known.add((place, cursor.name))
+        self._known.add((place, key))
         self.words.see(cursor)
         if cursor.kind in (*FUNCTIONS, "FUNCTION_TEMPLATE", "VAR_DECL"):
-            key = self.facts.key(cursor)
             self.defined |= {key} if cursor.is_definition or cursor.is_defaulted else set()
             if cursor.kind == "VAR_DECL":
                 return [cursor]
+            self.for_half |= {cursor.qualified_name} if re.search("__half|__nv_bfloat16", key) else set()
             for parameter in cursor.children:
                 self.words.see(parameter)
             if _is_device_function(cursor):
@@ -97,7 +116,7 @@ class _Flow:
                 self.definitions.setdefault(key, cursor)
         elif cursor.kind in RECORDS and cursor.is_definition:
             if struct := self.facts.shapes.struct(cursor):
-                self.classes[place] = cursor, struct
+                self.classes[place, key] = cursor, struct
             return [variable for child in cursor.children for variable in self._index(child)]
         return []
 
@@ -115,7 +134,7 @@ class _Flow:
         if declaration.is_users:
             self.used[key := self.facts.key(declaration)] = declaration
             if not is_called and declaration.kind in FUNCTIONS and self._routine(declaration):
-                self.pointed_to[key] = declaration
+                self.pointed_to.add(key)
 
     def _routine(self, callee: Cursor) -> Routine | None:
         key = self.facts.key(callee)
@@ -123,23 +142,33 @@ class _Flow:
         if key not in self.routines:
             if not definition.is_definition or _is_device_function(definition):
                 return None
-            is_implicit = definition.template and definition.template.span == definition.span
-            text = definition.template if definition.template and is_implicit else definition
+            template = definition.template
+            is_specialised = (
+                template and definition.kind == "FUNCTION_DECL" and not definition.is_implicit_instantiation
+            )
+            text = template if template and not is_specialised else definition
             is_copyable = (
-                definition.kind == "FUNCTION_DECL"
+                definition.kind in ("FUNCTION_DECL", "CXX_METHOD")
                 and definition.name.isidentifier()
                 and definition.name != "main"
-                and not definition.is_out_of_line
-                and (not definition.template or bool(is_implicit and all(definition.template_arguments)))
-                and not any(
-                    inner.kind == "VAR_DECL" and inner.storage == "STATIC" for inner in definition.walk()
+                and not (
+                    definition.is_virtual or is_specialised or any(one.template for one in definition.scopes)
                 )
+                and (
+                    not template
+                    or (definition.kind == "FUNCTION_DECL" and all(definition.template_arguments))
+                )
+                and not any(one.kind == "VAR_DECL" and one.storage == "STATIC" for one in definition.walk())
             )
-            prototypes = self.prototypes[self.facts.key(text)]
-            self.routines[key] = Routine(definition, self.words.real(text.place), prototypes, is_copyable)
+            is_generic = text is not definition or any(one.template for one in definition.scopes)
+            place, prototypes = self.words.real(text.place), self.prototypes[self.facts.key(text)]
+            self.routines[key] = Routine(definition, place, prototypes, is_copyable, is_generic)
         return self.routines[key]
 
     def instance_for(self, callee: Cursor) -> Instance | None:
+        if callee.template and not callee.is_definition:
+            self.unresolved.add(callee.identity)
+            return None
         routine = self._routine(callee)
         if routine is None:
             return None
@@ -200,17 +229,32 @@ class _Flow:
             return None
         if self.facts.key(definition) in self.pointed_to or definition.is_virtual:
             return "is called through a pointer"
-        if definition.template and routine.is_copyable:
-            return None  # It is left as it is in any case.
+        if definition.identity in self.unresolved or (definition.template and not routine.is_generic):
+            return "is a template's instance that halfconv cannot copy"
         is_named = definition.name.isidentifier() and definition.kind != "CONSTRUCTOR"
-        if not is_named and not any(instance.callers for instance in routine.instances):
+        is_called = any(instance.callers for instance in routine.instances)
+        if (not is_called and (routine.is_generic or not is_named)) or self._is_made_indirectly(definition):
             return "a library may call"
+        if routine.is_copyable and definition.qualified_name in self.for_half:
+            return "has an overload for half"
         is_visible = definition.kind == "FUNCTION_DECL" or self._in_header(definition.scopes[-1])
         if unseen and is_visible and not definition.is_internal:
             return f"other files may call; pass {unseen} too, or make it static"
         if is_named and (use := self.words.unseen(definition.name, lambda _: True)):
             return f"{self.words.span(use)} may call in a way that halfconv cannot follow"
         return None
+
+    def _is_made_indirectly(self, function: Cursor) -> bool:
+        """Whether it is a constructor that `make_unique<T>` or `using T::T` may lead to."""
+        for use in self.words.tokens(function.name) if function.kind == "CONSTRUCTOR" else ():
+            code = self.words.texts[use.file].code
+            before, after = (
+                code[max(use.start - 80, 0) : use.start],
+                code[use.start + len(function.name) :][:40],
+            )
+            if re.match(rb"\s*>", after) or re.search(rb"(<|\busing)[\s\w:]*\Z", before):
+                return True
+        return False
 
     def _in_header(self, declaration: Cursor) -> bool:
         return self.words.real(declaration.place).file not in (unit.file for unit in self.units)
@@ -258,7 +302,7 @@ class _Flow:
 
     def _why_unseen(self, use: Place) -> str:
         if self.words.is_skipped(use):
-            return "it is used in an #if branch that is skipped; convert with the -D that you build with"
+            return "it is used in a skipped #if branch; if a -D of your build selects that, pass it"
         return UNEXPLAINED
 
     def _clarified(self, reason: Reason) -> Reason:

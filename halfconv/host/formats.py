@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
+from halfconv.host.expressions import IN_HOST_MEMORY
 from halfconv.host.facts import Allocation, Copy, DeviceChosen, End, Facts, Launch, Mark
 from halfconv.plan import Plan
 from halfconv.planner import Planner
@@ -26,6 +27,11 @@ class Blame:
 
     subject: Cell | Launch
     reason: Reason
+
+
+def _rank(reason: Reason) -> int:
+    """Once a pointer stands for host memory too, each use of that memory looks like a cause."""
+    return 0 if reason.text == IN_HOST_MEMORY else 2 if reason.text.startswith("one pointer") else 1
 
 
 class Formats:
@@ -51,7 +57,7 @@ class Formats:
         }
 
         # A buffer shows its first reason, so causes come before what follows from them.
-        for cell, reason in sorted(facts.escapes, key=lambda escape: not self._is_direct(*escape)):
+        for cell, reason in sorted(facts.escapes, key=lambda escape: _rank(escape[1])):
             self._widen(cell, reason)
         for blame in blames:
             if isinstance(blame.subject, Cell):
@@ -71,9 +77,6 @@ class Formats:
 
     def is_narrow(self, cell: Cell | None) -> bool:
         return cell is not None and cell.root in self.narrow
-
-    def _is_direct(self, cell: Cell, reason: Reason) -> bool:
-        return not reason.text.startswith("one pointer")
 
     def _widen(self, cell: Cell, reason: Reason) -> None:
         if cell.root not in self.wide:
@@ -185,7 +188,7 @@ class Formats:
             if end is None or end.cell.root not in self.allocated | self._unwidened(end):
                 continue
             text = None
-            if direction == "inferred":
+            if direction in ("inferred", "computed"):
                 text = "halfconv cannot tell whether the other side of this copy is on the host or the device"
             elif direction not in (expected, "device") or not self._lies_as_said(other, direction):
                 text = "the direction of this copy is not what halfconv finds its pointers to be"

@@ -130,7 +130,7 @@ class Library(Expressions):
     def _direction(self, kind: Cursor) -> Direction:
         """A direction that a wrapper is passed is worked out from the pointers. Its text is dropped."""
         is_variable = bare(kind).kind == "DECL_REF_EXPR"
-        return _DIRECTIONS.get(kind.constant, "inferred" if is_variable else "host")
+        return _DIRECTIONS.get(kind.constant, "inferred" if is_variable else "computed")
 
 
 def _called(callee: Cursor) -> str:

@@ -1,5 +1,6 @@
 """Reads one instance of a function, or what stands outside any function."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Protocol
@@ -111,7 +112,8 @@ class Reader(Library):
                 self.facts.words.see(declaration)
                 self._initialiser(declaration, cell)
                 declarators.append((declaration, cell))
-        if any(cell for _, cell in declarators):
+        # One that is not followed still has a say in its text, which elsewhere may declare a buffer.
+        if declarators:
             self.site(Declared, declarators[0][0], declarators, can_split)
 
     def declare_fields(self, fields: Sequence[Cursor], owner: Cell) -> None:
@@ -192,22 +194,27 @@ class Reader(Library):
 
     def _lambda(self, cursor: Cursor) -> Signature:
         *head, body = cursor.children
-        parameters, captured = [], {part.spelled_at for part in head if part.kind == "VARIABLE_REF"}
+        at = self.facts.words.real(cursor.spelled_at)
+        text = self.facts.words.texts.get(at.file)
+        opening = text.code[at.start :].partition(b"{")[0] if text else b"[a=]"
+        parameters, renames = (
+            [],
+            re.search(rb"\w\s*([=(]|\Z)", opening.partition(b"]")[0] + b"]" * (b"]" in opening)),
+        )
         for part in head:
             if part.kind == "PARM_DECL":
                 parameters.append(cell := self._local(part))
                 self.site(Declared, part, [(part, cell)], False)
                 self._initialiser(part, cell)
-            elif part.is_expression and bare(part).spelled_at in captured:
-                self.facts.words.see(bare(part))
+            elif part.is_expression and not renames:
+                self.value(part)
             elif part.is_expression:
                 self.escape(self.value(part), "a lambda captures it under another name", part)
         returned = [
             value for inner in body.walk() if inner.kind == "RETURN_STMT" for value in inner.expressions
         ]
         outer, self.result = self.result, next(filter(None, map(self.fresh, returned)), None)
-        place = self.facts.words.real(cursor.place)
-        if b"->" in self.facts.words.texts[place.file].code[place.start : body.place.start]:
+        if b"->" in opening:
             self.escape(self.result, "it is returned by a lambda that names its type", cursor)
         self.loops += 1  # It may be called from one.
         self.statement(body)
@@ -225,6 +232,10 @@ class Reader(Library):
         if holder and holder.kind == "DECL_REF_EXPR" and holder.referenced in self.lambdas:
             return self._bind(cursor, arguments[1:], *self.lambdas[holder.referenced])
         owner = self._callee_parts(cursor, callee)
+        if any(scope.is_closure for scope in callee.scopes[-1:]):  # Its body is read where it is written.
+            for argument in arguments:
+                self.escape(self.value(argument), "it is passed to a lambda that is handed around", cursor)
+            return self.foreign(cursor, "it may come from a lambda that is handed around")
         if callee.has("CUDAGLOBAL_ATTR"):
             self.site(
                 Launch,
@@ -248,7 +259,7 @@ class Reader(Library):
         self.context.note_use(callee, is_called=True)
         instance = None if callee.is_virtual else self.context.instance_for(callee)
         if instance is None:
-            advice = "" if callee.template else "; pass its file too"
+            advice = "" if callee.template else "; pass its file too, unless that is C"
             why = "which is virtual" if callee.is_virtual else f"whose code halfconv does not see{advice}"
             text = f"it is passed to {callee.name}, {why}"
             for cell in (*map(self.value, arguments), None if callee.is_virtual else owner):

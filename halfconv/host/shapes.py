@@ -1,6 +1,6 @@
 """The types whose values are followed: pointers to float or void, and the user's structs that hold any."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from halfconv.frontend.clang import Cursor
@@ -39,7 +39,8 @@ class Shape:
 
 
 class Shapes:
-    def __init__(self) -> None:
+    def __init__(self, key: Callable[[Cursor], str]) -> None:
+        self._key = key
         self._structs: dict[str, Struct | None] = {}
 
     def of(self, cursor: Cursor) -> Shape | None:
@@ -52,7 +53,7 @@ class Shapes:
         return Shape(layers.base, 1 if layers.around.endswith("[") else len(layers.around))
 
     def struct(self, declaration: Cursor) -> Struct | None:
-        key = declaration.identity
+        key = self._key(declaration)
         if key not in self._structs:
             definition = declaration.referenced or declaration
             if not definition.is_users or not definition.is_definition:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from halfconv.diagnostics import listed
-from halfconv.emit.edits import Edit, replacing
+from halfconv.emit.edits import Edit
 from halfconv.emit.kernel import launcher_name
 from halfconv.emit.transfers import transfer_name
 from halfconv.frontend.clang import Place
@@ -16,7 +16,7 @@ from halfconv.host.declarators import recast, retyped
 from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, TypeNamed
 from halfconv.host.formats import Formats
 from halfconv.host.structs import Types
-from halfconv.host.syntax import Syntax, Uneditable, callee_of, wrapped
+from halfconv.host.syntax import Syntax, Uneditable, callee_of, configuration_of, wrapped
 from halfconv.ir.types import Scalar
 
 
@@ -39,11 +39,18 @@ class Sites:
 
     def anchor(self, site: Site) -> Place:
         """Sites that stand for the same text have the same anchor."""
+        if isinstance(site, Launch):
+            return self.words.real(configuration_of(site.cursor).spelled_at)
         is_call = site.cursor.kind == "CALL_EXPR" and not isinstance(site, TypeNamed)
         try:
             return self.syntax.name(site.cursor) if is_call else self.words.real(site.cursor.spelled_at)
         except Uneditable:
             return self.words.real(callee_of(site.cursor).spelled_at)
+
+    def invocation(self, site: Site) -> Place:
+        """For a site in a macro's definition, the name of the outermost macro where it is written."""
+        marker = configuration_of(site.cursor) if isinstance(site, Launch) else site.cursor
+        return self.words.real((callee_of(marker) if marker.kind == "CALL_EXPR" else marker).written_at)
 
     def subjects(self, site: Site) -> list[Cell | Launch]:
         """What must stay as it is for the site to need no edit."""
@@ -96,7 +103,7 @@ class Sites:
             is_symbol = len(copy.ends) == 1
             helpers = ("to_symbol", "from_symbol") if is_symbol else ("widen_copy", "narrow_copy")
             helper, before, kind = helpers[to], *arguments[2 + is_symbol : 4 + is_symbol]
-            edit = replacing(kind.file, before.end, kind.end, "")
+            edit = self.syntax.keeping_comments(Place(kind.file, before.end, kind.end), "")
         return Change([self.syntax.renamed(copy.cursor, transfer_name(helper, self.narrow)), edit], helper)
 
     def _is_narrow(self, end: End | None) -> bool:

@@ -11,7 +11,7 @@ from halfconv.host.words import Words
 
 SPACE = rb"(?:\s|\\\r?\n)*"
 _PIECE = re.compile(
-    rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,4}'|>>>(?=%s\()|<<<|->|[<>]=|<<|[][(){},<>#]""" % SPACE
+    rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,4}'|>>\s*>(?=%s\()|<<\s*<|->|[<>]=|<<|[][(){},<>#]""" % SPACE
 )
 _TEMPLATE_ARGUMENTS = re.compile(rb"%s<(?:[^<>;]|<(?:[^<>;]|<[^<>;]*>)*>)*>" % SPACE)
 _OPERAND = re.compile(rb"\s*(?:\*\s*[\w.]+(?:->[\w.]+)*|[\w.]+(?:->[\w.]+)*\[\w+\])(?![\w[(.]|->|\+\+|--)")
@@ -31,6 +31,13 @@ class Bracketed:
 def callee_of(call: Cursor) -> Cursor:
     """The expression that names the function."""
     return next((bare(part) for part in call.expressions if bare(part).name == call.name), call)
+
+
+def configuration_of(launch: Cursor) -> Cursor:
+    """What clang makes of `<<<grid, block>>>`."""
+    return next(
+        (part for part in launch.expressions if part.kind == "CALL_EXPR" and "Config" in part.name), launch
+    )
 
 
 class Syntax:
@@ -63,23 +70,26 @@ class Syntax:
         """Drops any template arguments. `scope` is added, since a `using` would bring only the old name."""
         at = self.name(call)
         code = self.code(at)
-        is_qualified = code[: at.start].rstrip().endswith(b"::")
+
         arguments = (
-            None if code[at.end :].lstrip().startswith(b"<<<") else _TEMPLATE_ARGUMENTS.match(code, at.end)
+            None if code[at.end :].lstrip().startswith(b"<<") else _TEMPLATE_ARGUMENTS.match(code, at.end)
         )
         return replacing(
-            at.file, at.start, arguments.end() if arguments else at.end, scope * (not is_qualified) + name
+            at.file,
+            at.start,
+            arguments.end() if arguments else at.end,
+            scope * (not self._is_qualified(at)) + name,
         )
 
     def arguments(self, call: Cursor) -> tuple[Place, ...]:
         at = self.name(call)
         explicit = _TEMPLATE_ARGUMENTS.match(self.code(at), at.end)
-        return self.bracketed(at.file, explicit.end() if explicit else at.end, b"(", _written(call)).items
+        return self.bracketed(at.file, explicit.end() if explicit else at.end, rb"\(", _written(call)).items
 
     def bracketed(self, file: str, after: int, opening: bytes, count: int) -> Bracketed:
-        """The `count` items in the brackets that open next."""
+        """The `count` items in the brackets that open next, with the pattern `opening`."""
         code = self.words.texts[file].code
-        head = re.compile(SPACE + b"(" + re.escape(opening) + b")").match(code, after)
+        head = re.compile(SPACE + b"(" + opening + b")").match(code, after)
         # A comma between `<` and `>` is tried as a separator, and then as part of a template's arguments.
         for brackets in (b"", b"<>") if head else ():
             assert head
@@ -95,21 +105,54 @@ class Syntax:
 
     def launch(self, call: Cursor, launcher: str, scope: str) -> list[Edit]:
         """`kernel<<<grid, block>>>(x)` becomes `launcher(grid, block, 0, 0, x)`."""
-        at = self.name(call)
-        configuration = next(
-            part for part in call.expressions if "Config" in part.name and part.kind == "CALL_EXPR"
-        )
-        found = self.bracketed(at.file, at.end, b"<<<", _written(configuration))
+        configuration = configuration_of(call)
+        at = self.words.real(configuration.spelled_at)
+        code = self.code(at)
+        found = self.bracketed(at.file, at.start, rb"<<\s*<", _written(configuration))
         if _written(call) != len(call.arguments):
             raise Uneditable("this launch relies on a default argument")
-        tail = re.compile(rb">>>%s\([ \t]*(\\?\r?\n)?" % SPACE).match(self.code(at), found.end)
-        assert tail
+        tail = re.compile(rb">>\s*>%s\([ \t]*(\\?\r?\n)?" % SPACE).match(code, found.end)
+        if tail is None:
+            raise Uneditable("a macro supplies the arguments of this launch")
         rest = ", 0" * (4 - len(found.items)) + ("," if tail[1] else ", ")
+        opening = Place(at.file, len(code[: at.start].rstrip(b" \t")), found.items[0].start)
+        closing = Place(at.file, found.items[-1].end, tail.start(1) if tail[1] else tail.end())
+        name = self._passed_kernel(call, at)
         return [
-            self.renamed(call, launcher, scope),
-            replacing(at.file, at.end, found.items[0].start, "("),
-            replacing(at.file, found.items[-1].end, tail.start(1) if tail[1] else tail.end(), rest),
+            Edit(name, scope * (not self._is_qualified(name)) + launcher)
+            if name
+            else self.renamed(call, launcher, scope),
+            self.keeping_comments(opening, "("),
+            self.keeping_comments(closing, rest),
         ]
+
+    def _passed_kernel(self, call: Cursor, chevrons: Place) -> Place | None:
+        """The kernel's name in `LAUNCH(kernel, ...)`, if that macro has no other use for it."""
+        macro, name = self.words.macro_at(chevrons), self.words.real(callee_of(call).spelled_at)
+        parameter = re.search(
+            r"(\w+)[ \t]*\Z", decode(self.code(chevrons)[chevrons.start - 80 : chevrons.start])
+        )
+        if macro is None or parameter is None or self.words.macro_at(name):
+            return None
+        invocation = self.words.real(configuration_of(call).written_at)
+        is_direct = re.match(rf"{macro.name}\b", decode(self.code(invocation)[invocation.start :][:200]))
+        uses = re.findall(rf'"(?:\\.|[^"\\])*"|(?<!#)\b({parameter[1]})\b', macro.body).count(parameter[1])
+        is_named = self.code(name).startswith(call.name.encode(), name.start)
+        return (
+            Place(name.file, name.start, name.start + len(call.name.encode()))
+            if is_direct and is_named and uses == 1
+            else None
+        )
+
+    def _is_qualified(self, name: Place) -> bool:
+        return self.code(name)[: name.start].rstrip().endswith(b"::")
+
+    def keeping_comments(self, place: Place, new: str) -> Edit:
+        text = self.words.texts[place.file]
+        comments = (
+            decode(text.content[start:end]) for start, end in text.comments_in(place.start, place.end)
+        )
+        return Edit(place, new + "".join(one + ("\n" if one.startswith("//") else " ") for one in comments))
 
     def size_of_float(self, size: Cursor) -> list[Edit]:
         at = self.words.real(size.spelled_at)
@@ -118,7 +161,7 @@ class Syntax:
             raise Uneditable("the alignment of its elements is asked for")
         if operand := _OPERAND.match(code, after):
             return [replacing(at.file, after, operand.end(), "(float)")]
-        found = self.bracketed(at.file, after, b"(", 1)
+        found = self.bracketed(at.file, after, rb"\(", 1)
         if code[found.end + 1 :].lstrip().startswith((b"[", b".", b"->")):
             raise Uneditable("halfconv cannot tell where this sizeof ends")
         return [Edit(found.items[0], "float")]
@@ -136,7 +179,7 @@ def _written(call: Cursor) -> int:
 def _split(code: bytes, start: int, more_brackets: bytes) -> list[tuple[int, int]] | None:
     items, depth = [], 0
     for piece in _PIECE.finditer(code, start):
-        token = piece[0]
+        token = b"".join(piece[0].split())
         if token in (b"(", b"[", b"{", b"<<<", more_brackets[:1]):
             depth += 1
         elif token in (b")", b"]", b"}", b">>>", more_brackets[1:]):
