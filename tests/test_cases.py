@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from halfconv.cli.main import main
+from halfconv.programs.toolchain import find_gpu
+
 CASES = Path(__file__).parent / "cases"
 NO_OPERATORS = [f"-D__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF2_OPERATORS", "HALF_CONVERSIONS")]
 
@@ -43,3 +46,11 @@ def test_a_converted_program_is_right_or_loud(case, tmp_path):
     threads, accesses, moved = (new / old for new, old in zip(after, before, strict=True))
     assert expected == "right" or moved <= 0.85
     assert expected != "packed" or min(threads, accesses) <= 0.6
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(find_gpu() is None, reason="there is no GPU")
+@pytest.mark.parametrize("name", ["saxpy_odd", "offset_pointer", "spmv_csr"])
+def test_a_converted_program_is_right_on_a_gpu(name, tmp_path):
+    assert main([str(CASES / f"{name}.cu"), "-o", str(tmp_path / "out.cu"), "--pack", "always"]) == 0
+    assert main(["run", str(tmp_path / "out.cu"), f"-I{CASES}", "--device", "gpu"]) == 0

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from harness import (
+
+import halfconv
     INDEX,
     SAXPY,
     blocks,
@@ -308,3 +310,9 @@ def test_linkage_and_bounds_may_come_from_macros():
 def test_a_definition_that_would_change_a_helper_keeps_the_kernel():
     assert "the macro Width" in entry(convert(SAXPY, defines={"Width": 2}))["reason"]
     assert entry(convert("#define Width 2\n" + SAXPY, check=True))["validation"]["status"] == "passed"
+
+
+def test_a_kernel_that_reads_a_managed_variable_is_validated():
+    source = "__managed__ float gain;\n__global__ void scale(float *x) { x[threadIdx.x] *= gain; }\n"
+    (kernel,) = halfconv.convert(source, device="cpu").report["kernels"]
+    assert kernel["validation"]["status"] == "passed"

@@ -72,3 +72,7 @@ using ::trunc; using ::ceilf; using ::cosf; using ::expf; using ::fabsf; using :
 using ::fminf; using ::logf; using ::powf; using ::sinf; using ::sqrtf; using ::tanhf;
 using ::printf;
 }
+
+// Validation fills in variables by their addresses, and a managed one's is no constant.
+#undef __managed__
+#define __managed__ __device__

@@ -28,3 +28,7 @@ template <class Element, int Dimensions, cudaTextureReadMode Mode>
 __device__ Element tex2D(texture<Element, Dimensions, Mode>, float, float);
 template <class Element, int Dimensions, cudaTextureReadMode Mode>
 __device__ Element tex3D(texture<Element, Dimensions, Mode>, float, float, float);
+
+// Clang knows managed variables only in HIP.
+#undef __managed__
+#define __managed__ __device__
