@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 from harness import (
-
-import halfconv
     INDEX,
     SAXPY,
     blocks,
@@ -17,6 +15,8 @@ import halfconv
     run,
     uniform,
 )
+
+import halfconv
 
 BODIES = {
     "chained assignment": ("float a, b; a = b = x[i]; y[i] = a + b;", ""),
