@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -206,6 +207,48 @@ def test_every_way_back_to_the_host_is_compared(check):
     assert buffers["d_values"]["narrowed_to"] and not buffers["view"]["narrowed_to"]
     assert buffers["view"]["overflowed"] == buffers["d_values"]["overflowed"] > 300
     assert buffers["d_thousandths"]["error"] > 1 and 0 < buffers["grand_total"]["error"] < 1e-3
+
+
+@pytest.mark.parametrize("way", ["2d", "3d", "polled"])
+def test_a_strided_copy_is_judged_without_its_gaps_and_polling_counts_as_waiting(check, way):
+    report = check(f"column {way}")
+    assert fault(report) == ("rounding", 1, "excess", "above")
+    assert report["buffers"]["above"]["error"] == 1
+
+
+@pytest.mark.parametrize("words", ["probe", "threads", "chatter"])
+def test_zero_crossings_the_turns_of_threads_source_lines_and_noise_do_not_fail(check, words):
+    report = check(words)
+    assert (report["status"], report["names"]) == ("passed", [])
+
+
+def test_a_binary_file_of_floats_is_judged(check):
+    report = check("binary 1001")
+    assert (report["status"], report["names"][0]) == ("failed", "changed-output")
+    assert "read as floats" in report["outputs"][-1]["changes"][0]["reason"]
+
+
+@pytest.mark.parametrize(("words", "name"), [("faint", "flush-to-zero"), ("many-ways 2", "changed-integers")])
+def test_a_pass_warns_of_what_the_norm_hides(check, words, name):
+    report = check(words)
+    assert (report["status"], report["names"]) == ("passed", [name])
+
+
+def test_a_signal_is_named_and_a_folder_is_no_report(tmp_path, monkeypatch, capsys):
+    words = ["check", str(SCENARIOS), "--device", "cpu"]
+    monkeypatch.setattr("halfconv.cli.check.Programs", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert main([*words, "--report", str(tmp_path)]) == 2
+    with pytest.raises(SystemExit, match="143"):
+        main(words)
+    assert re.findall(r"\[(.*)\]", capsys.readouterr().err) == ["unwritable-output", "interrupted"]
+
+
+def test_a_reader_that_has_left_does_not_cut_the_check_short(check, monkeypatch):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        assert check("drift 2")["status"] == "failed"
 
 
 def test_a_loop_may_take_more_iterations_but_not_go_on_for_ever(check):

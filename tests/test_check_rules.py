@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from halfconv.check import store
-from halfconv.check.measure import FLOAT, difference
+from halfconv.check.measure import FLOAT, difference, error_of_floats_in
 from halfconv.check.printed import compare_text
 
 POLYBENCH = "Non-Matching CPU-GPU Outputs Beyond Error Threshold of 0.05 Percent: "
@@ -25,6 +25,10 @@ POLYBENCH = "Non-Matching CPU-GPU Outputs Beyond Error Threshold of 0.05 Percent
         ("at 0x7f001200", "at 0x7f3ab000"),
         ("sum =  1000.25", "sum =   999.75"),
         ("mean 0.12", "mean 0.13"),
+        ("checksum: 62fabba0", "checksum: 2b558000"),
+        ("done at line 47", "done at line 432"),
+        ("size  time (ms)  sum\n64  0.50  9.000", "size  time (ms)  sum\n64  0.31  9.001"),
+        ("y[0] = 4.000\ny[1] = 9.000", "y[1] = 9.001\ny[0] = 4.000"),
         ("y: 1.5000 -2.2500 0.0010 3.0000", "y: 1.5000 -2.2500 0.0014 3.0010"),
         ("y[0] = 4.0000\ny[1] = 0.0010", "y[0] = 4.0010\ny[1] = -0.0010"),
     ],
@@ -47,6 +51,11 @@ def test_shown_and_not_failed(before, after):
         ("time 3 ms, energy 5.000", "time 3 ms, energy 6.000"),
         ("checksum=1200 errors=0", "checksum=1500 errors=0"),
         ("err=1e-8 total=5.000", "err=1e-4 total=6.000"),
+        ("time,value\n1,0.249\n2,0.500", "time,value\n1,0.000\n2,0.500"),
+        ("Time: 3 ms\n2.500", "Time: 3 ms\n2.700"),
+        ("u at time 0.5:\n1.000 2.000", "u at time 0.5:\n1.000 3.000"),
+        ("time step 10: 3.000", "time step 10: 4.000"),
+        ("4\n7", "7\n4"),
         ("L2 norm = 12.50", "L2 norm = 14.00"),
         ("speed 3.000 m/s", "speed 4.000 m/s"),
         ("Time:\n0.10\nResult:\n2.500", "Time:\n0.10\nResult:\n2.700"),
@@ -64,6 +73,29 @@ def test_loops_of_different_lengths_are_judged_by_their_last_lines():
         return any(change.fails for change in changes)
 
     assert (fails("2.004"), fails("2.400")) == (False, True)
+
+
+def test_only_a_number_that_the_original_does_not_repeat_is_excused():
+    def fails(after, again):
+        return any(one.fails for one in compare_text("a 500 b 2.000000", after, 1e-2, True, again))
+
+    assert not fails("a 300 b 2.001000", "a 503 b 2.000000")
+    assert fails("a 300 b 2.500000", "a 503 b 2.000004")
+
+
+@pytest.mark.parametrize("element", ["f4", "f8"])
+@pytest.mark.parametrize("header", [b"", b"P 1 7\n"])
+@pytest.mark.parametrize("factor", [1.001, 1.25])
+def test_floats_are_found_in_a_binary_file(element, header, factor):
+    values = np.random.default_rng(0).normal(size=501).astype("f4").astype(element)
+    error = error_of_floats_in(header + values.tobytes(), header + (values * factor).tobytes())
+    assert (factor - 1) / 2 < error < (factor - 1) * 2
+
+
+@pytest.mark.parametrize(("element", "low", "high"), [("u1", 60, 70), ("u1", 0, 255), ("i4", 0, 10**6)])
+def test_pixels_and_integers_are_not_taken_for_floats(element, low, high):
+    values = np.random.default_rng(0).integers(low, high, 4001).astype(element)
+    assert error_of_floats_in(values.tobytes(), (values + 1).tobytes()) is None
 
 
 def test_a_marker_that_came_through_does_not_hide_an_error():

@@ -1,9 +1,9 @@
 """Lays two traces side by side: launch by launch while they do the same, and after that by their results."""
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import zip_longest
 from typing import Literal
 
 from halfconv.check.measure import Difference, difference, joined
@@ -61,7 +61,7 @@ class Comparison:
         self.first_converted = next(converted, None)
 
         ledger, pairs = Ledger(), []
-        for ours, theirs in zip_longest(original.steps, other.steps):
+        for ours, theirs in _side_by_side(original.steps, other.steps):
             if isinstance(ours, Launch) and isinstance(theirs, Launch) and ours.kernel == theirs.kernel:
                 self._launches(ours, theirs, ledger)
             elif isinstance(ours, Download) and isinstance(theirs, Download) and ours.buffer is theirs.buffer:
@@ -161,10 +161,11 @@ class Comparison:
             else:
                 pairs, result.mismatch, result.download = [], "is never downloaded", wanted[0]
             result.skipped = max(len(wanted) - len(pairs), 0)
+            probed = _probed(wanted)  # A signal that is read value by value passes through zero.
             for pair in pairs:
-                self._downloads(*pair, result)
+                self._downloads(*pair, result, probed * _is_probe(pair[0]))
 
-    def _downloads(self, ours: Download, theirs: Download, result: Result) -> None:
+    def _downloads(self, ours: Download, theirs: Download, result: Result, least_norm: float) -> None:
         buffer, found = ours.buffer, Difference()
         if ours.ranges != theirs.ranges:
             result.mismatch = f"is downloaded as {_extent(theirs)}, not {_extent(ours)}"
@@ -186,6 +187,7 @@ class Comparison:
             found.overflowed = max(found.overflowed, theirs.scan.non_finite - ours.scan.non_finite)
         if not (found.elements or found.overflowed):
             return
+        found.norm_squared = max(found.norm_squared, least_norm)
         if result.is_progress:
             found.norm_squared = self._peaks[buffer] = max(self._peaks[buffer], found.norm_squared)
         result.downloads += 1
@@ -199,9 +201,30 @@ class Comparison:
             result.error, result.download, result.difference = found.relative_l2, ours, found
 
 
+def _side_by_side(ours: list[Step], theirs: list[Step]) -> Iterator[tuple[Step | None, Step | None]]:
+    """Each host thread keeps its own order, but they take turns by chance."""
+    waiting: dict[int, deque[Step]] = defaultdict(deque)
+    for step in theirs:
+        waiting[step.thread].append(step)
+    for step in ours:
+        yield step, waiting[step.thread].popleft() if waiting[step.thread] else None
+    yield from ((None, steps[0]) for steps in waiting.values() if steps)
+
+
+def _probed(downloads: list[Download]) -> float:
+    """The mean square of a series of single values from a buffer, or 0 if there is none."""
+    scans = [one.scan for one in downloads if _is_probe(one)]
+    squares = [(one.low or 0) ** 2 / 2 + (one.high or 0) ** 2 / 2 for one in scans]
+    return sum(squares) / len(squares) if len(squares) >= 3 else 0.0
+
+
+def _is_probe(download: Download) -> bool:
+    return download.size <= 8 and download.size * 16 <= download.buffer.size
+
+
 def _by_buffer(downloads: list[Download]) -> dict[Buffer, list[Download]]:
     grouped = defaultdict(list)
-    for download in downloads:
+    for download in sorted(downloads, key=lambda one: one.thread):
         grouped[download.buffer].append(download)
     return grouped
 

@@ -12,6 +12,8 @@ from halfconv.validate.compare import SENTINEL
 
 FLOAT = np.dtype(np.float32)
 _LEAST_NORMAL = np.finfo(np.float32).smallest_normal
+_USUAL = 1e9  # Most other bytes, read as floats, are greater than this or less than its inverse.
+_FEWEST_FLOATS = 8  # So many may look like floats by chance.
 
 
 def values_of(content: bytes, element: np.dtype = FLOAT) -> Array:
@@ -114,6 +116,25 @@ def difference(expected: bytes, actual: bytes, element: np.dtype | None) -> Diff
     result = Difference()
     result.add(expected, actual, element)
     return result
+
+
+def error_of_floats_in(expected: bytes, actual: bytes) -> float | None:
+    """Of a file's floats or doubles, behind a header of any length. None if it does not read as such."""
+    steps = np.frombuffer(expected, np.uint8).astype(np.int16) - np.frombuffer(actual, np.uint8)
+    if np.abs(steps).max(initial=0) <= 2:  # An image of one shade may look like floats.
+        return None
+    errors = []
+    for element in (FLOAT, np.dtype(np.float64)):
+        for start in range(min(element.itemsize, len(expected))):
+            want, got = (values_of(side[start:], element) for side in (expected, actual))
+            with np.errstate(invalid="ignore"):
+                is_usual = (np.abs(want) > 1 / _USUAL) & (np.abs(want) < _USUAL)
+                is_changed, is_kept = (want != got) & (want != 0), is_usual | (want == 0)
+            if _count(is_usual & is_changed) > max(0.9 * _count(is_changed), _FEWEST_FLOATS):
+                errors.append(
+                    difference(want[is_kept].tobytes(), got[is_kept].tobytes(), element).relative_l2
+                )
+    return min(errors, default=None)
 
 
 def _squared(values: Array) -> float:

@@ -1,7 +1,7 @@
 """A running program's allocations: which buffer each is, and what is in it."""
 
 import bisect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -9,10 +9,12 @@ import numpy as np
 
 from halfconv.check import store
 from halfconv.check.channel import Channel
+from halfconv.check.frames import Frame
 from halfconv.check.measure import joined, scan_of
 from halfconv.check.trace import Buffer, Scan
 
-Places = dict[Hashable, list[Buffer]]  # The buffers that each place in a program allocates, in order.
+Place = str | tuple[int, tuple[Frame, ...]]  # A variable's name, or a host thread and its calls.
+Places = dict[Place, list[Buffer]]  # The buffers that each place in a program allocates, in order.
 _NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
 
@@ -44,16 +46,16 @@ class Block:
 class Pairing:
     """Finds the original's buffer for an allocation. In the original's own run, there is nothing to find.
 
-    Places are paired in the order in which they first allocate, which the length of a loop does not change.
+    A thread's places are paired in the order in which they first allocate, which no loop's length changes.
     """
 
     def __init__(self, originals: Places | None) -> None:
         self.places: Places = {}
         self._unpaired = dict(originals or {})
-        self._paired: dict[Hashable, list[Buffer]] = {}
+        self._paired: Places = {}
         self._narrow: set[Buffer] = set()
 
-    def buffer(self, place: Hashable, new: Buffer, live: set[Buffer]) -> tuple[Buffer, bool]:
+    def buffer(self, place: Place, new: Buffer, live: set[Buffer]) -> tuple[Buffer, bool]:
         """The buffer, which is `new` if no run has had it yet, and whether this run narrows it."""
         known = self.places.setdefault(place, [])
         if free := next((buffer for buffer in known if buffer not in live), None):
@@ -68,7 +70,7 @@ class Pairing:
         known.append(buffer)
         return buffer, buffer in self._narrow
 
-    def _pair(self, place: Hashable, new: Buffer) -> list[Buffer]:
+    def _pair(self, place: Place, new: Buffer) -> list[Buffer]:
         if isinstance(place, str):  # A variable's name.
             return self._unpaired.pop(place, [])
         alike = {
@@ -76,8 +78,9 @@ class Pairing:
             for key, theirs in self._unpaired.items()
             if theirs[0].space == new.space and not isinstance(key, str)
         }
+        alike = {key: first for key, first in alike.items() if key[0] == place[0]} or alike
         fitting = (key for key, first in alike.items() if first.size == new.size or _is_halved(first, new))
-        return self._unpaired.pop(next(fitting, next(iter(alike), None)), [])
+        return self._unpaired.pop(next(fitting, next(iter(alike)))) if alike else []
 
 
 def _is_halved(original: Buffer, new: Buffer) -> bool:

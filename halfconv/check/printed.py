@@ -7,23 +7,16 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 
-_NUMBER = re.compile(
-    r"((?<![\w.])(?:0x[0-9a-f]+\b|[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|[-+]?(?:nan|inf(?:inity)?)\b))", re.I
-)
+from halfconv.check.lines import NUMBER, SOURCE, UNIT, by_words, has_letters, in_one_order
 
 
 def _words(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])")
 
 
-_UNIT = re.compile(
-    r"\s*[(\[]?(?:[mnuµ]?s|[mnu]?secs?|(?:milli|micro|nano)?seconds?|[kmgt]?flops?|fps"
-    r"|(?![ck]?m/|rad/)[a-z]+/s(?:ec)?)(?![a-z_]|\s*[=:])",
-    re.I,
-)
 _TIMING = _words(
-    r"(?:run|wall)?tim(?:e|es|er|ing)|elapsed|took|duration|latency|bandwidth|throughput|speed ?up"
-    r"|performance|cycles|(?:milli|micro|nano)?seconds|[mu]?secs?|ms|[kmgt]flops?|[kmgt]i?b/s"
+    r"(?:run|wall)?tim(?:e(?! ?step)|es|er|ing)|elapsed|took|duration|latency|bandwidth|throughput|speed ?up"
+    r"|performance|cycles|ticks|(?:milli|micro|nano)?seconds|[mu]?secs?|ms|[kmgt]flops?|[kmgt]i?b/s"
     r"|(?:free|used) mem[a-z]*"
 )
 _ERROR = _words(
@@ -38,6 +31,9 @@ _MISMATCHES = _words(
     r"mismatch[a-z]*|match(?:es|ed|ing)?|miss(?:es)?|errors?|wrong|(?:in)?correct|bad|fail[a-z]*|differ[a-z]*"
 )
 _ITERATIONS = _words(r"iter[a-z]*|steps?|sweeps?|rounds?|passes|launches|epochs?")
+_HASH = _words(r"checksum|hash|crc|md|sha|digest")
+_PLACE = re.compile(rf"(?:{SOURCE}\W*|\bline\W*)$")
+_NOISE = 1e-2  # Of the tolerance. A float sum in another order varies by less.
 _SMALL = 1e-3  # A norm that is this small in the original is taken for that of an error.
 _LIST = 4  # So many numbers in a row are judged together, as a buffer's elements are.
 
@@ -50,18 +46,23 @@ class Change:
     fails: bool
 
 
-def compare_text(before: str, after: str, tolerance: float, in_step: bool) -> list[Change]:
-    """Out of step, a loop ran another number of times, so only the last of its lines are compared."""
+def compare_text(before: str, after: str, tolerance: float, in_step: bool, again: str = "") -> list[Change]:
+    """Out of step, a loop ran another number of times, so only the last of its lines are compared.
+
+    `again` is from a second run of the original, if there was one.
+    """
     if before == after:
         return []
-    ours, theirs = _by_words(before), _by_words(after)
+    ours, theirs, repeated = map(by_words, (before, after, again))
     changes, gone, new = list[Change](), list[str](), list[str]()
-    for words in {**ours, **theirs}:
-        wanted, got = ours.get(words, []), theirs.get(words, [])
+    for kind in {**ours, **theirs}:
+        wanted, got = ours.get(kind, []), theirs.get(kind, [])
+        control = repeated[kind] if len(repeated.get(kind, [])) == len(wanted) > 0 else wanted
         if len(wanted) == len(got):
-            changes += _numbers(words, list(zip(wanted, got, strict=True)), tolerance, in_step)
+            rows = zip(wanted, in_one_order(wanted, got), in_one_order(wanted, control), strict=True)
+            changes += _numbers(kind.words, list(rows), tolerance, in_step)
         elif wanted and got and not in_step:
-            changes += _numbers(words, [(wanted[-1], got[-1])], tolerance, in_step)
+            changes += _numbers(kind.words, [(wanted[-1], got[-1], control[-1])], tolerance, in_step)
         elif len(wanted) > len(got):
             gone.append(wanted[-1])
         else:
@@ -69,54 +70,38 @@ def compare_text(before: str, after: str, tolerance: float, in_step: bool) -> li
     return [*(Change(*lines, "the words changed", True) for lines in zip_longest(gone, new)), *changes]
 
 
-def _by_words(text: str) -> dict[tuple[str, ...], list[str]]:
-    """The lines, by what stands around their numbers. All units of time count as one."""
-    lines, heading = defaultdict(list), ""
-    for line in filter(str.strip, text.splitlines()):
-        first, *rest = (" ".join(part.split()) for part in _NUMBER.split(line)[::2])
-        rest = [f"s{part[unit.end() :]}" if (unit := _UNIT.match(part)) else part for part in rest]
-        if any(map(_has_letters, (first, *rest))):
-            heading = " ".join([first, *rest])
-        else:  # Only the line above tells a bare timing from a bare result.
-            first = f"{heading} {first}"
-        lines[first, *rest].append(line)
-    return lines
-
-
-def _has_letters(text: str) -> bool:
-    return any(map(str.isalpha, text))
-
-
 def _plain(label: str) -> str:
     return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|_", " ", label).lower()
 
 
 def _numbers(
-    words: tuple[str, ...], pairs: list[tuple[str, str]], tolerance: float, in_step: bool
+    words: tuple[str, ...], rows: list[tuple[str, str, str]], tolerance: float, in_step: bool
 ) -> Iterator[Change]:
-    if all(ours == theirs for ours, theirs in pairs):
+    if all(ours == theirs for ours, theirs, _ in rows):
         return
     labels = _labels(words)
-    columns: dict[Hashable, list[tuple[int, int, str, str]]] = defaultdict(list)
+    columns: dict[Hashable, list[tuple[int, int, str, str, str]]] = defaultdict(list)
     is_list = {label: labels.count(label) >= _LIST for label in set(labels)}
-    for row, (ours, theirs) in enumerate(pairs):
-        numbers = zip(_NUMBER.findall(ours), _NUMBER.findall(theirs), strict=True)
-        for position, (want, got) in enumerate(numbers):
+    for row, lines in enumerate(rows):
+        for position, (want, got, again) in enumerate(zip(*map(NUMBER.findall, lines), strict=True)):
             label = labels[position]
             is_index = want == got and want.isdigit()
             if not is_index or not is_list[label]:
-                columns[label if is_list[label] else position].append((row, position, want, got))
+                columns[label if is_list[label] else position].append((row, position, want, got, again))
     found: dict[int, Change] = {}
     for column in columns.values():
         if changed := [entry for entry in column if entry[2] != entry[3]]:
-            row, position, want, _ = max(changed, key=lambda entry: _error(*entry[2:]))
+            row, position, want, _, _ = max(changed, key=lambda entry: _error(*entry[2:4]))
             excuse = _excuse(words, position, labels[position], want, in_step)
-            error = _relative_error([entry[2:] for entry in column])
+            error = _relative_error([entry[2:4] for entry in column])
+            noise = _relative_error([(entry[2], entry[4]) for entry in column])
+            if not excuse and noise > _NOISE * tolerance and tolerance < error < math.inf:
+                excuse = "it varies between runs of the original too"
             fails = not excuse and error > tolerance
             moved = f"a result is off by {error:.1e}" if math.isfinite(error) else "a result is far off"
             reason = excuse or (moved if fails else "within the tolerance")
             if row not in found or fails:
-                found[row] = Change(*pairs[row], reason, fails)
+                found[row] = Change(*rows[row][:2], reason, fails)
     yield from found.values()
 
 
@@ -124,7 +109,7 @@ def _labels(words: tuple[str, ...]) -> list[str]:
     """For each number, the nearest words before it."""
     labels = [""]
     for part in words[:-1]:
-        labels.append(_plain(part) if _has_letters(part) else labels[-1])
+        labels.append(_plain(part) if has_letters(part) else labels[-1])
     return labels[1:]
 
 
@@ -132,8 +117,10 @@ def _excuse(words: tuple[str, ...], position: int, label: str, want: str, in_ste
     """Why a number is shown and not judged."""
     following = _plain(words[position + 1])
     if want.lower().startswith("0x"):
-        return "an address"
-    if _UNIT.match(following) or _TIMING.search(label):
+        return "a hash" if _HASH.search(label) else "an address"
+    if want.isdigit() and _PLACE.search(words[position].lower()):
+        return "a line of the source"
+    if UNIT.match(following) or _TIMING.search(label):
         return "a timing"
     if want.isdigit() and _MISMATCHES.search(_clause(words, position)):
         return "the program's own count of mismatches"

@@ -4,7 +4,7 @@ Budgets are counted in the original's bytes, so two runs that do the same are lo
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
@@ -13,11 +13,11 @@ import numpy as np
 
 from halfconv.check import store
 from halfconv.check.channel import Channel, Stop
-from halfconv.check.downloads import Downloads
+from halfconv.check.downloads import Downloads, Shape
 from halfconv.check.frames import Stack, Symbols, base_name
 from halfconv.check.kernels import Kernels, Signature
 from halfconv.check.measure import FLOAT
-from halfconv.check.memory import Block, Memory, Pairing, Places
+from halfconv.check.memory import Block, Memory, Pairing, Place, Places
 from halfconv.check.trace import Allocation, Buffer, Direction, Launch, Scan, Space, Trace, Transfer, Use
 
 SAMPLE_BUDGET = 128 << 20  # Once it is spent, fewer and fewer launches of each kernel are sampled.
@@ -45,7 +45,7 @@ class Recorder:
         self._samples = folder / "samples"
         self._counts = Counter[str]()
         self._elements: dict[Buffer, set[np.dtype]] = defaultdict(set)
-        self._sampled = self._scanned = 0
+        self._thread = self._sampled = self._scanned = 0
         self._running: tuple[Launch, list[Block], bool] | None = None
         self._unread: dict[Block, None] = {}  # Memory that the host shares, and that the device has written.
         self._put_off: dict[Block, None] = {}
@@ -53,7 +53,8 @@ class Recorder:
     def record(self) -> None:
         """Returns when the program has ended, or is to be stopped."""
         try:
-            for event, *fields in self._channel.events():
+            for thread, event, *fields in self._channel.events():
+                self._thread = int(thread)
                 getattr(self, f"_on_{event}")(*fields)
         except Stop:
             pass
@@ -61,9 +62,8 @@ class Recorder:
     def _on_allocate(self, space: str, address: str, size: str, nanoseconds: str, callers: str) -> None:
         stack, block = self._symbols.stack(callers), Block(int(address), int(size), None)
         if not stack.is_helper:
-            self._identify(
-                block, stack.frames, Buffer(cast(Space, space), block.size, stack.frames, stack.addresses)
-            )
+            new = Buffer(cast(Space, space), block.size, stack.frames, stack.addresses)
+            self._identify(block, (self._thread, stack.frames), new)
         self._memory.add(block)
         made = Allocation(block.buffer, block.size, int(nanoseconds) / 1e9, len(self.trace.launches))
         self.trace.allocations.append(made)
@@ -77,7 +77,7 @@ class Recorder:
             if space == "managed" and self.trace.launches:
                 self._view(block, None)
 
-    def _identify(self, block: Block, place: Hashable, new: Buffer) -> None:
+    def _identify(self, block: Block, place: Place, new: Buffer) -> None:
         block.buffer, is_narrow = self.pairing.buffer(place, new, self._memory.live)
         if block.buffer is new:
             self._setting.describe(new)
@@ -114,7 +114,9 @@ class Recorder:
     def _view(self, block: Block, stack: Stack | None) -> None:
         self._unread.pop(block, None)
         self._put_off.pop(block, None)
-        self._downloads.add(block, 0, block, 0, block.length, stack.site() if stack else None)
+        self._downloads.add(
+            block, 0, block, 0, Shape(block.size), stack.site() if stack else None, self._thread
+        )
 
     def _note_write(self, block: Block) -> None:
         buffer = block.buffer
@@ -125,28 +127,29 @@ class Recorder:
         self._transfer("fill", None, self._memory.at(int(address)), int(size), error, nanoseconds, callers)
 
     def _on_copy(self, *fields: str) -> None:
-        to, start, _, extent, moved, kind = map(int, fields[:6])
-        stack, source, target = self._symbols.stack(fields[8]), self._memory.at(start), self._memory.at(to)
+        to, start, kind = map(int, fields[:3])
+        shape, (error, _, callers) = Shape(*map(int, fields[3:8])), fields[8:]
+        stack, source, target = self._symbols.stack(callers), self._memory.at(start), self._memory.at(to)
         self._view_unread(stack)
         direction = _KINDS[kind] if kind in _KINDS else _direction(source, target)
-        if direction is None or not moved:
+        if direction is None or not shape.size:
             return
-        if direction == "download" and not fields[6]:
-            self._download(source, start, extent, stack)
+        if direction == "download" and not error:
+            self._download(source, start, shape, stack)
         if direction == "device" and target:
             target.staged = (source, source.offset_of(start)) if source and stack.is_helper else None
             self._note_write(target)
         ends = (None if direction == "upload" else source, None if direction == "download" else target)
-        self._transfer(direction, *ends, moved, *fields[6:])
+        self._transfer(direction, *ends, shape.size, *fields[8:])
 
-    def _download(self, source: Block | None, address: int, size: int, stack: Stack) -> None:
+    def _download(self, source: Block | None, address: int, shape: Shape, stack: Stack) -> None:
         if source is None:  # A library's memory.
-            source = Block(address, size, None)
-            self._identify(source, stack.frames, Buffer("device", size, stack.frames))
+            source = Block(address, shape.extent, None)
+            self._identify(source, (self._thread, stack.frames), Buffer("device", source.size, stack.frames))
         start = source.offset_of(address)
         origin, offset = (source, start) if source.buffer else source.staged or (source, start)
         if origin.buffer:
-            self._downloads.add(origin, offset, source, start, size * source.scale, stack.site())
+            self._downloads.add(origin, offset, source, start, shape, stack.site(), self._thread)
 
     def _transfer(
         self, direction: Direction, source: Block | None, target: Block | None, size: int, *rest: str
@@ -182,6 +185,7 @@ class Recorder:
             int(stream),
             b"".join(value for index, value in enumerate(values) if signature.parameter(index).is_number),
             [self._use(one, arguments, signature) for one, arguments in given.items()],
+            thread=self._thread,
         )
         self.trace.launches.append(launch)
         self.trace.steps.append(launch)

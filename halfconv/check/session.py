@@ -101,7 +101,8 @@ class Programs:
         names.assign([*first.trace.buffers, *second.trace.buffers])
         match, control = Match.of(first, second, options.tolerance), None
         if match.data_differs or match.output_differs:
-            control = Match.of(first, runner.run(self._original, setting, timeout), options.tolerance)
+            again = runner.run(self._original, setting, timeout)
+            match, control = match.given(again), Match.of(first, again, options.tolerance).given(again)
         diagnostics, culprit = judge(match, control, Blame(match.comparison, kernels, options.storage))
         log = tail(second) if match.was_cut_short else []
         return Outcome(self._device, conversion, diagnostics, match, culprit, log)

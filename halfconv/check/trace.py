@@ -93,6 +93,7 @@ class Launch:
     uses: list[Use]
     seconds: float = 0.0
     error: str = ""
+    thread: int = 0  # Of the host, in the order in which the program started them.
 
     def __str__(self) -> str:
         return f"launch {self.number} ({self.kernel})"
@@ -105,6 +106,7 @@ class Download:
     buffer: Buffer
     launches_before: int
     site: Span | None
+    thread: int
     ranges: list[tuple[int, int]] = field(default_factory=list)  # Starts and ends.
     values: Blob | None = None
     is_sample: bool = False

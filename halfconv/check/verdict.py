@@ -1,7 +1,7 @@
 """Says what a comparison comes to. A check passes only if it has no error to tell of."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfconv.check.blame import Blame, Culprit
 from halfconv.check.comparison import Comparison, Result
@@ -13,6 +13,7 @@ from halfconv.diagnostics import Diagnostic, Span, listed
 # Errors that say that the check could not tell, not that the conversion is wrong.
 INCONCLUSIVE = ("nothing-compared", "different-inputs", "original-failed")
 _OUTLIER = 10  # Times the tolerance, of a buffer's largest value.
+_MANY = 0.1  # Of a buffer's elements.
 
 
 def error(name: str, message: str, span: Span | None = None) -> Diagnostic:
@@ -34,10 +35,14 @@ class Match:
 
     @classmethod
     def of(cls, original: Run, other: Run, tolerance: float) -> "Match":
-        comparison = Comparison(original.trace, other.trace, tolerance)
-        is_whole = not (other.ending.failure or other.is_runaway)
-        outputs = compare_outputs(original, other, tolerance, not comparison.parting) if is_whole else []
-        return cls(original, other, comparison, outputs)
+        return cls(original, other, Comparison(original.trace, other.trace, tolerance), []).given(None)
+
+    def given(self, again: Run | None) -> "Match":
+        """With the outputs compared, less the numbers that vary in a second run of the original."""
+        if self.was_cut_short:
+            return self
+        tolerance, in_step = self.comparison.tolerance, not self.comparison.parting
+        return replace(self, outputs=compare_outputs(self.original, self.other, tolerance, in_step, again))
 
     @property
     def was_cut_short(self) -> bool:
@@ -237,6 +242,13 @@ def _cautions(comparison: Comparison) -> Iterator[Diagnostic]:
         if (worst := found.worst) and worst.error > _OUTLIER * comparison.tolerance * found.largest:
             message = f"{buffer.name} is within the tolerance as a whole, but its element {worst.index} is "
             yield _warning("outlier", f"{message}{worst.actual:.6g}, not {worst.expected:.6g}", buffer.span)
+        if found.differing and buffer.element is not None and buffer.element.kind != "f":
+            message = f"{found.differing} of the {found.elements} integers in {buffer.name} differ, within "
+            message += "the tolerance; if they are indices or labels, that is a wrong result"
+            yield _warning("changed-integers", message, buffer.span)
+        if found.flushed > _MANY * found.elements:
+            message = f"{buffer.name} is within the tolerance as a whole, but {found.flushed} of its "
+            yield _warning("flush-to-zero", f"{message}{found.elements} values become zero", buffer.span)
     if not any(
         one.scan.low or one.scan.high or one.scan.low is None for one in comparison.original.downloads
     ):

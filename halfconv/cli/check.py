@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TextIO
 
 from halfconv.check.comparison import Result
 from halfconv.check.outputs import Output
@@ -12,10 +12,9 @@ from halfconv.check.report import element_name, report_of
 from halfconv.check.session import Outcome, Programs
 from halfconv.check.trace import Buffer
 from halfconv.check.verdict import Match
-from halfconv.cli.output import as_json, check_report_path, write_all
-from halfconv.diagnostics import Error, Span
+from halfconv.cli.output import as_json, write_all
+from halfconv.cli.run import check_output, workplace
 from halfconv.plan import Options
-from halfconv.programs.process import scratch, terminable
 from halfconv.project import Source
 
 _HEADINGS = (
@@ -34,15 +33,8 @@ _MOST_BUFFERS, _MOST_CHANGES, _LONGEST_LINE = 60, 6, 160
 def check(
     sources: list[Source], options: Options, arguments: list[str], timeout: float | None, report: str | None
 ) -> bool:
-    check_report_path(report, *(source.path for source in sources))
-    if (
-        report
-        and report != "-"
-        and not os.path.exists(report)
-        and not os.access(Path(report).parent, os.W_OK)
-    ):
-        raise Error("unwritable-output", Span(report), "cannot write it: its folder is missing or read-only")
-    with terminable(), scratch() as folder:
+    check_output(report, sources)
+    with workplace() as folder:
         outcome = Programs(sources, options, folder).check(arguments, timeout)
     show(outcome, options.tolerance, report)
     return outcome.status == "passed"
@@ -51,17 +43,25 @@ def check(
 def show(outcome: Outcome, tolerance: float, report: str | None) -> None:
     for diagnostic in outcome.conversion.diagnostics:
         if diagnostic.severity != "note" and "halfconv check" not in diagnostic.message:
-            print(diagnostic, file=sys.stderr)
+            _say(str(diagnostic), sys.stderr)
     stream = sys.stderr if report == "-" else sys.stdout
     if outcome.match:
         changes = (line for output in outcome.match.outputs for line in _changes(output))
         for line in (*_table(outcome.match), *changes):
-            print(line, file=stream, flush=True)
+            _say(line, stream)
     for line in (*map(str, outcome.diagnostics), *(f"  | {line}" for line in outcome.log)):
-        print(line, file=sys.stderr)
-    print(_summary(outcome, tolerance), file=stream)
+        _say(line, sys.stderr)
+    _say(_summary(outcome, tolerance), stream)
     if report:
         write_all({report: as_json(report_of(outcome, tolerance))})
+
+
+def _say(line: str, stream: TextIO) -> None:
+    """A reader that leaves early, as `head` does, must not change the verdict."""
+    try:
+        print(line, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def _table(match: Match) -> Iterator[str]:
@@ -118,7 +118,7 @@ def _summary(outcome: Outcome, tolerance: float) -> str:
         culprit = outcome.culprit
         return "check failed" + (f": first at {culprit.launch}, in {culprit.buffer.name}" if culprit else "")
     launches = outcome.match.other.trace.launches
-    converted = sum(launch.entry != launch.kernel for launch in launches)
+    converted = sum(launch.entry != launch.kernel and not launch.error for launch in launches)
     errors = [one.error for one in outcome.match.comparison.results.values() if one.error is not None]
     return (
         f"check passed on the {outcome.device.upper()}: {converted} of {len(launches)} launches converted; "

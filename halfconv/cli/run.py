@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from halfconv.cli.output import as_json, check_report_path, write_all
@@ -20,21 +22,16 @@ def run(
     profile: str | None,
     report: str | None,
 ) -> int:
-    paths = [source.path for source in sources]
-    check_report_path(profile, *paths)
-    check_report_path(report, *paths)
-    _check_outputs(profile, report)
+    check_output(profile, sources)
+    check_output(report, sources)
+    if profile and report and Path(profile).resolve() == Path(report).resolve():
+        raise Error("bad-option", Span(report), "--profile and --report name the same file; name two")
     if profile and options.device == "gpu":
         raise Error("bad-option", None, "--profile counts on the CPU device, not on a GPU; use --device cpu")
     device = "cpu" if profile else resolve_device(options.device)
-    try:
-        with process.terminable(), process.scratch() as folder:
-            executable = build(sources, folder, device, arch=options.arch)
-            ending = process.run(executable, arguments, timeout=timeout, profile=bool(profile))
-    except process.Terminated as stop:
-        message = f"interrupted by {stop.signal.name}; the build or program was stopped"
-        print(Diagnostic("error", "interrupted", None, message), file=sys.stderr)
-        return 128 + stop.signal
+    with workplace() as folder:
+        executable = build(sources, folder, device, arch=options.arch)
+        ending = process.run(executable, arguments, timeout=timeout, profile=bool(profile))
     if ending.failure and ending.signal != "SIGPIPE":  # As in a shell, `| head` is no crash.
         print(ending.failure, file=sys.stderr)
     outputs = {}
@@ -46,15 +43,27 @@ def run(
     return ending.status
 
 
-def _check_outputs(profile: str | None, report: str | None) -> None:
+@contextmanager
+def workplace() -> Iterator[Path]:
+    """A temporary folder. A signal cleans up, and then exits as a shell would."""
+    try:
+        with process.terminable(), process.scratch() as folder:
+            yield folder
+    except process.Terminated as stop:
+        message = f"interrupted by {stop.signal.name}; the build or program was stopped"
+        print(Diagnostic("error", "interrupted", None, message), file=sys.stderr)
+        sys.exit(128 + stop.signal)
+
+
+def check_output(path: str | None, sources: list[Source]) -> None:
     """Now, and not after a long run."""
-    if profile and report and Path(profile).resolve() == Path(report).resolve():
-        raise Error("bad-option", Span(report), "--profile and --report name the same file; name two")
-    for path in filter(None, (profile, report)):
-        if path != "-" and not os.path.exists(path) and not os.access(Path(path).resolve().parent, os.W_OK):
-            raise Error(
-                "unwritable-output", Span(path), "cannot write it: its folder is missing or read-only"
-            )
+    check_report_path(path, *(source.path for source in sources))
+    if not path or path == "-":
+        return
+    if os.path.isdir(path):
+        raise Error("unwritable-output", Span(path), "cannot write it: it is a folder; name a file")
+    if not os.path.exists(path) and not os.access(Path(path).resolve().parent, os.W_OK):
+        raise Error("unwritable-output", Span(path), "cannot write it: its folder is missing or read-only")
 
 
 def _report(ending: process.Ending, device: str) -> dict[str, object]:

@@ -71,7 +71,7 @@ def build(
     ((linked, log),) = run_tools([[*command, *_runtime(nvcc, device, work), *given, *link_flags]], work)
     if not linked:
         raise BuildError("nvcc cannot link the program", None, log)
-    return Executable(path, device)
+    return Executable(path, device, tuple(source.path for source in sources))
 
 
 def _check_readable(path: str) -> None:

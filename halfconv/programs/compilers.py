@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from halfconv.programs.process import Process, scratch
 from halfconv.programs.toolchain import host_tool
 
 _MOST_LINES = 60
+_STARTED = str(int(time.time()))  # So that the programs that are compared agree on __DATE__ and __TIME__.
 
 
 class BuildError(Error):
@@ -40,6 +42,7 @@ class BuildError(Error):
 def run_tools(commands: Sequence[Sequence[str | Path]], folder: Path) -> list[tuple[bool, str]]:
     """Whether each succeeded, and what it said. They share the cores, and keep their files in `folder`."""
     results = []
+    environment = {"TMPDIR": str(folder), "SOURCE_DATE_EPOCH": os.environ.get("SOURCE_DATE_EPOCH", _STARTED)}
     running: deque[tuple[Process, IO[bytes]]] = deque()
 
     def finish() -> None:
@@ -54,7 +57,6 @@ def run_tools(commands: Sequence[Sequence[str | Path]], folder: Path) -> list[tu
             if len(running) == len(os.sched_getaffinity(0)):
                 finish()
             log = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            environment = {"TMPDIR": str(folder)}
             process = Process(
                 command, environment=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )

@@ -33,6 +33,7 @@ _LONGEST_WAIT = 3600.0  # poll overflows on a timeout of years.
 class Executable:
     path: Path
     device: str  # "cpu" or "gpu".
+    sources: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <csignal>
@@ -12,6 +13,7 @@
 #include <fstream>
 #include <random>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -47,6 +49,11 @@ __global__ void summarise(const float *y, int *thousandths, float *view, int n) 
 }
 
 __global__ void total(const int *counts) { grand_total = counts[0] / 3.0, shared_total = counts[1]; }
+
+__global__ void excess(const float *x, float *above, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) above[i] = x[i] - 1000;
+}
 
 Floats ramp(int n, float low, float high) {
   Floats values(n);
@@ -143,6 +150,47 @@ void many_ways(int n, float top) {
   printf("%.2f %.2f %.2f\n", view[0], sum, shared_total);
 }
 
+// Only every 64th result is wrong in half, and only those come back.
+void column(const std::string &way) {
+  const int n = 1024;
+  Floats x(n, 4000), found(n);
+  for (int i = 0; i < n; i += 64) x[i] = 1000.2f;
+  float *d_near = uploaded(x), *above;
+  if (way == "polled") cudaHostAlloc(&above, n * sizeof(float), cudaHostAllocMapped);
+  else cudaMalloc(&above, n * sizeof(float));
+  excess<<<n / 128, 128>>>(d_near, above, way == "polled" ? 1 : n);
+  cudaMemcpy3DParms box = {};
+  box.srcPtr = make_cudaPitchedPtr(above, 128, 32, 8), box.srcPos = make_cudaPos(0, 2, 1);
+  box.dstPtr = make_cudaPitchedPtr(found.data(), 4, 1, 1);
+  box.extent = make_cudaExtent(4, 1, 3), box.kind = cudaMemcpyDeviceToHost;
+  if (way == "2d") cudaMemcpy2D(found.data(), 4, above, 256, 4, 16, cudaMemcpyDeviceToHost);
+  if (way == "3d") cudaMemcpy3D(&box);
+  if (way == "polled") {
+    while (cudaStreamQuery(0) == cudaErrorNotReady) continue;
+    above[0] = 0;
+  }
+}
+
+void probe(int n) {
+  float *d_signal = uploaded(ramp(n, 0.9f, 1.1f)), value;
+  float *d_level = uploaded(Floats(n, 1));
+  step<<<(n + 127) / 128, 128>>>(d_signal, d_level, -1, n);
+  for (int i = n - 1; i >= 0; i -= 100) cudaMemcpy(&value, d_signal + i, sizeof(float), cudaMemcpyDeviceToHost);
+}
+
+// The threads take their turns in one order in float, and in the other in half.
+void threads(int n) {
+  const bool is_half = stepped(Floats(n, 1), Floats(n, 0.1f), 1, 1)[0] != 1.1f;
+  std::atomic<int> done{0};
+  const auto work = [&](int which) {
+    while (done != (which == is_half)) std::this_thread::yield();
+    printf("thread %d: %f\n", which, stepped(Floats(n, 1 + 4 * which), Floats(n, 0.3f), 1, 1)[0]);
+    done++;
+  };
+  std::thread first(work, 0), second(work, 1);
+  first.join(), second.join();
+}
+
 // Reads its standard input and a file that it then changes, and draws from every source of chance.
 void surroundings(int n) {
   float start = 0, runs = 0;
@@ -189,6 +237,23 @@ int main(int argc, char **argv) {
   if (mode == "converge") converge(n, 1.1f, number);
   if (mode == "many-ways") many_ways(n, number);
   if (mode == "surroundings") surroundings(n);
+  if (mode == "column") column(argv[2]);
+  if (mode == "probe") probe(n);
+  if (mode == "threads") threads(n);
+  if (mode == "chatter") {
+    unsigned noise;
+    std::ifstream("/dev/urandom").read((char *)&noise, sizeof noise);
+    printf("[%s:%d] built at %s\nkernel %u\n", __FILE__, __LINE__, __TIME__, noise);
+  }
+  if (mode == "chatter" || mode == "binary") {
+    Floats y = stepped(Floats(n, 1000), x, 1, 1);
+    for (float &value : y) value -= number;
+    std::ofstream("y.bin").write("Y 1\n\0", 5).write((char *)y.data(), n * sizeof(float));
+  }
+  if (mode == "faint") {
+    for (int i = 0; i < n; i += 2) x[i] = 1e-9f;
+    stepped(Floats(n, 0), x, 1, 1);
+  }
   if (mode == "urandom") {
     std::vector<unsigned char> bytes(n);
     std::ifstream("/dev/urandom").read((char *)bytes.data(), n);

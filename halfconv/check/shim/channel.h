@@ -54,7 +54,7 @@ std::string callers() {
 
 template <class... Fields> void tell(const char *event, const Fields &...fields) {
   const int error = errno;
-  const std::string line = (std::string(event) + ... + ("\t" + field(fields))) + "\n";
+  const std::string line = ((field(shim::thread()) + "\t" + event) + ... + ("\t" + field(fields))) + "\n";
   send_all(line.data(), line.size());
   serve_reads();
   errno = error;

@@ -30,6 +30,8 @@ struct Tapes {
 int socket_to_halfconv = -1;
 Tapes *tapes;
 std::atomic<size_t> positions[SOURCES];
+std::atomic<int> threads;
+thread_local int this_thread;
 
 __attribute__((constructor)) void start() {
   const char *socket = getenv("HALFCONV_CHECK_SOCKET"), *path = getenv("HALFCONV_CHECK_TAPES");
@@ -68,6 +70,7 @@ template <class Value> Value pinned(Source source, const void *caller, Value val
 }  // namespace
 
 int shim::channel() { return socket_to_halfconv; }
+int shim::thread() { return this_thread; }
 
 #define CALLER __builtin_return_address(0)
 
@@ -119,6 +122,23 @@ STAND_IN(pid_t, getpid) { return tapes && shim::place_in_program(CALLER) ? tapes
 // The number that getpid gave may by now be a stranger's.
 STAND_IN(int, kill, pid_t process, int signal) {
   return BEHIND(kill)(tapes && process == tapes->process ? syscall(SYS_getpid) : process, signal);
+}
+
+// CUDA's own threads are not counted, since they start whenever it is first called.
+STAND_IN(int, pthread_create, pthread_t *thread, const pthread_attr_t *options, void *(*body)(void *), void *data) {
+  Dl_info caller;
+  if (dladdr(CALLER, &caller) && caller.dli_fname && strstr(caller.dli_fname, "libcuda"))
+    return BEHIND(pthread_create)(thread, options, body, data);
+  struct Start { void *(*body)(void *), *data; int number; };
+  Start *const start = new Start{body, data, ++threads};
+  const int status = BEHIND(pthread_create)(thread, options, [](void *given) {
+    const Start start = *static_cast<Start *>(given);
+    delete static_cast<Start *>(given);
+    this_thread = start.number;
+    return start.body(start.data);
+  }, start);
+  if (status) delete start;
+  return status;
 }
 
 // Programs upload arrays that they never filled. What was left in those would differ from run to run.

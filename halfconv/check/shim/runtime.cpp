@@ -91,18 +91,17 @@ template <class Call> cudaError_t release(void *pointer, Call call) {
   return call();
 }
 
-// The sizes are the extents of the rows, with any gaps between them.
-template <class Call>
-cudaError_t copy(const void *to, const void *from, size_t to_size, size_t from_size, size_t moved, int kind,
-                 Call call) {
+// Of a copy's source, in bytes and rows.
+struct Shape { size_t width, height = 1, pitch = 0, depth = 1, slice = 0; };
+
+template <class Call> cudaError_t copy(const void *to, const void *from, Shape shape, int kind, Call call) {
   const Turn turn;
   if (!turn) return call();
   const Timed done = timed(call);
-  tell("copy", to, from, to_size, from_size, moved, kind, name_of(done.outcome), done.nanoseconds, callers());
+  tell("copy", to, from, kind, shape.width, shape.height, shape.pitch, shape.depth, shape.slice,
+       name_of(done.outcome), done.nanoseconds, callers());
   return done.status;
 }
-
-size_t extent(size_t pitch, size_t width, size_t height) { return height ? pitch * (height - 1) + width : 0; }
 
 char *address_of(const void *symbol) {
   const Turn turn;
@@ -122,6 +121,7 @@ template <class Call> cudaError_t fill(void *pointer, size_t size, Call call) {
 }
 
 cudaError_t synchronised(cudaError_t status) {
+  if (status == cudaErrorNotReady) return status;
   if (const Turn turn{}) tell("wait", callers());
   return status;
 }
@@ -129,6 +129,17 @@ cudaError_t synchronised(cudaError_t status) {
 cudaError_t unseen(const char *name, cudaError_t status) {
   if (const Turn turn{}) tell("unseen", name);
   return status;
+}
+
+template <class Call> cudaError_t copy_3d(const cudaMemcpy3DParms *what, Call call) {
+  if (!what || what->dstArray) return call();
+  if (what->srcArray) return unseen("cudaMemcpy3D", call());
+  const auto corner = [](const cudaPitchedPtr &memory, const cudaPos &at) {
+    return static_cast<char *>(memory.ptr) + (at.z * memory.ysize + at.y) * memory.pitch + at.x;
+  };
+  const cudaPitchedPtr &from = what->srcPtr;
+  const Shape shape = {what->extent.width, what->extent.height, from.pitch, what->extent.depth, from.pitch * from.ysize};
+  return copy(corner(what->dstPtr, what->dstPos), corner(from, what->srcPos), shape, what->kind, call);
 }
 
 // Asking for a parameter beyond the last is the only way to count them, and it leaves an error behind.
@@ -233,24 +244,26 @@ HOOK(cudaHostUnregister, (void *p), (p), release(p, call))
 HOOK(cudaDeviceReset, (), (), (last_look(), call()))
 
 TWINS(cudaMemcpy, _ptds, (void *to, const void *from, size_t n, Kind kind), (to, from, n, kind),
-      copy(to, from, n, n, n, kind, call))
+      copy(to, from, {n}, kind, call))
 TWINS(cudaMemcpyAsync, _ptsz, (void *to, const void *from, size_t n, Kind kind, Stream s), (to, from, n, kind, s),
-      copy(to, from, n, n, n, kind, call))
+      copy(to, from, {n}, kind, call))
 TWINS(cudaMemcpy2D, _ptds, (void *to, size_t to_pitch, const void *from, size_t pitch, size_t w, size_t h, Kind kind),
       (to, to_pitch, from, pitch, w, h, kind),
-      copy(to, from, extent(to_pitch, w, h), extent(pitch, w, h), w * h, kind, call))
+      copy(to, from, {w, h, pitch}, kind, call))
 TWINS(cudaMemcpy2DAsync, _ptsz,
       (void *to, size_t to_pitch, const void *from, size_t pitch, size_t w, size_t h, Kind kind, Stream s),
       (to, to_pitch, from, pitch, w, h, kind, s),
-      copy(to, from, extent(to_pitch, w, h), extent(pitch, w, h), w * h, kind, call))
+      copy(to, from, {w, h, pitch}, kind, call))
+TWINS(cudaMemcpy3D, _ptds, (const cudaMemcpy3DParms *p), (p), copy_3d(p, call))
+TWINS(cudaMemcpy3DAsync, _ptsz, (const cudaMemcpy3DParms *p, Stream s), (p, s), copy_3d(p, call))
 TWINS(cudaMemcpyToSymbol, _ptds, (const void *to, const void *from, size_t n, size_t at, Kind kind),
-      (to, from, n, at, kind), copy(address_of(to) + at, from, n, n, n, kind, call))
+      (to, from, n, at, kind), copy(address_of(to) + at, from, {n}, kind, call))
 TWINS(cudaMemcpyToSymbolAsync, _ptsz, (const void *to, const void *from, size_t n, size_t at, Kind kind, Stream s),
-      (to, from, n, at, kind, s), copy(address_of(to) + at, from, n, n, n, kind, call))
+      (to, from, n, at, kind, s), copy(address_of(to) + at, from, {n}, kind, call))
 TWINS(cudaMemcpyFromSymbol, _ptds, (void *to, const void *from, size_t n, size_t at, Kind kind),
-      (to, from, n, at, kind), copy(to, address_of(from) + at, n, n, n, kind, call))
+      (to, from, n, at, kind), copy(to, address_of(from) + at, {n}, kind, call))
 TWINS(cudaMemcpyFromSymbolAsync, _ptsz, (void *to, const void *from, size_t n, size_t at, Kind kind, Stream s),
-      (to, from, n, at, kind, s), copy(to, address_of(from) + at, n, n, n, kind, call))
+      (to, from, n, at, kind, s), copy(to, address_of(from) + at, {n}, kind, call))
 TWINS(cudaMemset, _ptds, (void *p, int value, size_t n), (p, value, n), fill(p, n, call))
 TWINS(cudaMemsetAsync, _ptsz, (void *p, int value, size_t n, Stream s), (p, value, n, s), fill(p, n, call))
 
@@ -266,6 +279,8 @@ TWINS(cudaLaunchKernelExC, _ptsz, (const cudaLaunchConfig_t *c, const void *f, v
 HOOK(cudaDeviceSynchronize, (), (), synchronised(call()))
 TWINS(cudaStreamSynchronize, _ptsz, (Stream s), (s), synchronised(call()))
 HOOK(cudaEventSynchronize, (cudaEvent_t event), (event), synchronised(call()))
+TWINS(cudaStreamQuery, _ptsz, (Stream s), (s), synchronised(call()))
+HOOK(cudaEventQuery, (cudaEvent_t event), (event), synchronised(call()))
 
 TWINS(cudaStreamBeginCapture, _ptsz, (Stream s, cudaStreamCaptureMode mode), (s, mode), (++known().captures, call()))
 TWINS(cudaStreamEndCapture, _ptsz, (Stream s, cudaGraph_t *graph), (s, graph), [&] {
@@ -274,8 +289,6 @@ TWINS(cudaStreamEndCapture, _ptsz, (Stream s, cudaGraph_t *graph), (s, graph), [
   return status;
 }())
 TWINS(cudaGraphLaunch, _ptsz, (cudaGraphExec_t graph, Stream s), (graph, s), unseen("cudaGraphLaunch", call()))
-TWINS(cudaMemcpy3D, _ptds, (const cudaMemcpy3DParms *p), (p), unseen("cudaMemcpy3D", call()))
-TWINS(cudaMemcpy3DAsync, _ptsz, (const cudaMemcpy3DParms *p, Stream s), (p, s), unseen("cudaMemcpy3DAsync", call()))
 TWINS(cudaMemcpy2DFromArray, _ptds,
       (void *to, size_t pitch, cudaArray_const_t from, size_t x, size_t y, size_t w, size_t h, Kind kind),
       (to, pitch, from, x, y, w, h, kind), unseen("cudaMemcpy2DFromArray", call()))

@@ -33,6 +33,9 @@ inline bool is_first_run() {
 // The socket to halfconv. It is -1 in the processes that the program starts.
 int channel();
 
+// This thread's place in the order in which the program started them. The main one has 0.
+int thread();
+
 // Where an instruction lies in the executable's file, or 0 if it is in a library.
 inline uintptr_t place_in_program(const void *instruction) {
   struct Extent { uintptr_t base, start, end; };
