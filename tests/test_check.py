@@ -222,6 +222,11 @@ def test_zero_crossings_the_turns_of_threads_source_lines_and_noise_do_not_fail(
     assert (report["status"], report["names"]) == ("passed", [])
 
 
+def test_each_instance_of_a_template_has_its_own_buffers(check):
+    buffers = check("precisions")["buffers"]
+    assert [buffers[f"d_third #{n}"]["element"] for n in (1, 2)] == ["float32", "float64"]
+
+
 def test_a_binary_file_of_floats_is_judged(check):
     report = check("binary 1001")
     assert (report["status"], report["names"][0]) == ("failed", "changed-output")

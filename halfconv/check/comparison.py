@@ -57,6 +57,7 @@ class Comparison:
         self.parting: tuple[Step | None, Step | None] | None = None
         self._peaks: dict[Buffer, float] = defaultdict(float)
         self._has_downloaded = False
+        self._contested = _contested(original.launches)
         converted = (one.number for one in other.launches if one.entry != one.kernel and not one.error)
         self.first_converted = next(converted, None)
 
@@ -109,7 +110,7 @@ class Comparison:
     def _launches(self, ours: Launch, theirs: Launch, ledger: Ledger) -> None:
         if ours.scalars != theirs.scalars[: len(ours.scalars)] and not self._has_downloaded:
             self.changed_input = self.changed_input or (ours, None)
-        counterparts = {use.buffer: use for use in theirs.uses}
+        counterparts = {use.buffer: use for use in theirs.uses if use.buffer not in self._contested}
         pairs = [(use, counterparts[use.buffer]) for use in ours.uses if use.buffer in counterparts]
         for our, their in pairs:
             if our.is_fresh:
@@ -209,6 +210,15 @@ def _side_by_side(ours: list[Step], theirs: list[Step]) -> Iterator[tuple[Step |
     for step in ours:
         yield step, waiting[step.thread].popleft() if waiting[step.thread] else None
     yield from ((None, steps[0]) for steps in waiting.values() if steps)
+
+
+def _contested(launches: list[Launch]) -> set[Buffer]:
+    """What a launch finds in a buffer that several host threads work on depends on their turns."""
+    threads = defaultdict(set)
+    for launch in launches:
+        for use in launch.uses:
+            threads[use.buffer].add(launch.thread)
+    return {buffer for buffer, users in threads.items() if len(users) > 1}
 
 
 def _probed(downloads: list[Download]) -> float:

@@ -18,6 +18,7 @@ class Frame:
     function: str  # Without return type, template arguments or parameters.
     file: str  # The real path.
     line: int
+    instance: str  # With them, since a template's line allocates floats in one and doubles in another.
 
     @property
     def span(self) -> Span:
@@ -102,5 +103,7 @@ class Symbols:
                 next(lines, None)
                 break
             file, line = (place[1], int(place[2] or 0)) if place else ("", 0)
-            frames.append(Frame(base_name(function), os.path.realpath(file), line))
+            frames.append(
+                Frame(base_name(function), os.path.realpath(file), line, function.partition(" [clone")[0])
+            )
         return frames

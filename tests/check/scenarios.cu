@@ -55,6 +55,8 @@ __global__ void excess(const float *x, float *above, int n) {
   if (i < n) above[i] = x[i] - 1000;
 }
 
+template <class Real> __global__ void third(const int *counts, Real *thirds) { *thirds = *counts / Real(3); }
+
 Floats ramp(int n, float low, float high) {
   Floats values(n);
   for (int i = 0; i < n; i++) values[i] = low + (high - low) * i / n;
@@ -171,6 +173,16 @@ void column(const std::string &way) {
   }
 }
 
+template <class Real> void in_precision() {
+  int *d_count;
+  Real *d_third, result;
+  cudaMalloc(&d_count, sizeof(int));
+  cudaMalloc(&d_third, sizeof(Real));
+  third<<<1, 1>>>(d_count, d_third);
+  cudaMemcpy(&result, d_third, sizeof(Real), cudaMemcpyDeviceToHost);
+  cudaFree(d_count), cudaFree(d_third);
+}
+
 void probe(int n) {
   float *d_signal = uploaded(ramp(n, 0.9f, 1.1f)), value;
   float *d_level = uploaded(Floats(n, 1));
@@ -182,9 +194,12 @@ void probe(int n) {
 void threads(int n) {
   const bool is_half = stepped(Floats(n, 1), Floats(n, 0.1f), 1, 1)[0] != 1.1f;
   std::atomic<int> done{0};
+  float *d_both = uploaded(ramp(2 * n, 1, 2));
   const auto work = [&](int which) {
     while (done != (which == is_half)) std::this_thread::yield();
     printf("thread %d: %f\n", which, stepped(Floats(n, 1 + 4 * which), Floats(n, 0.3f), 1, 1)[0]);
+    step<<<(n + 127) / 128, 128>>>(d_both + which * n, d_both + which * n, 1, n);
+    downloaded(d_both + which * n, n);
     done++;
   };
   std::thread first(work, 0), second(work, 1);
@@ -238,6 +253,7 @@ int main(int argc, char **argv) {
   if (mode == "many-ways") many_ways(n, number);
   if (mode == "surroundings") surroundings(n);
   if (mode == "column") column(argv[2]);
+  if (mode == "precisions") in_precision<float>(), in_precision<double>();
   if (mode == "probe") probe(n);
   if (mode == "threads") threads(n);
   if (mode == "chatter") {
