@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
 from halfconv.frontend.program import Kernel, Program
+from halfconv.frontend.records import Record
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options, Plan
 from halfconv.planner import Planner
@@ -50,7 +51,21 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
     _check_convertible(attempt.program, kernel, options, read_only)
     assert kernel.function
     attempt.planner = Planner(kernel.function, kernel.hints, options)
-    apply(attempt, attempt.planner.plan())
+    plan = attempt.planner.plan()
+    fixed = [one.name for one, record in kernel.records.items() if _files_of(record) & set(read_only)]
+    narrowed = attempt.planner.without(
+        plan.narrowed, {name for name in plan.narrowed if name.partition(".")[0] in fixed}
+    )
+    if plan.narrowed and not narrowed:
+        reason = f"the struct of {fixed[0]} is in a file that is also read as C, and cannot gain a variant"
+        raise Unsupported(reason, kernel.span, "included-file")
+    apply(attempt, replace(plan, narrowed=narrowed))
+
+
+def _files_of(record: Record) -> set[str]:
+    return {record.place.file}.union(
+        *(_files_of(member.record) for member in record.members if member.record)
+    )
 
 
 def _check_convertible(

@@ -41,7 +41,7 @@ class Scenario(NamedTuple):
     body: str
     narrowed: str
     declarations: str = ""
-    stays: tuple[str, str] | None = None  # The buffers that stay float, and words of their reason.
+    stays: tuple[str, str] | None = None  # The buffers that stay float, and a pattern for their reason.
     shows: tuple[str, ...] = ()  # Text of the output.
 
 
@@ -164,6 +164,52 @@ SCENARIOS = {
         }""",
         shows=("Row host = {n, in}; struct_on_host_and_device_::Row_half x =",),
     ),
+    "holders_in_other_memory": Scenario(
+        """Pair *pair, *spare = (Pair *)zeroed(sizeof(Pair)); float **table;
+        cudaMallocManaged(&pair, 9000 * sizeof(Pair));
+        cudaMallocHost((void **)&table, 9000 * sizeof(float *));
+        Pair &last = pair[8999]; cudaMalloc(&last.x, bytes); cudaMalloc(&table[8999], bytes);
+        spare->x = last.x;
+        cudaMemcpy(spare->x, in, bytes, UP); twice<<<4, 64>>>(last.x, table[8999], n);
+        cudaMemcpy(out, table[8999], bytes, DOWN);""",
+        "last.x table",
+        "struct Pair { float *x; }; void *zeroed(size_t size) { return calloc(1, size); }",
+        shows=("(&pair, 9000 * sizeof(Pair))",),
+    ),
+    "plain_base": Scenario(
+        ALLOCATE + "Result result(y);" + LAUNCH + "result.fetch();",
+        "x at",
+        """struct Base { float *at; };
+        struct Result : Base { Result(float *p) : Base{p} {}
+          void fetch() { cudaMemcpy(out, at, bytes, DOWN); } };""",
+    ),
+    "struct_declared_early": Scenario(
+        "Span host = {in}, x, y; make(&x, &host); make(&y, &host); twice<<<4, 64>>>(x.at, y.at, n);"
+        "cudaMemcpy(out, y.at, bytes, DOWN);",
+        "x.at y.at",
+        """typedef struct Span Span; void make(Span *made, const Span *host); struct Span { float *at; };
+        void make(Span *made, const Span *host) {
+          cudaMalloc(&made->at, bytes); cudaMemcpy(made->at, host->at, bytes, UP);
+        }""",
+    ),
+    "members_walked_as_an_array": Scenario(
+        """Both both; float **first = &both.a, *y; for (int i = 0; i < 2; i++) cudaMalloc(first + i, bytes);
+        cudaMalloc(&y, bytes); cudaMemcpy(both.b, in, bytes, UP); cudaMemcpy(both.a, both.b, bytes, ACROSS);
+        twice<<<4, 64>>>(both.a, y, n);"""
+        + FETCH,
+        "y",
+        "struct Both { float *a, *b; };",
+        ("first", "reach the next"),
+    ),
+    "other_data_cast_to_floats": escaping(
+        "int ids[2] = {0x40400000}; float *raw = (float *)ids; cudaMemcpy(x, raw, 8, UP);",
+        "not known to be float",
+    ),
+    "copied_from_managed_floats": escaping(
+        "float *shared; cudaMallocManaged(&shared, 4); *shared = 3;"
+        "cudaMemcpy(x, shared, 4, cudaMemcpyDefault);",
+        "",
+    )._replace(stays=("x shared", "managed floats|the host reads")),
     "class_with_methods": Scenario(
         "Solver solver(in); solver.step(); cudaMemcpy(out, solver.result(), bytes, DOWN);",
         "x_ y_",

@@ -151,6 +151,19 @@ def test_a_header_that_c_code_reads_is_not_changed():
     assert Path("out/shared.h").read_text() == "#include <stdio.h>\nstruct State { float *x; };\n"
 
 
+def test_a_kernel_needs_no_variant_of_a_struct_that_c_code_reads():
+    kernel = "__global__ void copy(Row row, float *to) { to[threadIdx.x] = row.at[threadIdx.x]; }\n"
+    write(
+        {
+            "row.h": "struct Row { float *at; };\n",
+            "a.cu": f'#include "row.h"\n{kernel}',
+            "b.c": '#include "row.h"\n',
+        }
+    )
+    assert convert("a.cu", "b.c", "-o", "out")["kernels"][0]["narrowed"] == ["to"]
+    assert Path("out/row.h").read_text() == Path("row.h").read_text()
+
+
 def test_changed_headers_are_pasted_into_a_single_output():
     files = {
         "lib/kernel.cuh": f'\ufeff// Größe\n#pragma once\n#include "unchanged.h"\n{KERNEL}',

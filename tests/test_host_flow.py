@@ -1,5 +1,6 @@
 """Buffers are followed through host code, and the rewritten program does what the original does."""
 
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,7 @@ def test_a_buffer_is_narrowed_or_has_a_reason(name):
     )
     assert {one["name"] for one in buffers if one["format"] == "float"} == set(staying.split())
     for one in buffers:
-        assert one["format"] == "half" or words in one["reason"]
+        assert one["format"] == "half" or re.search(words, one["reason"])
         assert one["format"] == "half" or any(one["reason"] in said.message for said in result.diagnostics)
     for text in scenario.shows:
         assert text in result.source

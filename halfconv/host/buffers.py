@@ -114,7 +114,7 @@ def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
             causes = (formats.wide.get(cells[path]) for path in offer.plan.narrowed if path in cells)
             cause = formats.fixed.get(launch) or next(filter(None, causes), None)
             why = cause.text if cause and launch in formats.fixed else "none of its buffers can be narrowed"
-            if cause and not formats.allocated.intersection(cells.values()):
+            if cause and cause.span != span and not formats.allocated.intersection(cells.values()):
                 why += f" ({cause.text})"
             message = f"this launch still runs the original {offer.kernel.name}: {why}"
             yield Diagnostic("warning", "launch-unchanged", span, message)

@@ -7,6 +7,7 @@ from halfconv.frontend.clang import Cursor
 from halfconv.host.cells import Cell
 from halfconv.host.facts import Facts, Instance, Mark, Measured, Site, TypeNamed
 from halfconv.host.shapes import RECORDS, Shape, Struct, is_storage
+from halfconv.ir.types import Scalar, innermost
 
 CASTS = (
     "CSTYLE_CAST_EXPR",
@@ -125,7 +126,7 @@ class Expressions(ABC):
         if kind == "CXX_THIS_EXPR" or (kind == "UNEXPOSED_EXPR" and is_null(cursor)):
             return self.fresh(cursor)
         if kind == "MEMBER_REF_EXPR":
-            return self._member(cursor)
+            return self._member(cursor)[0]
         if _is_subscript(cursor):
             cell = self._subscripted(cursor)
             if self.shape(cursor):
@@ -163,6 +164,8 @@ class Expressions(ABC):
     def _moved(self, cell: Cell | None, cursor: Cursor) -> Cell | None:
         if self.shape(cursor) == Shape("void", 1):
             self.escape(cell, "a pointer into it is moved by bytes", cursor)
+        elif cell and cursor.layers.around == "**" and cursor.name != "=":
+            self.facts.marks.append((cell, "stepped"))
         return cell
 
     def _converted(self, operand: Cursor, cursor: Cursor) -> Cell | None:
@@ -186,6 +189,13 @@ class Expressions(ABC):
             bare(operand).kind == "CALL_EXPR" and bare(operand).name in HOST_ALLOCATORS
         ):
             return self.fresh(cursor)
+        if (
+            before == Shape("void", 1)
+            and bare(operand).kind == "CALL_EXPR"
+            and (holder := self.fresh(cursor))
+        ):
+            self.facts.made_holders.append((cell, holder, cursor.span))
+            return holder
         self._reinterpret(cell, cursor)
         return self._reinterpreted(operand, cursor)
 
@@ -194,23 +204,34 @@ class Expressions(ABC):
         holder = cursor.layers.base == "void" and bool(cursor.layers.around)
         text = "the pointer to it is handled as raw bytes" if holder else f"it is cast to {type_}"
         self.escape(cell, text, cursor)
-        self.facts.marks.append((cell, "other type"))
+        self._mark_as(cell, cursor)
+
+    def _mark_as(self, cell: Cell | None, other: Cursor) -> None:
+        element = innermost(other.type)
+        is_bytes = other.layers.base == "void" or (isinstance(element, Scalar) and element.bits == 8)
+        if cell:
+            self.facts.marks.append((cell, "other type"))
+            self.facts.marks += [(cell, "other data")] if other.layers.around and not is_bytes else []
 
     def _reinterpreted(self, operand: Cursor, cursor: Cursor) -> Cell | None:
         type_ = operand.type_spelling + " *" * bool(operand.layers.around)
-        return self.foreign(cursor, f"it is cast from {type_}", "other type")
+        cell = self.foreign(cursor, f"it is cast from {type_}", "other type")
+        self._mark_as(cell if cursor.layers.base == "float" else None, operand)
+        return cell
 
-    def _member(self, cursor: Cursor) -> Cell | None:
+    def _member(self, cursor: Cursor) -> tuple[Cell | None, Cell | None]:
+        """Its cell, and that of its object."""
         owners = [self.value(part) for part in cursor.expressions]
-        if member := cursor.referenced:
-            self.facts.words.see(cursor)
-        if member and member.kind == "VAR_DECL":
-            return self.variable(member, cursor)
-        if member is None or member.kind != "FIELD_DECL":
-            for owner in owners if member is None else ():
-                self.escape(owner, UNEXPLAINED, cursor)
-            return None
-        return self.field(owners[0] if owners else None, member, cursor)
+        member, owner = cursor.referenced, owners[0] if owners else None
+        if member is None:
+            for cell in owners:
+                self.escape(cell, UNEXPLAINED, cursor)
+            return None, None
+        self.facts.words.see(cursor)
+        if member.kind != "FIELD_DECL":
+            return self.variable(member, cursor) if member.kind == "VAR_DECL" else None, None
+        struct = None if owner else self.facts.shapes.struct(member.scopes[-1])
+        return self.field(owner, member, cursor), owner or (self.facts.fresh(struct) if struct else None)
 
     def field(self, owner: Cell | None, member: Cursor, cursor: Cursor) -> Cell | None:
         if self.shape(cursor) is None:
@@ -220,6 +241,7 @@ class Expressions(ABC):
         parent = member.scopes[-1]
         struct = self.facts.shapes.struct(parent) if parent.kind in RECORDS else None
         if struct is None or (struct.plain and owner is None):
+            self.facts.frozen |= set(struct.nested()) if struct else set()
             return self.foreign(cursor, f"it is stored in a {parent.name}")
         if parent.kind == "UNION_DECL" or parent.template:
             kind = "template" if parent.template else "union"
@@ -229,13 +251,22 @@ class Expressions(ABC):
         return cell
 
     def _subscripted(self, cursor: Cursor) -> Cell | None:
-        cells = [self.value(part) for part in cursor.expressions]
-        return next(filter(None, cells), None)
+        parts = cursor.expressions
+        cells = [self.value(part) for part in parts]
+        cell = next(filter(None, cells), None)
+        if cell and len(parts) == 2 and bare(parts[0]).layers.around == "**":
+            self.facts.marks.append((cell, "stepped"))
+        return cell
 
     def _address(self, operand: Cursor, cursor: Cursor) -> Cell | None:
         if _is_subscript(bare(operand)):
             return self._subscripted(bare(operand))
-        return self.value(operand) or self.foreign(cursor, IN_HOST_MEMORY, "host")
+        if bare(operand).kind == "MEMBER_REF_EXPR":
+            cell, owner = self._member(bare(operand))
+            self.facts.member_addresses += [(cell, owner, cursor.span)] if cell and owner else []
+        else:
+            cell = self.value(operand)
+        return cell or self.foreign(cursor, IN_HOST_MEMORY, "host")
 
     def _binary(self, cursor: Cursor, left: Cursor, right: Cursor) -> Cell | None:
         op = cursor.name

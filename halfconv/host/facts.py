@@ -10,7 +10,15 @@ from halfconv.host.cells import Cell, Reason
 from halfconv.host.shapes import RECORDS, Shapes, Struct
 from halfconv.host.words import Words
 
-Mark = Literal["float", "other type", "host", "unknown"]  # The last two say where a pointer came from.
+Mark = Literal[
+    "float",
+    "other type",  # It is cast to or from anything else,
+    "other data",  # or to or from a pointer to something other than bytes.
+    "host",  # Where the pointer may come from.
+    "managed",
+    "unknown",
+    "stepped",  # A pointer to the pointer is moved or subscripted.
+]
 Direction = Literal["upload", "download", "device", "host", "inferred", "computed"]
 
 
@@ -150,12 +158,16 @@ class Variable:
 class Facts:
     words: Words
     ambiguous: set[str]  # The identities that several files have a definition for.
+    bases: set[str]  # Those of the structs that others derive from.
     sites: list[Site] = field(default_factory=list)
     escapes: list[tuple[Cell, Reason]] = field(default_factory=list)
     marks: list[tuple[Cell, Mark]] = field(default_factory=list)
     names: list[tuple[Cell, int, str]] = field(default_factory=list)  # With the depth of calls.
     variables: list[Variable] = field(default_factory=list)
     objects: list[tuple[Cell, Struct]] = field(default_factory=list)  # Of plain structs.
+    member_addresses: list[tuple[Cell, Cell, Span]] = field(default_factory=list)  # With the object's cell.
+    made_holders: list[tuple[Cell, Cell, Span]] = field(default_factory=list)  # Cast from a call's `void *`.
+    forward: list[tuple[Struct, Cursor]] = field(default_factory=list)  # Declarations with no members.
     frozen: set[Struct] = field(default_factory=set)  # Plain structs whose definitions must not change.
     shared: dict[str, Cell] = field(default_factory=dict)  # Of globals and of other classes, by key.
     tuned: dict[str, Span] = field(default_factory=dict)  # Kernels that the program sets attributes of.
@@ -164,7 +176,7 @@ class Facts:
     device_code: list[Place] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.shapes = Shapes(self.key)
+        self.shapes = Shapes(self.key, self.bases)
 
     def key(self, declaration: Cursor) -> str:
         """One for each thing. Clang's identity is the same for two files' statics, and for two mains."""

@@ -3,13 +3,12 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.units import Unit
-from halfconv.host.cells import Reason
-from halfconv.host.expressions import UNEXPLAINED
-from halfconv.host.facts import Facts, Instance, Routine, Variable
+from halfconv.host.facts import Facts, Instance, Routine
+from halfconv.host.guards import Guards, is_in_header
 from halfconv.host.reader import FUNCTIONS, Reader
 from halfconv.host.shapes import RECORDS, Struct
 from halfconv.host.words import Words
@@ -40,10 +39,21 @@ def _ambiguous(units: Sequence[Unit], words: Words) -> set[str]:
     return {identity for identity, files in homes.items() if len(files) > 1}
 
 
+def _bases(units: Sequence[Unit]) -> set[str]:
+    found, pending = set(), [cursor for unit in units if unit.program for cursor in unit.program.declarations]
+    while pending:
+        cursor = pending.pop()
+        if cursor.kind in (*RECORDS, "CLASS_TEMPLATE"):
+            pending += cursor.children
+        elif cursor.kind == "CXX_BASE_SPECIFIER" and cursor.layers.record:
+            found.add(cursor.layers.record.identity)
+    return found
+
+
 class _Flow:
     def __init__(self, units: Sequence[Unit]) -> None:
         self.units, self.words = units, Words(units)
-        self.facts = Facts(self.words, _ambiguous(units, self.words))
+        self.facts = Facts(self.words, _ambiguous(units, self.words), _bases(units))
         self.definitions: dict[str, Cursor] = {}  # Of host functions, by key.
         self.prototypes: dict[str, list[Cursor]] = defaultdict(list)
         self.routines: dict[str, Routine] = {}
@@ -75,10 +85,7 @@ class _Flow:
         ]:
             for routine, why in exposed:
                 self._expose(routine, why)
-        self._guard_variables(unseen)
-        self._guard_classes(unseen)
-        if any(unit.program and unit.parsed.problems for unit in self.units):
-            self.facts.escapes = [(cell, self._clarified(reason)) for cell, reason in self.facts.escapes]
+        Guards(self.facts, self.units, unseen).apply(self.classes.values(), self.on_device)
         return self.facts
 
     def _index_unit(self, unit: Unit) -> list[Cursor]:
@@ -118,6 +125,8 @@ class _Flow:
             if struct := self.facts.shapes.struct(cursor):
                 self.classes[place, key] = cursor, struct
             return [variable for child in cursor.children for variable in self._index(child)]
+        elif cursor.kind in RECORDS and (struct := self.facts.shapes.struct(cursor)):
+            self.facts.forward += [(struct, cursor)] * all(one.kind == "NAMESPACE" for one in cursor.scopes)
         return []
 
     def read_class(self, definition: Cursor) -> None:
@@ -151,6 +160,7 @@ class _Flow:
                 definition.kind in ("FUNCTION_DECL", "CXX_METHOD")
                 and definition.name.isidentifier()
                 and definition.name != "main"
+                and self._has_copyable_text(text)
                 and not (
                     definition.is_virtual or is_specialised or any(one.template for one in definition.scopes)
                 )
@@ -164,6 +174,18 @@ class _Flow:
             place, prototypes = self.words.real(text.place), self.prototypes[self.facts.key(text)]
             self.routines[key] = Routine(definition, place, prototypes, is_copyable, is_generic)
         return self.routines[key]
+
+    def _has_copyable_text(self, function: Cursor) -> bool:
+        """A copy would be no class's friend, and would have half of an #if that chooses the signature."""
+        place = self.words.real(function.place)
+        lines = self.words.texts[place.file].directives_in(place.start, place.end)
+        depths = list(accumulate(line.word.startswith("if") - (line.word == "endif") for line in lines))
+        if min(depths, default=0) < 0 or any(depths[-1:]):
+            return False
+        befores = (
+            self.words.texts[use.file].code[: use.start][-120:] for use in self.words.tokens(function.name)
+        )
+        return not any(re.search(rb"\b(friend|using)\b[^;{}]*\Z", before) for before in befores)
 
     def instance_for(self, callee: Cursor) -> Instance | None:
         if callee.template and not callee.is_definition:
@@ -237,7 +259,9 @@ class _Flow:
             return "a library may call"
         if routine.is_copyable and definition.qualified_name in self.for_half:
             return "has an overload for half"
-        is_visible = definition.kind == "FUNCTION_DECL" or self._in_header(definition.scopes[-1])
+        is_visible = definition.kind == "FUNCTION_DECL" or is_in_header(
+            self.words, self.units, definition.scopes[-1]
+        )
         if unseen and is_visible and not definition.is_internal:
             return f"other files may call; pass {unseen} too, or make it static"
         if is_named and (use := self.words.unseen(definition.name, lambda _: True)):
@@ -256,15 +280,13 @@ class _Flow:
                 return True
         return False
 
-    def _in_header(self, declaration: Cursor) -> bool:
-        return self.words.real(declaration.place).file not in (unit.file for unit in self.units)
-
     def _expose(self, routine: Routine, why: str) -> Instance:
         instance, definition = self._outermost(routine), routine.definition
         instance.is_exposed = True
         is_called = any(other.callers for other in routine.instances)
         instance.is_entry = (
-            not (is_called or self._in_header(definition)) or self.facts.key(definition) in self.pointed_to
+            not (is_called or is_in_header(self.words, self.units, definition))
+            or self.facts.key(definition) in self.pointed_to
         )
         owners = [*definition.arguments, definition]
         for cell, owner in zip([*instance.parameters, instance.result], owners, strict=False):
@@ -275,60 +297,3 @@ class _Flow:
                 self.facts.escape(cell, f"it passes through {definition.name}, which {why}", owner.span)
                 self.facts.marks.append((cell, "unknown"))
         return instance
-
-    def _guard_variables(self, unseen: str | None) -> None:
-        found: dict[Cursor, Place | None] = {}
-        for variable in self.facts.variables:
-            declaration = variable.declaration
-            if declaration not in found:
-                found[declaration] = self._unseen_use(variable)
-            if use := found[declaration]:
-                self.facts.escape(variable.cell, self._why_unseen(use), self.words.span(use))
-            is_global = variable.scope is None and declaration.kind == "VAR_DECL"
-            if unseen and is_global and not declaration.is_internal:
-                text = f"other files may use {declaration.name}; pass {unseen} too, or make it static"
-                self.facts.escape(variable.cell, text, declaration.span)
-                self.facts.marks.append((variable.cell, "unknown"))
-
-    def _unseen_use(self, variable: Variable) -> Place | None:
-        words, scope, is_field = self.words, variable.scope, variable.declaration.kind == "FIELD_DECL"
-
-        def counts(use: Place) -> bool:
-            if scope:
-                return use in scope and not words.is_member(use)
-            return not self.facts.is_device_code(use) and (is_field or not words.is_member(use))
-
-        return words.unseen(variable.declaration.name, counts)
-
-    def _why_unseen(self, use: Place) -> str:
-        if self.words.is_skipped(use):
-            return "it is used in a skipped #if branch; if a -D of your build selects that, pass it"
-        return UNEXPLAINED
-
-    def _clarified(self, reason: Reason) -> Reason:
-        """Where there are errors, such a use is mostly a call to a library whose header is missing."""
-        callee = self.words.call_around(reason.span) if reason.text == UNEXPLAINED else None
-        return (
-            Reason(f"it is passed to {callee}, in a call that clang cannot read", reason.span)
-            if callee
-            else reason
-        )
-
-    def _guard_classes(self, unseen: str | None) -> None:
-        for definition, struct in self.classes.values():
-            names = [
-                definition.identity,
-                *(c.identity for c in definition.children if c.kind == "FIELD_DECL"),
-            ]
-            why = "device code uses" if self.on_device.intersection(names) else None
-            if unseen and self._in_header(definition):
-                why = f"other files may use; pass {unseen} too"
-            if struct.plain:
-                uses = (self.words.unseen(name, self._is_host_member) for name in struct.fields)
-                self.facts.frozen |= set(struct.nested()) if why or any(uses) else set()
-            elif why:
-                text = f"it is a member of {definition.name}, which {why}"
-                self.facts.escape(self.facts.class_cell(struct), text, definition.span)
-
-    def _is_host_member(self, use: Place) -> bool:
-        return self.words.is_member(use) and not self.facts.is_device_code(use)

@@ -196,6 +196,8 @@ class Formats:
                 text = "it is copied to or from data that is not known to be float"
             elif direction == "device" and other and other.cell.root in self.wide and copy.repeats():
                 text = "it is copied repeatedly to or from a float buffer, so converting would not pay"
+            elif other and other.cell.root in self.wide and self.has(other.cell, "managed"):
+                text = "it is copied to or from managed floats, where an overflow could not be reported"
             elif self.facts.capture and "Async" in copy.cursor.name:
                 text = f"this copy may be recorded into a graph at {self.facts.capture}"
             elif "Async" in copy.cursor.name and self._may_change_gpu(copy):
@@ -240,7 +242,8 @@ class Formats:
 
     def _holds_floats(self, end: End) -> bool:
         is_traced = self.has(end.cell, "float") and not self.has(end.cell, "other type")
-        return end.element == "float" or (end.element == "void" and is_traced)
+        is_plain = end.element == "float" and not self.has(end.cell, "other data")
+        return is_plain or (end.element == "void" and is_traced)
 
     def _narrow_cells(self) -> set[Cell]:
         """Those that a converted launch takes, and those that they are copied to or from on the device."""

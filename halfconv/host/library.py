@@ -84,8 +84,12 @@ class Library(Expressions):
             if bare(symbol, void_casts=True).layers.base != "float":
                 self.escape(end.cell, "it is copied to or from a variable of another type", cursor)
             rest = [symbol, *arguments[2:]]
+        elif name in (*ALLOCATORS, *_PINNED) and self._makes_holder(arguments[0]):
+            self.value(bare(arguments[0], void_casts=True))
+            rest = arguments[1:]
         elif name in ALLOCATORS:
-            self.site(Allocation, cursor, self._cell(arguments[0]), 1)
+            self.site(Allocation, cursor, cell := self._cell(arguments[0]), 1)
+            self.facts.marks += [(cell, "managed")] if "Managed" in name else []
             rest = arguments[1:]
         elif name in _COUNT_AT:
             cell, rest = self._cell(arguments[0]), arguments[1:]
@@ -93,11 +97,7 @@ class Library(Expressions):
             byte = arguments[1].constant if "Memset" in name else 0
             if not isinstance(byte, int) or byte & 0xFF not in _ZERO_OR_NAN:
                 self.escape(cell, "it is filled with a byte that may mean another number in 16 bits", cursor)
-        elif (
-            name in _PINNED
-            and (shape := self.shape(bare(arguments[0], void_casts=True)))
-            and not shape.struct
-        ):
+        elif name in _PINNED:
             cell, rest = self._cell(arguments[0]), arguments[1:]
             self.escape(cell, "it is host memory", cursor)
             self.facts.marks.append((cell, "host"))
@@ -110,6 +110,11 @@ class Library(Expressions):
         for argument in rest:
             self.flow(argument, None)
         return True
+
+    def _makes_holder(self, result: Cursor) -> bool:
+        """Whether the memory is for a struct or a table of pointers, whose size never changes."""
+        shape = self.shape(bare(result, void_casts=True))
+        return bool(shape and (shape.struct or shape.depth > 2))
 
     def _clears_pointers(self, name: str, arguments: list[Cursor]) -> bool:
         shape = self.shape(bare(arguments[0], void_casts=True)) if name == "memset" else None

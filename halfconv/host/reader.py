@@ -64,7 +64,9 @@ class Reader(Library):
                 self.facts.words.see(child)
                 member = self.field(None, child.referenced, child.referenced)
             elif child.is_expression and definition.kind == "CONSTRUCTOR":
-                self.flow(child, member) if member else self.value(child)
+                shape = self.shape(child)
+                is_class = shape and shape.struct and not shape.struct.plain
+                self.value(child) if is_class and not member else self.flow(child, member)
                 member = None
             elif child.is_expression:
                 self.flow(child, None)
@@ -159,6 +161,8 @@ class Reader(Library):
             self._expose(self.lambdas[declaration], cursor)
         if declaration and declaration.kind in ("VAR_DECL", "PARM_DECL"):
             return self.variable(declaration, cursor)
+        if declaration and declaration.kind == "FIELD_DECL":  # As in `&Struct::member`.
+            self.escape(self.field(None, declaration, declaration), UNEXPLAINED, cursor)
         return self.foreign(cursor, UNEXPLAINED)
 
     def variable(self, declaration: Cursor, use: Cursor) -> Cell | None:

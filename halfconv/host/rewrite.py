@@ -46,7 +46,7 @@ class Rewrite:
         self.blames: list[Blame] = []
         self.helpers: dict[str, set[str]] = defaultdict(set)  # By file.
         self.prototypes: dict[Place, str] = {}  # Where the launcher of each kernel must be declared.
-        self.types = Types(facts, formats, CUDA.formats[narrow].scalar)
+        self.types = Types(facts, formats, CUDA.formats[narrow].scalar, limits.read_only)
         self._sites = Sites(facts, formats, self.types, narrow)
         self._copies = Copies(facts.words, limits.read_only, narrow.name)
         self._in_instance: dict[Instance | None, list[Site]] = defaultdict(list)
@@ -59,10 +59,7 @@ class Rewrite:
         self._renamed: dict[Instance, tuple[str, _Wish]] = {}  # With the name that its callers must use.
         self._elsewhere: list[_Vote] = []  # On text that is no one function's.
 
-        for cell, struct in self.types.inexpressible():
-            reason = Reason(
-                f"a {struct.definition.name} points to the struct that holds it", struct.definition.span
-            )
+        for cell, reason in self.types.inexpressible():
             self.blames += [Blame(inner, reason) for _, inner in cell.reachable() if formats.is_narrow(inner)]
         for place in self._in_text:
             self._rewrite_function(place)
@@ -71,6 +68,7 @@ class Rewrite:
         self.edits = [
             *(edit for edits in self._in_place.values() for edit in edits),
             *shared,
+            *self.types.declarations(),
             *self._copies.edits,
         ]
 

@@ -39,8 +39,8 @@ class Shape:
 
 
 class Shapes:
-    def __init__(self, key: Callable[[Cursor], str]) -> None:
-        self._key = key
+    def __init__(self, key: Callable[[Cursor], str], bases: set[str]) -> None:
+        self._key, self._bases = key, bases
         self._structs: dict[str, Struct | None] = {}
 
     def of(self, cursor: Cursor) -> Shape | None:
@@ -58,11 +58,15 @@ class Shapes:
             definition = declaration.referenced or declaration
             if not definition.is_users or not definition.is_definition:
                 return None
-            struct = self._structs[key] = Struct(definition, plain_record(definition))
+            struct = self._structs[key] = Struct(
+                definition, None if definition.identity in self._bases else plain_record(definition)
+            )
             for child in (definition.template or definition).children:
                 holds = child.kind == "FIELD_DECL" and not is_storage(child)
                 if (holds or child.kind in RECORDS) and (shape := self.of(child)):
                     struct.fields[child.name] = shape
+                    if shape.struct and not shape.struct.plain and plain_record(shape.struct.definition):
+                        struct.plain = None  # A variant would hold a variant of that member's type.
                 elif child.kind == "CXX_BASE_SPECIFIER" and (shape := self.of(child)) and shape.struct:
                     struct.bases.append(shape.struct)
             if not (struct.fields or struct.bases or definition.template):

@@ -8,15 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from halfconv.emit.records import Variant
-from halfconv.host.cells import Cell
+from halfconv.emit.edits import Edit, inserting
+from halfconv.emit.records import Variant, needed
+from halfconv.host.cells import Cell, Reason
 from halfconv.host.facts import Declared, Facts
 from halfconv.host.formats import Formats
 from halfconv.host.shapes import Shape, Struct
 
 
 class Types:
-    def __init__(self, facts: Facts, formats: Formats, element: str) -> None:
+    def __init__(self, facts: Facts, formats: Formats, element: str, read_only: set[str]) -> None:
+        self._facts, self._read_only = facts, read_only
         self.formats, self.element = formats, element
         self.variants: set[Variant] = set()
         self._objects: dict[Struct, dict[Cell, None]] = defaultdict(dict)
@@ -59,7 +61,26 @@ class Types:
                 ]
                 yield Declared(None, declarators[0][0], False, declarators, True)
 
-    def inexpressible(self) -> Iterator[tuple[Cell, Struct]]:
+    def declarations(self) -> Iterator[Edit]:
+        """A variant is declared wherever its struct is before the definition."""
+        for struct, cursor in self._facts.forward:
+            place = self._facts.words.real(cursor.place)
+            end = self._facts.words.texts[place.file].code.find(b";", place.end) + 1
+            keyword = cursor.kind.removesuffix("_DECL").lower()
+            for variant in needed(self.variants) if place.file not in self._read_only else ():
+                if variant.record == struct.plain:
+                    yield inserting(place.file, end, f" {keyword} {variant.name.rpartition('::')[2]};")
+
+    def inexpressible(self) -> Iterator[tuple[Cell, Reason]]:
+        for struct, cells in self._objects.items():
+            if struct.plain and struct.plain.place.file in self._read_only:
+                text = f"it is a member of {struct.definition.name}, whose file cannot name CUDA's half"
+                yield from ((cell, Reason(text, struct.definition.span)) for cell in cells)
+        for cell, struct in self._behind_pointers():
+            text = f"a {struct.definition.name} points to the struct that holds it"
+            yield cell, Reason(text, struct.definition.span)
+
+    def _behind_pointers(self) -> Iterator[tuple[Cell, Struct]]:
         """A variant has other types for the structs in it, and not for those that it points to."""
         for struct, cells in self._objects.items():
             paths = struct.plain.buffers if struct.plain and struct not in self._in_place else None
