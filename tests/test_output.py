@@ -76,6 +76,7 @@ int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *, void *) {
   return 0;
 }
 int __cudaGetKernel(const void **kernel, const void *function) { *kernel = function; return 0; }
+int cudaFuncGetAttributes(size_t *attributes, const void *) { return attributes[3] = 512, 0; }  // Threads.
 extern const void *packed_entry;
 int __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t, void *) {
   printf("%u %u %u %u\\n", grid.x, grid.y, block.x, kernel == packed_entry ? *(unsigned *)arguments[4] : 0);
@@ -108,7 +109,8 @@ def test_the_generated_launcher_chooses_as_load_does(tmp_path):
         (9, 1, 256, 2, 0),
     ]
     cases += [(9, 99, 256, 0, 0), (999, 1, 256, 1e-6, 0), (999, 1, 256, -7e4, 0), (1 << 23, 1, 256, 2, 0)]
-    lines = "\n".join(" ".join(map(str, case)) for case in cases)
+    cases.append((999, 1, 512, 2, 0))
+    lines = "\n".join(" ".join(map(str, case)) for case in [*cases, (999, 1, 1024, 2, 0)])
     printed = subprocess.run([tmp_path / "driver"], input=lines, capture_output=True, text=True).stdout
     launcher, expected = result._conversion.attempts[0].emitted.launcher, []
     for x, y, block, a, offset in cases:
@@ -116,8 +118,11 @@ def test_the_generated_launcher_chooses_as_load_does(tmp_path):
         expected.append(
             f"{launcher.packed_grid((x, y, 1))[0]} {y} {block} {x * block}" if packs else f"{x} {y} {block} 0"
         )
-    assert printed.splitlines() == expected
-    assert [not line.endswith(" 0") for line in expected] == [1, 0, 0, 1, 0, 1, 0, 0, 0]
+    assert printed.splitlines() == [
+        *expected,
+        "999 1 1024 0",
+    ]  # That block is too large for the packed entry.
+    assert [not line.endswith(" 0") for line in expected] == [1, 0, 0, 1, 0, 1, 0, 0, 0, 1]
 
 
 def test_converting_again_adds_nothing():

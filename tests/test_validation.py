@@ -27,8 +27,8 @@ def test_a_pass_reports_each_written_buffer():
 def sabotage(monkeypatch, old, new):
     emit = attempt.emit_kernel
 
-    def emit_wrongly(*arguments):
-        emitted = emit(*arguments)
+    def emit_wrongly(*arguments, **options):
+        emitted = emit(*arguments, **options)
         return replace(emitted, text=emitted.text.replace(old, new))
 
     monkeypatch.setattr(attempt, "emit_kernel", emit_wrongly)

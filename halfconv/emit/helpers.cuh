@@ -133,6 +133,17 @@ __host__ __device__ inline bool fits(float value) {
   return value == 0 || (fabsf(value) >= 6.103515625e-5f && fabsf(value) <= 65504.0f);
 }
 
+//@ takes_block:
+#ifndef __CUDACC_RTC__
+// A packed entry needs more registers than its original, and a block of over 256 threads may run out of them.
+template <class Entry> bool takes_block(Entry *entry, dim3 block) {
+  const unsigned threads = block.x * block.y * block.z;
+  cudaFuncAttributes limits;
+  if (threads <= 256) return true;
+  return cudaFuncGetAttributes(&limits, entry) == cudaSuccess && int(threads) <= limits.maxThreadsPerBlock;
+}
+#endif
+
 //@ refreshed:
 // `held`, unless another pointer has since overwritten the element that it was stored to.
 __device__ inline float refreshed(float held, $scalar stored) {

@@ -28,7 +28,7 @@ class Launcher:
     def accepts(
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
     ) -> bool:
-        """`arguments` has each scalar's value, and each pointer's address."""
+        """`arguments` has each scalar's value, and each pointer's address. Registers are not looked at."""
         threads = grid[0] * block[0]
         enough = any_size or threads * grid[1] * block[1] * grid[2] * block[2] >= self.least_threads
         whole = (block[0] if self.whole_blocks else threads) % self.width == 0 and threads <= MOST_THREADS
@@ -100,7 +100,8 @@ def launcher_text(
         ]
         tests += [f"halfconv::aligned<{width}>({buffer.name})" for buffer in launcher.aligned]
         tests += [f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards]
-        expressions.helpers |= {"aligned"} if launcher.aligned else set()
+        tests.append(f"halfconv::takes_block({packed}, {block})")
+        expressions.helpers |= {"takes_block", "aligned"} if launcher.aligned else {"takes_block"}
         lines += [
             f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;",
             f"{one}if ({' && '.join(tests)}) {{",

@@ -60,6 +60,18 @@ __device__ inline pack<Element, Width> shifted(pack<Element, Width> loaded, cons
   return values;
 }
 #endif
+#ifndef HALFCONV_TAKES_BLOCK
+#define HALFCONV_TAKES_BLOCK
+#ifndef __CUDACC_RTC__
+// A packed entry needs more registers than its original, and a block of over 256 threads may run out of them.
+template <class Entry> bool takes_block(Entry *entry, dim3 block) {
+  const unsigned threads = block.x * block.y * block.z;
+  cudaFuncAttributes limits;
+  if (threads <= 256) return true;
+  return cudaFuncGetAttributes(&limits, entry) == cudaSuccess && int(threads) <= limits.maxThreadsPerBlock;
+}
+#endif
+#endif
 #ifndef HALFCONV_PAIRS_HALF
 #define HALFCONV_PAIRS_HALF
 template <int Width> __device__ inline __half2 *pairs(pack<__half, Width> &values) {
@@ -159,7 +171,8 @@ inline void halfconv_launch_diffuse(dim3 grid, dim3 block, size_t shared, cudaSt
     const __half *__restrict__ before, __half *__restrict__ after, int height, real rate) {
   const size_t threads = size_t(grid.x) * block.x;
   if (threads % 8 == 0 && threads <= 0x7fffffff && threads * grid.y * block.y * grid.z * block.z >= 65536 &&
-      WIDTH % 8 == 0 && halfconv::aligned<8>(before) && halfconv::aligned<8>(after)) {
+      WIDTH % 8 == 0 && halfconv::aligned<8>(before) && halfconv::aligned<8>(after) &&
+      halfconv::takes_block(diffuse_half_x8, block)) {
     grid.x = (grid.x + 7) / 8;
     diffuse_half_x8<<<grid, block, shared, stream>>>(before, after, height, rate, unsigned(threads));
   } else {

@@ -62,6 +62,18 @@ __host__ __device__ inline bool fits(float value) {
   return value == 0 || (fabsf(value) >= 6.103515625e-5f && fabsf(value) <= 65504.0f);
 }
 #endif
+#ifndef HALFCONV_TAKES_BLOCK
+#define HALFCONV_TAKES_BLOCK
+#ifndef __CUDACC_RTC__
+// A packed entry needs more registers than its original, and a block of over 256 threads may run out of them.
+template <class Entry> bool takes_block(Entry *entry, dim3 block) {
+  const unsigned threads = block.x * block.y * block.z;
+  cudaFuncAttributes limits;
+  if (threads <= 256) return true;
+  return cudaFuncGetAttributes(&limits, entry) == cudaSuccess && int(threads) <= limits.maxThreadsPerBlock;
+}
+#endif
+#endif
 #ifndef HALFCONV_PAIRS_HALF
 #define HALFCONV_PAIRS_HALF
 template <int Width> __device__ inline __half2 *pairs(pack<__half, Width> &values) {
@@ -121,7 +133,8 @@ inline void halfconv_launch_saxpy(dim3 grid, dim3 block, size_t shared, cudaStre
     const __half *x, __half *y) {
   const size_t threads = size_t(grid.x) * block.x;
   if (threads % 8 == 0 && threads <= 0x7fffffff && threads * grid.y * block.y * grid.z * block.z >= 65536 &&
-      halfconv::aligned<8>(x) && halfconv::aligned<8>(y) && halfconv::fits(a)) {
+      halfconv::aligned<8>(x) && halfconv::aligned<8>(y) && halfconv::fits(a) &&
+      halfconv::takes_block(saxpy_half_x8, block)) {
     grid.x = (grid.x + 7) / 8;
     saxpy_half_x8<<<grid, block, shared, stream>>>(n, a, x, y, unsigned(threads));
   } else {
