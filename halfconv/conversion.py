@@ -17,10 +17,10 @@ from halfconv.emit.source import kernel_edits, top_edit, why_needed
 from halfconv.emit.tree import Tree, mirrored, pasted
 from halfconv.frontend.program import Kernel, Program, parse, read_source
 from halfconv.frontend.text import Text
+from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.frontend.units import Unit
 from halfconv.plan import DEFAULT_ARCH, Options, narrow_format
 from halfconv.project import Source
-from halfconv.validate.verdict import Verdict
 
 if TYPE_CHECKING:
     from halfconv.devices.interface import Device
@@ -94,14 +94,10 @@ def convert_sources(
 class _Converter:
     def __init__(self, sources: Sequence[Source], options: Options, contents: Mapping[str, bytes]) -> None:
         texts = [contents[one.path] if one.path in contents else read_source(one.path) for one in sources]
-        self.device = (
-            open_device_or_fail(options.device) if options.check else None
-        )  # It starts while clang parses.
-        self.options, self.narrow, self.result = (
-            options,
-            narrow_format(options.storage),
-            Conversion(sources, options),
-        )
+        # The device starts while clang parses.
+        self.device = open_device_or_fail(options.device) if options.check else None
+        self.options, self.narrow = options, narrow_format(options.storage)
+        self.result = Conversion(sources, options)
         self.units, self.attempts = self.result.units, self.result.attempts
         self.units += map(self._read, sources, texts)
         self.texts = {file: text for unit in self.units for file, text in unit.texts.items()}
@@ -126,9 +122,7 @@ class _Converter:
                 raise
             cause = error.diagnostic
             self._say("does-not-compile", f"{cause.message}; this file is left as it is", cause.span)
-        arch = self.options.arch or DEFAULT_ARCH
-        parsed, _ = parse(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)
-        return Unit(Text(source.path, content), parsed, source.include_dirs, None)
+        return Unit(Text(source.path, content), self._parse(source, content), source.include_dirs, None)
 
     def convert(self) -> Conversion:
         programs = [unit.program for unit in self.units if unit.program]
@@ -143,8 +137,9 @@ class _Converter:
         while self._settle() or self._validate():
             pass
         self.result.edits = self._edits()
-        if self.settled and self.settled.rewrite.edits and self.options.check:
-            self._confirm_host_code()
+        if self.settled and self.settled.rewrite.edits and (fault := self._fault_in_host_code()):
+            self._keep_host_code(fault)
+            self.result.edits = self._edits()
         self._conclude()
         return self.result
 
@@ -192,15 +187,15 @@ class _Converter:
         from halfconv.validate.batch import Batch, Candidate
 
         pending = [attempt for attempt in self.attempts if attempt.emitted and attempt.needs_validation]
-        for program, attempts in groupby(pending, key=lambda attempt: attempt.program):
+        for program, group in groupby(pending, key=lambda attempt: attempt.program):
             batch = self.batches.setdefault(program, Batch(program, self.options, self.device))
-            ready = {
-                id(a): (a, Candidate(a.kernel, a.planner, a.plan, a.emitted))
+            attempts = list(group)
+            candidates = [
+                Candidate(a.kernel, a.planner, a.plan, a.emitted)
                 for a in attempts
                 if a.planner and a.plan and a.emitted
-            }
-            verdicts: list[Verdict] = batch.check([candidate for _, candidate in ready.values()])
-            for (attempt, _), verdict in zip(ready.values(), verdicts, strict=True):
+            ]
+            for attempt, verdict in zip(attempts, batch.check(candidates), strict=True):
                 attempt.verdict, attempt.needs_validation = verdict, False
         failed = [attempt for attempt in pending if attempt.verdict.status == "failed"]
         for attempt in failed:
@@ -232,21 +227,24 @@ class _Converter:
             tops.append(top_edit(unit, own, transfers, self.narrow))
         return tops + edits
 
-    def _confirm_host_code(self) -> None:
+    def _fault_in_host_code(self) -> str | None:
         """Buffers have changed type, so a use that was missed is most likely an error."""
-        arch = self.options.arch or DEFAULT_ARCH
         for unit, source in zip(self.units, self.result.sources, strict=True):
             edits = [edit for edit in self.result.edits if edit.place.file in unit.texts]
-            if edits and unit.program:
+            try:
                 output = pasted(unit, edits)
-                parsed, _ = parse(
-                    source.path, output, arch, source.include_dirs, source.defines, source.extra_args
-                )
+            except AssertionError as overlap:
+                return as_refusal(overlap, Span(source.path)).reason
+            if edits and self.options.check:
                 known = {problem.message for problem in unit.parsed.problems}
-                if fresh := [problem.message for problem in parsed.problems if problem.message not in known]:
-                    self._keep_host_code(f"rewritten, {source.path} would not compile ({fresh[0]})")
-                    self.result.edits = self._edits()
-                    return
+                for problem in self._parse(source, output).problems:
+                    if problem.message not in known:
+                        return f"rewritten, {source.path} would not compile ({problem.message})"
+        return None
+
+    def _parse(self, source: Source, content: bytes) -> TranslationUnit:
+        arch = self.options.arch or DEFAULT_ARCH
+        return parse(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)[0]
 
     def _conclude(self) -> None:
         result = self.result

@@ -281,7 +281,8 @@ class Expressions(ABC):
             return second
         if first and second and op not in ("&&", "||"):
             first.join(second)
-            self._moved(first, left) if op == "-" else None
+            if op == "-":
+                self._moved(first, left)
         return self._moved(self._if_followed(first or second, cursor), cursor)
 
     def _size(self, cursor: Cursor) -> None:

@@ -65,8 +65,10 @@ class Reader(Library):
                 member = self.field(None, child.referenced, child.referenced)
             elif child.is_expression and definition.kind == "CONSTRUCTOR":
                 shape = self.shape(child)
-                is_class = shape and shape.struct and not shape.struct.plain
-                self.value(child) if is_class and not member else self.flow(child, member)
+                if member is None and shape and shape.struct and not shape.struct.plain:  # A base class.
+                    self.value(child)
+                else:
+                    self.flow(child, member)
                 member = None
             elif child.is_expression:
                 self.flow(child, None)
