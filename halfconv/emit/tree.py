@@ -11,7 +11,7 @@ from pathlib import Path
 from halfconv.emit.edits import Edit, applied, replacing
 from halfconv.emit.layout import MARK
 from halfconv.frontend.text import BOM, Directive, Text, decode
-from halfconv.frontend.units import Unit
+from halfconv.frontend.units import Unit, find_header
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def pasted(unit: Unit, edits: Sequence[Edit]) -> bytes:
     entered = {(os.path.realpath(file), line) for file, line in unit.parsed.entered}
 
     def found_from_home(line: Directive) -> str | None:
-        paths = (os.path.join(folder, line.rest[1:-1]) for folder in (home, *unit.include_dirs))
-        return next((os.path.realpath(path) for path in paths if os.path.isfile(path)), None)
+        path = find_header(line, (home, *unit.include_dirs))
+        return path and os.path.realpath(path)
 
     def content(file: str, inside: tuple[str, ...]) -> bytes:
         text, more = unit.texts[file], list[Edit]()
@@ -98,8 +98,9 @@ def mirrored(units: Sequence[Unit], edits: Sequence[Edit]) -> Tree:
     includes: dict[str, list[tuple[Directive, str, bool]]] = {}
     while fresh := _with_includers(chosen, units) - includes.keys():
         for file in fresh:
-            text = texts.setdefault(file, texts.get(file) or Text(file, Path(file).read_bytes()))
-            includes[file] = list(_includes(file, text, units))
+            if file not in texts:
+                texts[file] = Text(file, Path(file).read_bytes())
+            includes[file] = list(_includes(file, texts[file], units))
             chosen |= {file, *(header for _, header, is_beside in includes[file] if is_beside)}
     paths = _destinations(
         sorted(includes), os.path.commonpath([os.path.dirname(unit.file) for unit in units])

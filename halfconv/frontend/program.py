@@ -203,9 +203,7 @@ class Program:
         return Kernel(cursor, tuple(parameters), self._with_linkage(cursor.place), records, tuple(inputs))
 
     def _with_linkage(self, place: Place) -> Place:
-        window = max(place.start - 200, 0)
-        prefix = re.search(rb'extern\s*"C"\s*$', self.text_of(place.file).code[window : place.start])
-        return Place(place.file, window + prefix.start(), place.end) if prefix else place
+        return Place(place.file, self.text_of(place.file).with_linkage(place.start), place.end)
 
     def _check_compiles(self, kernel: Cursor) -> None:
         """Clang recovers from errors silently, so a tree with one in it is not the user's program."""

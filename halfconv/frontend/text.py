@@ -75,6 +75,11 @@ class Text:
     def offset(self, span: Span) -> int:
         return self._line_starts[span.line - 1] + span.column - 1
 
+    def with_linkage(self, start: int) -> int:
+        """Where a declaration starts, if an `extern "C"` of its own is counted in."""
+        prefix = re.search(rb'extern\s*"C"\s*\Z', self.code[max(start - 200, 0) : start])
+        return start - len(prefix[0]) if prefix else start
+
     def snippet(self, start: int, end: int) -> str:
         """The code between two offsets, on one line."""
         return _one_line(self.code[start:end])

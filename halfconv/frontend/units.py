@@ -1,16 +1,22 @@
 """One input file and the user's headers that it includes, each known by its real path."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from halfconv.frontend.clang import Place
 from halfconv.frontend.program import DEFINITIONS, Program
-from halfconv.frontend.text import Text
+from halfconv.frontend.text import Directive, Text
 from halfconv.frontend.translation_unit import TranslationUnit
 
 _FOR_HOST_COMPILER = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
+
+
+def find_header(line: Directive, folders: Iterable[str]) -> str | None:
+    """The file that an `#include` names, in the first of `folders` that has it."""
+    return next(filter(os.path.isfile, (os.path.join(folder, line.rest[1:-1]) for folder in folders)), None)
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,9 @@ class Copies:
         for declaration in (*routine.prototypes, routine.definition.template or routine.definition):
             after, place = self.after(declaration), self.words.real(declaration.place)
             text, at = self.words.texts[place.file], declaration.name_offset
-            linkage = re.search(rb'extern\s*"C"\s*\Z', text.code[max(place.start - 80, 0) : place.start])
             inside = [edit for edit in edits if edit.place in place]
             inside.append(replacing(place.file, at, at + len(old.encode()), name))
-            copy = decode(applied(text, inside, place.start - len(linkage[0] if linkage else ""), place.end))
+            copy = decode(applied(text, inside, text.with_linkage(place.start), place.end))
             self.edits.append(
                 Edit(after, f"\n\n{purpose}\n{copy}" if declaration.is_definition else f"\n{copy};")
             )

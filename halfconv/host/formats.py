@@ -159,7 +159,7 @@ class Formats:
         }
         narrowed = planner.without(plan.narrowed, set(blocked))
         for launch in active:
-            for path in self.bound[launch].keys() - narrowed:
+            for path in (path for path in self.bound[launch] if path not in narrowed):
                 text = f"{name} takes {path} as float"
                 if path in blocked:
                     text += f", since the launch at {blocked[path].cursor.span} passes a buffer that stays so"
@@ -185,7 +185,8 @@ class Formats:
     def _check_copy(self, copy: Copy) -> None:
         for end, other, expected in ((copy.to, copy.source, "upload"), (copy.source, copy.to, "download")):
             direction = self.direction(copy)
-            if end is None or end.cell.root not in self.allocated | self._unwidened(end):
+            # One with no allocation counts too: a null pointer takes its format from the kernel.
+            if end is None or end.cell.root in self.wide:
                 continue
             text = None
             if direction in ("inferred", "computed"):
@@ -211,10 +212,6 @@ class Formats:
         has_several = any(one.in_loop for one in choices) or len({one.number for one in choices} - {None}) > 1
         needs_kernel = len(copy.ends) < 2 or any(end.cell.root in self.wide for end in copy.ends)
         return has_several and needs_kernel and not any(one.instance is copy.instance for one in choices)
-
-    def _unwidened(self, end: End) -> set[Cell]:
-        """A pointer that is only ever null takes its format from the kernel that it is passed to."""
-        return {end.cell.root} - self.wide.keys()
 
     def direction(self, copy: Copy) -> str:
         if copy.direction != "inferred":

@@ -16,7 +16,7 @@ from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.program import DEFINITIONS
 from halfconv.frontend.text import Directive, Text, decode, identifiers
-from halfconv.frontend.units import Unit
+from halfconv.frontend.units import Unit, find_header
 
 _TOKEN = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n]){1,4}'|\d[\w.']*|([A-Za-z_][\w\x80-\xff]*)""")
 _NEVER = re.compile(rb"#\s*if\s+(0|false)\s")
@@ -95,11 +95,7 @@ class Words:
             at = Place(file, line.start, line.start)
             if line.word != "include" or not self.is_skipped(at) or at in self._dead:
                 continue
-            paths = (
-                os.path.join(folder, line.rest[1:-1])
-                for folder in (os.path.dirname(text.name), *include_dirs)
-            )
-            path = next(filter(os.path.isfile, paths), None)
+            path = find_header(line, (os.path.dirname(text.name), *include_dirs))
             if path and (header := os.path.realpath(path)) not in self.texts:
                 self.texts[header] = inner = Text(path, Path(path).read_bytes())
                 self._skipped[header] = [Place(header, 0, len(inner.code))]
