@@ -7,7 +7,7 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = (
-    "files diagnostics ir plan project frontend analysis passes planner emit host devices validate "
+    "files diagnostics ir plan project frontend analysis passes widths planner emit host devices validate "
     "attempt conversion report loaded api programs check cli"
 )
 ORDER = LAYERS.split()

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
+from typing import NamedTuple
 
 from halfconv.emit.helpers import helper_name
 from halfconv.emit.target import CUDA, Target
@@ -18,10 +19,13 @@ from halfconv.ir.types import (
     Pointer,
     Scalar,
     Type,
+    Vector,
     common_type,
+    element_of,
     is_floating,
     is_integer,
     is_narrow,
+    vector_of,
 )
 
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
@@ -48,8 +52,14 @@ class ExpressionPrinter:
 
     def type(self, type_: Type, spelling: str | None = None) -> str:
         match type_:
-            case Pointer(element, const):
-                return f"{'const ' * const}{self.type(element, spelling)} *"
+            case Pointer(element, const, volatile):
+                inner = self.type(element, spelling)
+                qualifiers = "const " * const + "volatile " * volatile
+                if lengths := "".join(f"[{length}]" for length in lengths_of(element)):
+                    return f"{qualifiers}{inner} (*){lengths}"
+                return f"{inner}{qualifiers}*" if inner.endswith("*") else f"{qualifiers}{inner} *"
+            case Array(vector=Vector(name)):
+                return spelling or name
             case Array(element):
                 return self.type(element, spelling)
             case Pack(element, width):
@@ -80,9 +90,11 @@ class ExpressionPrinter:
             case ir.Literal():
                 return self._literal(expr)
             case ir.Read(symbol):
-                return self._global(symbol.name) if symbol.space == "module" else self.name_of(
-                    symbol
-                ), POSTFIX
+                name = self._global(symbol.name) if symbol.space == "module" else self.name_of(symbol)
+                return (f"&{name}", PREFIX) if _is_whole(symbol.type) else (name, POSTFIX)
+            case ir.Coordinate(name, ir.ALL_AXES):
+                self.helpers.add(helper := "thread_rank" if name == "threadIdx" else "block_size")
+                return f"halfconv::{helper}()", POSTFIX
             case ir.Coordinate(name, axis):
                 return f"{name}.{axis}", POSTFIX
             case ir.Unary(op, operand):
@@ -100,14 +112,23 @@ class ExpressionPrinter:
                     self.helpers.update(filter(None, [self.target.emulated.get((self.narrow, name))]))
                     name = self.target.operation(name, self.narrow).scalar
                 return f"{self._global(name)}({', '.join(map(self.text, arguments))})", POSTFIX
-            case ir.Load(base, index, cached):
-                return f"__ldg(&{self.element(base, index)})" if cached else self.element(
-                    base, index
-                ), POSTFIX
+            case ir.Load(base, index, intrinsic):
+                element = self.element(base, index)
+                return f"{intrinsic}(&{element})" if intrinsic else element, POSTFIX
+            case ir.Row(base, index) if _is_whole(element_of(base.type)):
+                return f"reinterpret_cast<{self.type(expr.type)}>(&{self.element(base, index)})", POSTFIX
             case ir.Row(base, index):
                 return self.element(base, index), POSTFIX
+            case ir.Member(base, index, path, _, is_array):
+                member = f"{self.element(base, index)}.{path}"
+                return (member, POSTFIX) if is_array else (f"&{member}", PREFIX)
             case ir.Aggregate(items):
-                return "{" + ", ".join(map(self.assigned, items)) + "}", POSTFIX
+                name = expr.type.name if isinstance(expr.type, Opaque) else ""
+                return name + "{" + ", ".join(map(self.assigned, items)) + "}", POSTFIX
+            case ir.Foreign(text, arguments):
+                return text.format(*(_Operand(self, argument) for argument in arguments)), POSTFIX
+            case ir.Collective():
+                return self._collective(expr), POSTFIX
             case ir.Helper("whenever", (test,)):
                 return self._printed(test)
             case ir.Helper():
@@ -115,7 +136,28 @@ class ExpressionPrinter:
         raise AssertionError(f"cannot print {expr}")
 
     def element(self, base: Expr, index: Expr) -> str:
+        position = index.value if isinstance(index, ir.Literal) and not index.name else None
+        match base:
+            case ir.Read(Symbol(type=Array(is_bare=True))) | ir.Member(is_array=False) if position == 0:
+                return self._printed(base)[0].removeprefix("&")
+            case ir.Row(rows, row) if isinstance(position, int) and (vector := vector_of(rows.type)):
+                if 0 <= position < len(vector.members):
+                    return f"{self.element(rows, row)}.{vector.members[position]}"
         return f"{self.text(base, POSTFIX)}[{self.text(index)}]"
+
+    def _collective(self, call: ir.Collective) -> str:
+        arguments = [self.text(argument) for argument in call.arguments]
+        if isinstance(call.members.type, Opaque):
+            tile, groups = self.text(call.members, POSTFIX), "cooperative_groups"
+            if call.op in ("plus", "less", "greater"):
+                return (
+                    f"{groups}::reduce({tile}, {arguments[0]}, {groups}::{call.op}<{self.type(call.type)}>())"
+                )
+            return f"{tile}.{call.op}({', '.join(arguments)})"
+        if call.op.startswith("shfl") and call.width != ir.number(ir.WARP):
+            arguments.append(self.assigned(call.width))
+        name = "__syncwarp" if call.op == "sync" else f"__{call.op}_sync"
+        return f"{name}({', '.join([self.assigned(call.members), *arguments])})"
 
     def address(self, pointer: Expr) -> str:
         base, index = ir.subscript(pointer)
@@ -180,6 +222,30 @@ class ExpressionPrinter:
             chosen = [arguments.pop(0)]
         template = f"<{', '.join(chosen)}>" if chosen else ""
         return f"halfconv::{helper_name(call.name, self.narrow)}{template}({', '.join(arguments)})"
+
+
+class _Operand(NamedTuple):
+    """Fills a hole in the text of a `Foreign`."""
+
+    printer: ExpressionPrinter
+    expr: Expr
+
+    def __format__(self, style: str) -> str:
+        if style == "place":
+            return self.printer.element(*ir.subscript(self.expr))
+        return self.printer.text(self.expr, POSTFIX if style == "operand" else CONDITIONAL)
+
+
+def _is_whole(type_: Type) -> bool:
+    """Whether it is an array in the IR alone, so that C does not take its name for a pointer."""
+    return isinstance(type_, Array) and (type_.is_bare or type_.vector is not None)
+
+
+def lengths_of(type_: Type) -> list[str]:
+    """What stands in the brackets of its declarator."""
+    if not isinstance(type_, Array) or _is_whole(type_):
+        return []
+    return [str(type_.length) if type_.length >= 0 else "", *lengths_of(type_.element)]
 
 
 def number_text(value: int | float, type_: Type) -> str:

@@ -121,6 +121,14 @@ __device__ inline pack<Element, Width> select(pack<bool, Width> mask, pack<Eleme
   return other;
 }
 
+//@ thread_rank:
+__device__ inline unsigned thread_rank() {
+  return threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z);
+}
+
+//@ block_size:
+__device__ inline unsigned block_size() { return blockDim.x * blockDim.y * blockDim.z; }
+
 //@ between:
 template <class Element>
 __device__ inline bool between(const Element *element, const Element *one_end, const Element *other_end) {

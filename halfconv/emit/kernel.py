@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_block, helper_name
-from halfconv.emit.launcher import Launcher, launcher_text, prototype_text
+from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, comment
 from halfconv.emit.records import Variant, taken_name
 from halfconv.emit.signature import Signature
@@ -17,7 +17,6 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
 from halfconv.ir.types import is_narrow
-from halfconv.passes.packing import Packed
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -75,7 +74,7 @@ def emit_kernel(
     parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
     packed, launcher = None, None
     if entries.packed:
-        packed, launcher = f"{scalar}_x{plan.width}", _launcher(plan, entries, entries.packed)
+        packed, launcher = f"{scalar}_x{plan.width}", launcher_for(plan, entries)
         description = f"{scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
     opening = _launcher_head(kernel, exported, is_definition=True)
@@ -105,14 +104,6 @@ def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], pla
     for name, macro in program.macros.definitions.items():
         if name in called or (macro.place.file == DEFINITIONS and name in inside):
             raise Unsupported(f"the macro {name} would change a helper; rename it", kernel.span, "name-taken")
-
-
-def _launcher(plan: Plan, entries: Entries, packed: Packed) -> Launcher:
-    aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
-    macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
-    return Launcher(
-        plan.width, packed.whole_blocks, plan.least_threads, aligned, tuple(macros), entries.guards
-    )
 
 
 def _head(program: Program, kernel: Kernel) -> str:

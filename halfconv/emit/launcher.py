@@ -11,6 +11,8 @@ from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.types import HALF, bits_of, innermost
+from halfconv.passes.pipeline import Entries
+from halfconv.plan import Plan
 
 MOST_THREADS = 0x7FFFFFFF
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
@@ -38,8 +40,19 @@ class Launcher:
         )
         return enough and whole and aligned and all(_fits(guard, arguments) for guard in self.guards)
 
-    def packed_grid(self, grid: Dim3) -> Dim3:
-        return -(-grid[0] // self.width), grid[1], grid[2]
+    def packed(self, grid: Dim3, block: Dim3) -> tuple[Dim3, Dim3, tuple[int, ...]]:
+        """The packed entry's grid and block, and the unsigned arguments that it adds."""
+        return (-(-grid[0] // self.width), grid[1], grid[2]), block, (grid[0] * block[0],)
+
+
+def launcher_for(plan: Plan, entries: Entries) -> Launcher:
+    packed = entries.packed
+    assert packed
+    aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
+    macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
+    return Launcher(
+        plan.width, packed.whole_blocks, plan.least_threads, aligned, tuple(macros), entries.guards
+    )
 
 
 def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one
+from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one, lengths_of
 from halfconv.emit.layout import LINE_LENGTH, wrapped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import declared, find, module_variables
-from halfconv.ir.types import Array, Pack, Pointer, Scalar, Type
+from halfconv.ir.types import Pack, Pointer, Scalar
 
+_KEYWORDS = {ir.Break: "break", ir.Continue: "continue", ir.Return: "return", ir.Barrier: "__syncthreads()"}
 _NESTING = (ir.If, ir.Loop, ir.Block, ir.Comment, ir.Declare)
 
 
@@ -45,14 +46,15 @@ class Printer:
         self._names[symbol] = name
         type_ = "auto" if inferred else self.expressions.type(symbol.type, symbol.spelling)
         if isinstance(symbol.type, Pointer):
-            return f"{type_}{'const ' * symbol.const}{'__restrict__ ' * symbol.restrict}{name}"
-        lengths: list[str] = []
-        inner: Type = symbol.type
-        while isinstance(inner, Array):
-            lengths.append(str(inner.length))
-            inner = inner.element
+            named = f"{'const ' * symbol.const}{'__restrict__ ' * symbol.restrict}{name}"
+            return type_.replace("(*)", f"(*{named})") if "(*)" in type_ else type_ + named
+        lengths = lengths_of(symbol.type)
         lengths[len(lengths) - len(extents) :] = map(self.expressions.assigned, extents)
-        return f"{'const ' * symbol.const}{type_} {name}" + "".join(f"[{length}]" for length in lengths)
+        words = ["extern"] * ("" in lengths) + ["__shared__"] * (symbol.space == "shared")
+        words += [f"__align__({symbol.alignment})"] * bool(symbol.alignment)
+        qualifiers = ["const"] * symbol.const + ["volatile"] * symbol.volatile
+        words += [type_, *qualifiers] if type_.endswith("*") else [*qualifiers, type_]
+        return " ".join([*words, name]) + "".join(f"[{length}]" for length in lengths)
 
     def body(self, body: Body, depth: int) -> list[str]:
         taken, lines, margin = set(self._taken), list[str](), self.indent * depth
@@ -129,6 +131,8 @@ class Printer:
                 return self.declarator(symbol, extents, inferred) + initialiser
             case ir.Assign(symbol, value):
                 return self.assignment(ir.read(symbol), value, stmt.sugar)
+            case ir.Store(base, index, value, str(intrinsic)):
+                return f"{intrinsic}(&{printer.element(base, index)}, {printer.text(value)})"
             case ir.Store(base, index, value):
                 return self.assignment(ir.load(base, index), value, stmt.sugar)
             case ir.Atomic(name, base, index, arguments, symbol):
@@ -138,7 +142,7 @@ class Printer:
                 return f"{name}({', '.join(map(printer.assigned, arguments))})"
             case ir.Evaluate(call):
                 return printer.text(call)
-        return {ir.Break: "break", ir.Continue: "continue", ir.Return: "return"}[type(stmt)]
+        return _KEYWORDS[type(stmt)]
 
     def assignment(self, target: Expr, value: Expr, sugar: str | None) -> str:
         printer = self.expressions

@@ -77,7 +77,7 @@ class Calls(Members):
         if op:
             return ir.Call(name, tuple(arguments), op, type=checked_type(cursor), span=cursor.span)
         if name == "__ldg":
-            return replace(ir.load(*ir.subscript(arguments[0]), cursor.span), cached=True)
+            return replace(ir.load(*ir.subscript(arguments[0]), cursor.span), intrinsic=name)
         if name in library.SINE_AND_COSINE:
             angle = self.held(arguments[0], "angle")
             for function, op, pointer in zip(

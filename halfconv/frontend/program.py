@@ -12,12 +12,13 @@ from pathlib import Path
 from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
+from halfconv.frontend.declarations import symbol_for
 from halfconv.frontend.expressions import checked_type, cooperation
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.members import flattened, record_held
 from halfconv.frontend.records import Record
-from halfconv.frontend.statements import lower_function, symbol_for
+from halfconv.frontend.statements import lower_function
 from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
 from halfconv.frontend.translation_unit import Problem, TranslationUnit
 from halfconv.ir.nodes import Function, Symbol

@@ -1,6 +1,7 @@
 """Expressions, statements and functions.
 
-Expressions have no effects and every conversion is a node. Control flow is structured. Nodes compare
+Every conversion is a node, and control flow is structured. An expression has no effects, except for one
+that `has_effects` and is the whole value of a `Declare`, an `Assign` or an `Evaluate`. Nodes compare
 by structure and symbols by identity; spans and the author's spelling take no part in comparisons.
 Thread coordinates are logical: only the packing pass maps them to physical ones.
 """
@@ -17,12 +18,15 @@ from halfconv.ir.types import BOOL, INT, UNSIGNED, VOID, Pointer, Scalar, Type, 
 class Symbol:
     name: str  # A member of a struct is named by its path, such as `m.value`.
     type: Type
-    space: Choice["local", "parameter", "module", "table"] = "local"  # A table is an array in a parameter.
+    # A table is an array in a parameter. What is shared is always an `Array`, and is declared in the kernel.
+    space: Choice["local", "parameter", "module", "table", "shared"] = "local"
     const: bool = False
     restrict: bool = False
     spelling: str | None = None  # The author's name for the scalar in its type, such as `size_t`.
     authored: bool = False  # Declared in the kernel's own text. Other names give way to these.
     span: Span | None = None
+    volatile: bool = False  # Of an array's elements.
+    alignment: int = 0  # In bytes, where more than its type's is asked for.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +58,7 @@ class Read(Expr):
 @dataclass(frozen=True)
 class Coordinate(Expr):
     name: Choice["threadIdx", "blockIdx", "blockDim", "gridDim"]
-    axis: str
+    axis: str  # "x", "y" or "z"; or ALL_AXES, for a thread's rank in its block and the block's size.
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ class Load(Expr):
 
     base: Expr
     index: Expr
-    cached: bool = field(default=False, compare=False)  # Written as `__ldg`.
+    intrinsic: str | None = field(default=None, compare=False)  # It is written as `__ldg`, or its kin.
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,17 @@ class Row(Expr):
 
     base: Expr
     index: Expr
+
+
+@dataclass(frozen=True)
+class Member(Expr):
+    """A pointer to `base[index].path`, or to its first element, where that struct is `Opaque`."""
+
+    base: Expr
+    index: Expr
+    path: str
+    offset: int  # In bytes.
+    is_array: bool = False
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,38 @@ class Helper(Expr):
 
     name: str
     arguments: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Foreign(Expr):
+    """Code that is carried along and never looked into: a texture fetch, a library call, assembly.
+
+    Its float operands stay float, and so does all that it can reach through a pointer.
+    """
+
+    text: str  # A format string. `{0}` is an operand, `{0:operand}` one in brackets if need be, and
+    # `{0:place}` what an operand points to.
+    arguments: tuple[Expr, ...] = ()
+    # "none": it is a function of its operands and of memory that the kernel does not write.
+    # "own": it must run once for each logical thread, and any physical thread may run it.
+    # "any": it may tell which physical thread runs it, or wait for others.
+    effects: Choice["none", "own", "any"] = "any"
+    steers: bool = False  # Its float operands may choose an element, as a texture's coordinates do.
+
+
+@dataclass(frozen=True)
+class Collective(Expr):
+    """What the threads of a warp, or of a tile within one, do together.
+
+    Shuffles take a value and a selector, votes a condition, reductions a value, and "sync" nothing.
+    """
+
+    op: Choice[
+        "shfl", "shfl_xor", "shfl_up", "shfl_down", "ballot", "any", "all", "sync", "plus", "less", "greater"
+    ]
+    members: Expr  # A mask, or an `Opaque` tile of cooperative groups. Only a tile can reduce.
+    width: Expr  # How many threads form a segment: a tile's size, or a shuffle's last argument.
+    arguments: tuple[Expr, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,6 +207,7 @@ class Store(Stmt):
     base: Expr
     index: Expr
     value: Expr
+    intrinsic: str | None = field(default=None, compare=False)  # It is written as `__stcs`, or its kin.
 
 
 @dataclass(frozen=True)
@@ -181,9 +229,14 @@ class Report(Stmt):
 
 @dataclass(frozen=True)
 class Evaluate(Stmt):
-    """Calls a helper for its effect."""
+    """Works out an expression for its effect."""
 
-    call: Helper
+    call: Helper | Foreign | Collective
+
+
+@dataclass(frozen=True)
+class Barrier(Stmt):
+    """`__syncthreads()`."""
 
 
 @dataclass(frozen=True)
@@ -244,6 +297,8 @@ class Function:
         return [parameter for parameter in self.parameters if isinstance(parameter.type, Pointer)]
 
 
+ALL_AXES = "all"
+WARP = 32
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 NULL = Literal(0, text="nullptr", type=Pointer(VOID))
 TRUE, FALSE = Literal(1, type=BOOL), Literal(0, type=BOOL)
@@ -265,6 +320,11 @@ def binary(op: str, left: Expr, right: Expr) -> Binary:
     return Binary(
         op, left, right, type=BOOL if op in (*COMPARISONS, "&&", "||") else left.type, span=left.span
     )
+
+
+def has_effects(node: Node) -> bool:
+    """Whether it is an expression that may not be moved, repeated or dropped."""
+    return isinstance(node, Collective) or (isinstance(node, Foreign) and node.effects != "none")
 
 
 def short_circuits(expr: Expr) -> bool:

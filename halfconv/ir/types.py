@@ -1,6 +1,6 @@
 """The types of values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -22,12 +22,24 @@ class Scalar:
 class Pointer:
     element: "Type"
     const: bool = False
+    volatile: bool = False
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A struct whose members all have one type, with no padding, such as `float4`."""
+
+    name: str  # As code at namespace scope spells it.
+    members: tuple[str, ...]  # The path of each element: "x", "position.y" or "payload[2]".
+    alignment: int  # In elements.
 
 
 @dataclass(frozen=True)
 class Array:
     element: "Type"
-    length: int
+    length: int  # Negative for dynamic shared memory, which the launch sizes.
+    vector: Vector | None = None  # The struct that it stands for.
+    is_bare: bool = False  # One variable that lives in memory, and is written with no subscript.
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Opaque:
     """A type that is carried along and never looked into."""
 
     name: str
+    size: int = field(default=0, compare=False)  # In bytes, where that is known.
 
 
 Type = Scalar | Pointer | Array | Pack | Opaque
@@ -81,6 +94,12 @@ def element_of(type_: Type) -> Type:
     return type_.element
 
 
+def vector_of(address: Type) -> Vector | None:
+    """The struct that a pointer points to, or that an array holds, if it is a vector."""
+    element = address.element if isinstance(address, Pointer | Array) else None
+    return element.vector if isinstance(element, Array) else None
+
+
 def innermost(type_: Type) -> Type:
     """What a pointer or an array of any rank holds in the end."""
     return innermost(type_.element) if isinstance(type_, Pointer | Array) else type_
@@ -88,7 +107,7 @@ def innermost(type_: Type) -> Type:
 
 def count_of(type_: Type) -> int:
     """How many scalars make up a value."""
-    return type_.length * count_of(type_.element) if isinstance(type_, Array) else 1
+    return max(type_.length, 0) * count_of(type_.element) if isinstance(type_, Array) else 1
 
 
 def bits_of(type_: Type) -> int:

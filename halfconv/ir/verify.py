@@ -9,6 +9,7 @@ from halfconv.ir.nodes import (
     Binary,
     Body,
     Declare,
+    Evaluate,
     Expr,
     Function,
     If,
@@ -20,6 +21,7 @@ from halfconv.ir.nodes import (
     Stmt,
     Store,
     Symbol,
+    has_effects,
 )
 from halfconv.ir.traverse import map_bodies, operands
 from halfconv.ir.types import BOOL, VOID, Array, Pointer, Type, element_of, innermost, is_integer, lane_type
@@ -61,6 +63,8 @@ def _check(node: Node, scope: set[Symbol]) -> None:
     if isinstance(node, Expr | Stmt) and not _is_well_typed(node):
         raise BrokenInvariant(f"ill-typed {type(node).__name__} at {node.span}")
     for operand in operands(node):
+        if has_effects(operand) and not isinstance(node, Declare | Assign | Evaluate):
+            raise BrokenInvariant(f"an effect stands inside a {type(node).__name__} at {node.span}")
         _check(operand, scope)
 
 

@@ -90,7 +90,6 @@ def grouped(launch: Launch, kernel: Kernel, contents: Mapping[Symbol, bytes] | N
 
 def as_packed(launch: Launch, entry: str, launcher: Launcher) -> Launch:
     """What the generated launcher makes of a launch of the scalar entry."""
-    threads = np.uint32(launch.grid[0] * launch.block[0])
-    return replace(
-        launch, entry=entry, grid=launcher.packed_grid(launch.grid), arguments=(*launch.arguments, threads)
-    )
+    grid, block, added = launcher.packed(launch.grid, launch.block)
+    arguments = (*launch.arguments, *map(np.uint32, added))
+    return replace(launch, entry=entry, grid=grid, block=block, arguments=arguments)
