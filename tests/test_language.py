@@ -186,13 +186,6 @@ def test_converted_code_computes_the_same(case, arith):
 
 
 REFUSALS = {
-    "shared memory": ("__shared__ float s[8]; s[0] = x[i]; y[i] = s[0];", "", "cooperating-threads"),
-    "__syncthreads": ("__syncthreads(); y[i] = x[i];", "", "cooperating-threads"),
-    "__shfl_down_sync": (
-        "y[i] = f(x[i]);",
-        "__device__ float f(float v) { return __shfl_down_sync(~0u, v, 1); }",
-        "cooperating-threads",
-    ),
     "choose one with --arch": (
         "\n#if __CUDA_ARCH__ >= 900\ny[i] = x[i];\n#else\ny[i] = 1;\n#endif\n",
         "",

@@ -10,7 +10,6 @@ from halfconv.frontend.expressions import (
     Target,
     address_of,
     checked_type,
-    cooperation,
     element_at,
     refusal,
 )
@@ -18,7 +17,7 @@ from halfconv.frontend.members import Members, record_held
 from halfconv.ir import nodes as ir
 from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import assigned, contains, declared, module_variables
+from halfconv.ir.traverse import assigned, contains, declared, reads
 from halfconv.ir.types import Pointer, Scalar, is_integer
 
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
@@ -54,8 +53,6 @@ class Calls(Members):
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
         callee = cursor.referenced
         name = callee.name if callee else ""
-        if callee and not (callee.is_users and callee.is_definition) and library.COOPERATIVE.fullmatch(name):
-            raise cooperation(cursor, name)
         if name == "operator=" and not wanted and self.struct(cursor.arguments[0]) is not None:
             self.assign_struct(cursor)
             return ir.FALSE
@@ -163,4 +160,8 @@ def is_pure(function: ir.Function) -> bool:
     scalar = all(
         isinstance(type_, Scalar) for type_ in (function.result, *(p.type for p in function.parameters))
     )
-    return scalar and not contains(function.body, ir.Coordinate, ir.Report) and not module_variables(function)
+    if any(symbol.space in ("module", "shared") for symbol in reads(function.body)):
+        return False
+    return scalar and not contains(
+        function.body, ir.Coordinate, ir.Report, ir.Barrier, ir.Collective, ir.Foreign
+    )

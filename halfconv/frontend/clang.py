@@ -354,6 +354,26 @@ class Cursor:
         return bool(self._raw.type.get_canonical().is_const_qualified())
 
     @property
+    def holds_volatile(self) -> bool:
+        return bool(self._raw.type.get_canonical().is_volatile_qualified())
+
+    @property
+    def unqualified_type(self) -> Type:
+        """Unlike `type`, it leaves an array of unknown length an array."""
+        raw = bound("getUnqualifiedType", cindex.Type, cindex.Type)(self._raw.type.get_canonical())
+        raw._tu = self._raw._tu
+        return _type(raw)
+
+    @property
+    def printed(self) -> str:
+        """A declaration as clang writes it out, with macros expanded."""
+        return str(self._raw.pretty_printed(cindex.PrintingPolicy.create(self._raw)))
+
+    @property
+    def lexical_parent(self) -> "Cursor":
+        return Cursor(self._raw.lexical_parent)
+
+    @property
     def is_restrict(self) -> bool:
         return bool(self._raw.type.get_canonical().is_restrict_qualified())
 

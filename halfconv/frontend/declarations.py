@@ -9,7 +9,6 @@ from halfconv.frontend.expressions import (
     DROPPED,
     Unit,
     checked_type,
-    cooperation,
     refusal,
 )
 from halfconv.frontend.macros import Macros
@@ -78,8 +77,6 @@ class Declarations(Calls):
             return
         if declaration.kind != "VAR_DECL":
             raise refusal(declaration, "a local type")
-        if declaration.has("CUDASHARED_ATTR"):
-            raise cooperation(declaration, "shared memory")
         if declaration.storage in ("STATIC", "EXTERN") and not declaration.holds_const:
             raise refusal(declaration, "a static variable")
         initialiser = declaration.initialiser

@@ -22,7 +22,6 @@ _PATTERNS = (
 )
 
 ATOMIC = re.compile(r"atomic(Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(_block|_system)?")
-COOPERATIVE = re.compile(r"__(sync|shfl|ballot|any|all|activemask|match|reduce|threadfence).*|sync|this_\w+")
 SINE_AND_COSINE = {"sincosf": ("sinf", "cosf"), "__sincosf": ("__sinf", "__cosf"), "sincos": ("sin", "cos")}
 
 

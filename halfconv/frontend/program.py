@@ -13,7 +13,7 @@ from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusa
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.declarations import symbol_for
-from halfconv.frontend.expressions import checked_type, cooperation
+from halfconv.frontend.expressions import checked_type
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.members import flattened, record_held
@@ -158,8 +158,6 @@ class Program:
         return function
 
     def module_variable(self, declaration: Cursor) -> Symbol:
-        if declaration.has("CUDASHARED_ATTR"):
-            raise cooperation(declaration, "shared memory")
         if declaration not in self.module_variables:
             symbol = Symbol(
                 declaration.qualified_name, checked_type(declaration), "module", span=declaration.span

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.declarations import Declarations
+from halfconv.frontend.cooperation import Cooperation
 from halfconv.frontend.expressions import (
     Unit,
     refusal,
@@ -20,7 +20,7 @@ def lower_function(unit: Unit, definition: Cursor) -> ir.Function:
     return _Statements(unit, definition).function()
 
 
-class _Statements(Declarations):
+class _Statements(Cooperation):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self.text = unit.text_of(definition.place.file)

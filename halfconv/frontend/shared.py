@@ -1,0 +1,158 @@
+"""Lowers `__shared__` variables.
+
+A block has one of each, however often the function that declares it is called. So one from outside the
+kernel's own text is a single symbol, and is declared at the top of each kernel that uses it.
+"""
+
+import re
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from halfconv.frontend.clang import Cursor
+from halfconv.frontend.declarations import Declarations, symbol_for
+from halfconv.frontend.expressions import Unit, checked_type, element_at, refusal
+from halfconv.frontend.text import identifiers
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Body, Expr, Symbol
+from halfconv.ir.traverse import declared, find, reads, rewrite_body
+from halfconv.ir.types import Array, Opaque, Scalar, Type, innermost
+
+WIDEST_ACCESS = 16  # In bytes.
+
+_VARIABLES: WeakKeyDictionary[Unit, dict[Cursor, ir.Declare]] = WeakKeyDictionary()
+
+
+class Shared(Declarations):
+    def function(self) -> ir.Function:
+        function = super().function()
+        return (
+            replace(function, body=self._with_outer_variables(function.body)) if self.is_kernel else function
+        )
+
+    def declare(self, declaration: Cursor) -> None:
+        if not _is_shared(declaration):
+            return super().declare(declaration)
+        if self.is_kernel and declaration.lexical_parent == self.definition:
+            self._variables[declaration] = self._declared(declaration, is_own=True)
+            self.pending.append(self._variables[declaration])
+
+    def _reference(self, cursor: Cursor) -> Expr:
+        declaration = cursor.referenced
+        if declaration is None or not _is_shared(declaration):
+            return super()._reference(cursor)
+        if declaration not in self._variables:
+            self._variables[declaration] = self._declared(declaration, is_own=False)
+        variable = replace(ir.read(self._variables[declaration].symbol), span=cursor.span)
+        is_bare = isinstance(variable.type, Array) and variable.type.is_bare
+        return element_at(variable, ir.number(0), cursor) if is_bare else variable
+
+    @property
+    def _variables(self) -> dict[Cursor, ir.Declare]:
+        return _VARIABLES.setdefault(self.unit, {})
+
+    def _declared(self, declaration: Cursor, is_own: bool) -> ir.Declare:
+        type_ = declaration.unqualified_type
+        if not isinstance(innermost(type_), Scalar):
+            checked_type(declaration)
+        if not isinstance(type_, Array) or type_.vector:
+            if declaration.storage == "EXTERN":
+                raise refusal(declaration, "an extern __shared__ variable that is not an array")
+            type_ = Array(type_, 1, is_bare=True)
+        name, spelling = declaration.name, symbol_for(declaration, self.unit.macros, is_own).spelling
+        if type_.length < 0 and not is_own:  # All the extern arrays of one name must have one type.
+            name = re.sub(r"\W+", "_", f"{name}_{_name_of(type_)}").strip("_")
+        symbol = Symbol(
+            name,
+            type_,
+            "shared",
+            const=declaration.holds_const,
+            spelling=spelling if is_own and "volatile" not in identifiers(spelling or "") else None,
+            authored=is_own,
+            span=declaration.span,
+            volatile=declaration.holds_volatile,
+            alignment=_alignment(declaration),
+        )
+        return ir.Declare(symbol, None, self._extents(declaration, type_, is_own), span=declaration.span)
+
+    def _extents(self, declaration: Cursor, type_: Type, is_own: bool) -> tuple[Expr, ...]:
+        lengths = []
+        while isinstance(type_, Array) and not type_.is_bare and not type_.vector:
+            lengths += [type_.length] * (type_.length >= 0)
+            type_ = type_.element
+        written = [part for part in reversed(declaration.expressions) if part != declaration.initialiser]
+        if [part.constant for part in written] != lengths:  # A typedef gives some of them.
+            return ()
+        extents = []
+        for part, length in zip(written, lengths, strict=True):
+            with self.collecting() as work:
+                extent = self.value(part)
+            is_nameable = not work and not any(find(extent, ir.Call)) and (is_own or not reads(extent))
+            extents.append(extent if is_nameable else ir.number(length))
+        return tuple(extents)
+
+    def _with_outer_variables(self, body: Body) -> Body:
+        outer = {symbol for symbol in reads(body) if symbol.space == "shared"} - set(declared(body))
+        hoisted = {cursor: stmt for cursor, stmt in self._variables.items() if stmt.symbol in outer}
+        if not hoisted:
+            return body
+        _check_unseen({one for one in hoisted if one.storage != "EXTERN"}, self.definition, body)
+
+        def unnamed(node: ir.Node) -> ir.Node:
+            """A macro's text would name the original variable."""
+            is_stale = isinstance(node, Expr) and node.macro and reads(node) & outer
+            return replace(node, macro=None) if is_stale and isinstance(node, Expr) else node
+
+        return (*hoisted.values(), *rewrite_body(body, unnamed))
+
+
+def _is_shared(declaration: Cursor) -> bool:
+    return declaration.kind == "VAR_DECL" and declaration.has("CUDASHARED_ATTR")
+
+
+def _name_of(type_: Type) -> str:
+    if isinstance(type_, Scalar | Opaque):
+        return type_.name
+    if isinstance(type_, Array) and type_.vector:
+        return type_.vector.name
+    return _name_of(type_.element) + (
+        f"_{type_.length}" if isinstance(type_, Array) and type_.length > 0 else ""
+    )
+
+
+def _alignment(declaration: Cursor) -> int:
+    if not declaration.has("ALIGNED_ATTR"):
+        return 0
+    asked = [0]
+    for argument in re.findall(r"\b(?:aligned|alignas|_Alignas)\b(?:\(+(\w+)(.))?", declaration.printed):
+        word, following = argument
+        if following == ")" and (number := re.fullmatch(r"(\d+)[UL]*", word)):
+            asked.append(int(number[1]))
+        elif word in ("", "sizeof", "alignof", "__alignof", "float", "double", "float4", "int4", "uint4"):
+            asked.append(WIDEST_ACCESS)
+        else:
+            raise refusal(declaration, "an alignment that is neither a number nor a size")
+    return max(asked)
+
+
+def _check_unseen(variables: set[Cursor], kernel: Cursor, body: Body) -> None:
+    """A function that is called and not inlined would go on using the original variable."""
+    carried = {word for node in find(body, ir.Foreign) for word in re.findall(r"\w+", node.text)}
+    if not variables or not carried:
+        return
+    for function in _reached(kernel):
+        if function.name in carried and (seen := variables & {function, *_reached(function)}):
+            name = min(variable.name for variable in seen)
+            raise refusal(function, f"the shared variable {name} in {function.name}, which cannot be inlined")
+
+
+def _reached(function: Cursor) -> set[Cursor]:
+    """The user's declarations that it names, at any depth."""
+    found, pending = set[Cursor](), [function]
+    while pending:
+        named = (
+            one.referenced for one in pending.pop().walk() if one.kind.endswith(("REF_EXPR", "CALL_EXPR"))
+        )
+        fresh = {one for one in named if one and one.is_users} - found
+        found |= fresh
+        pending += fresh
+    return found
