@@ -81,9 +81,18 @@ def prototype_text(head: str, types: Sequence[str]) -> str:
 
 
 def launcher_text(
-    head: str, printer: Printer, scalar: str, packed: str | None, launcher: Launcher | None
+    head: str,
+    printer: Printer,
+    scalar: str,
+    packed: str | None,
+    launcher: Launcher | None,
+    address: str | None = None,
 ) -> str:
-    """`printer` is a fresh one for the scalar entry, whose parameters the launcher shares."""
+    """`printer` is a fresh one for the scalar entry, whose parameters the launcher shares.
+
+    `scalar` and `packed` come with any template arguments. `address` is the packed entry's, where its name
+    alone is ambiguous.
+    """
     grid, block, shared, stream, threads = map(
         printer.fresh, ("grid", "block", "shared", "stream", "threads")
     )
@@ -113,7 +122,7 @@ def launcher_text(
         ]
         tests += [f"halfconv::aligned<{width}>({buffer.name})" for buffer in launcher.aligned]
         tests += [f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards]
-        tests.append(f"halfconv::takes_block({packed}, {block})")
+        tests.append(f"halfconv::takes_block({address or packed}, {block})")
         expressions.helpers |= {"takes_block", "aligned"} if launcher.aligned else {"takes_block"}
         lines += [
             f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;",
