@@ -7,43 +7,31 @@ from dataclasses import dataclass
 from itertools import count
 
 from halfconv.analysis.buffers import Buffers, is_address
-from halfconv.analysis.polynomial import Atom, Polynomial, expand, local_form, variable_atom
+from halfconv.analysis.conditions import ONE, UNKNOWN, Condition, Operation, comparison
+from halfconv.analysis.inductions import scalings_of, steps_of
+from halfconv.analysis.inductions import step_of as step_of
+from halfconv.analysis.polynomial import Atom, Polynomial, expand
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.inline import expand as expand_call
 from halfconv.ir.inline import is_small
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, contains, defined, find, module_variables, operands, reads
-from halfconv.ir.types import BOOL, Scalar, bits_of, count_of, element_of, innermost, is_floating, is_integer
+from halfconv.ir.traverse import assigned, contains, find, module_variables, operands, reads
+from halfconv.ir.types import (
+    BOOL,
+    Opaque,
+    Scalar,
+    Type,
+    bits_of,
+    count_of,
+    element_of,
+    innermost,
+    is_floating,
+    is_integer,
+)
 
-ONE = Polynomial.of(1)
 FROM_FLOAT = "from a float"  # The detail of an unknown that float data decides.
 THREAD_X = Atom("threadIdx.x", "coordinate")
-
-
-@dataclass(frozen=True)
-class Condition:
-    """`value >= 0`, `value = 0`, an "and" or "or" of `parts`, or "unknown"."""
-
-    op: str
-    value: Polynomial = ONE
-    parts: tuple["Condition", ...] = ()
-
-    @property
-    def leaves(self) -> list["Condition"]:
-        return [leaf for part in self.parts for leaf in part.leaves] if self.parts else [self]
-
-
-UNKNOWN = Condition("unknown")
-
-
-@dataclass(frozen=True)
-class Operation:
-    """The detail of an atom that is a quotient, a remainder, or a choice between `operands`."""
-
-    op: str
-    operands: tuple[Polynomial, ...]
-    conditions: tuple[Condition, ...] = ()  # For a choice: when each operand may be the one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +41,7 @@ class Access:
     index: Polynomial  # In elements.
     conditions: tuple[Condition, ...]
     counters: tuple[Atom, ...]  # One per loop around it, counting iterations from 0.
+    phase: int = 0  # How many barriers come before it in the source.
 
     @property
     def writes(self) -> bool:
@@ -60,7 +49,12 @@ class Access:
 
     @property
     def element_bytes(self) -> int:
-        return bits_of(innermost(self.buffer.type)) // 8
+        return element_bytes(self.buffer.type)
+
+    @property
+    def reach(self) -> int:
+        """How many elements it covers: more than one where the buffer is read as a wider type."""
+        return -(-element_bytes(self.node.base.type) // self.element_bytes)
 
     @property
     def lane_stride(self) -> Polynomial | None:
@@ -78,21 +72,52 @@ class Access:
         return not guessed and not any(atom.kind in ("data", "unknown") for atom in self.atoms)
 
 
-def find_accesses(function: Function, local_arrays: bool = False) -> list[Access]:
-    """Every access to a parameter's buffer or a module's array, in source order."""
+@dataclass(frozen=True)
+class Trace:
+    accesses: list[Access]  # To every kind of memory.
+    assertions: list[Condition]
+
+
+def trace(function: Function) -> Trace:
     executor = _Executor(function)
     executor.body(function.body)
-    return [access for access in executor.accesses if local_arrays or access.buffer.space != "local"]
+    return Trace(executor.accesses, executor.assertions)
+
+
+def find_accesses(function: Function, local_arrays: bool = False, shared: bool = False) -> list[Access]:
+    """Every access to a parameter's buffer or a module's array, in source order.
+
+    What a `Foreign` does through a pointer is not among them.
+    """
+    wanted = {"local": local_arrays, "shared": shared}
+    return [access for access in trace(function).accesses if wanted.get(access.buffer.space, True)]
+
+
+def element_bytes(address: Type) -> int:
+    """The size of what a pointer or an array holds in the end. For `void` it is one."""
+    element = innermost(address)
+    return max(element.size, 1) if isinstance(element, Opaque) else bits_of(element) // 8
+
+
+def _unit(address: Type) -> int:
+    """The bytes in which a pointer's offset is counted."""
+    return 1 if isinstance(innermost(address), Opaque) else element_bytes(address)
 
 
 class _Executor:
     def __init__(self, function: Function) -> None:
         self.buffers = Buffers(function)
+        handed = (argument for node in find(function.body, ir.Foreign) for argument in node.arguments)
+        self.changing = self.buffers.written.union(*map(self.buffers.of, handed))
         self.accesses: list[Access] = []
+        self.assertions: list[Condition] = []
+        self.phase = 0
+        used = {node.axis for node in find(function.body, ir.Coordinate) if node.name == "threadIdx"}
+        self.axes = [axis for axis in "xyz" if axis == "x" or axis in used]  # The block is flat on others.
         self.conditions: tuple[Condition, ...] = ()
         self.counters: tuple[Atom, ...] = ()
         self.serial = count()
-        self.loaded: dict[tuple[frozenset[Symbol], Polynomial], Polynomial] = {}
+        self.loaded: dict[tuple[frozenset[Symbol], Polynomial, Type], Polynomial] = {}
         # A pointer's value is its offset into its buffer, and a bool's is a pair of conditions.
         self.values: dict[Symbol, Polynomial] = {
             parameter: Polynomial.of(Atom(parameter.name, "parameter") if is_integer(parameter.type) else 0)
@@ -133,6 +158,10 @@ class _Executor:
                 self.body(body)
             case ir.If():
                 self.branch(stmt)
+            case ir.Barrier():
+                self.phase += 1
+            case ir.Report("assert", (test, *_)):
+                self.assertions.append(self.condition(test, True))
 
     def forget(self, symbols: set[Symbol]) -> None:
         for symbol in sorted(symbols, key=lambda symbol: symbol.name):
@@ -162,7 +191,7 @@ class _Executor:
     def loop(self, loop: ir.Loop) -> None:
         self.body(loop.start)
         conditions, counters = self.conditions, self.counters
-        changing, steps = assigned(loop.body + loop.step), _steps(loop)
+        changing, steps = assigned(loop.body + loop.step), steps_of(loop)
         counter = Atom(self.fresh(next((symbol.name for symbol in steps), "iteration")), "counter")
         entry = self.condition(loop.condition, True) if loop.tests_first else Condition(">=")
         induced = {
@@ -171,9 +200,15 @@ class _Executor:
             if symbol in self.values
         }
         self.counters = (*counters, counter)
+        scaled = {
+            symbol: self.scaled(symbol, grows)
+            for symbol, grows in scalings_of(loop).items()
+            if symbol in self.values
+        }
         self.forget(changing)
-        self.values |= induced
-        self.conditions = (*conditions, Condition(">=", Polynomial.of(counter)), entry)
+        self.values |= induced | {symbol: value for symbol, (value, _) in scaled.items()}
+        bounds = (bound for _, bound in scaled.values())
+        self.conditions = (*conditions, Condition(">=", Polynomial.of(counter)), entry, *bounds)
         self.loads(loop.condition)
         test = self.condition(loop.condition, True)
         if not loop.tests_first:
@@ -186,6 +221,16 @@ class _Executor:
         self.body(loop.step)
         self.conditions, self.counters = (*conditions, *[UNKNOWN] * contains(loop, ir.Return)), counters
         self.forget(changing)
+
+    def scaled(self, symbol: Symbol, grows: bool) -> tuple[Polynomial, Condition]:
+        """Its value in some iteration of a loop that halves or doubles it, and what is known of that."""
+        start = self.values[symbol]
+        value = Polynomial.of(
+            Atom(self.fresh(symbol.name), "unknown", None, start.all_atoms | {self.counters[-1]})
+        )
+        ends = (value - start,) if grows else (value, start - value)
+        within = Condition("and", parts=tuple(Condition(">=", end) for end in ends))
+        return value, Condition("or", parts=(within, Condition(">=", -start - ONE)))
 
     def loads(self, expr: Expr) -> None:
         if ir.short_circuits(expr):
@@ -204,11 +249,25 @@ class _Executor:
             self.record(expr)
 
     def record(self, node: ir.Load | ir.Store | ir.Atomic) -> None:
-        index = self.value(node.base) + self.value(node.index)
+        offset = self.offset(node.base, node.index)
         for buffer in sorted(self.buffers.of(node.base), key=lambda buffer: buffer.name):
-            same_size = bits_of(innermost(buffer.type)) == bits_of(innermost(node.base.type))
-            at = index if same_size else self.unknown()
-            self.accesses.append(Access(node, buffer, at, self.conditions, self.counters))
+            index = self.rescaled(offset, _unit(node.base.type), element_bytes(buffer.type))
+            self.accesses.append(Access(node, buffer, index, self.conditions, self.counters, self.phase))
+
+    def offset(self, base: Expr, index: Expr, sign: int = 1) -> Polynomial:
+        stride = count_of(element_of(base.type)) * element_bytes(base.type) // _unit(base.type)
+        return self.value(base) + self.value(index) * Polynomial.of(sign * stride)
+
+    def rescaled(self, offset: Polynomial, old: int, new: int) -> Polynomial:
+        """An offset in units of `old` bytes, in units of `new` bytes."""
+        if old == new:
+            return offset
+        terms = (offset * Polynomial.of(old)).terms
+        whole = Polynomial.summing((m, c // new) for m, c in terms if c % new == 0)
+        rest = Polynomial.summing((m, c) for m, c in terms if c % new)
+        if rest.constant is not None:
+            return whole + Polynomial.of(rest.constant // new)
+        return whole + self.operation(Operation("/", (rest, Polynomial.of(new)), of_bytes=True))
 
     def value(self, expr: Expr) -> Polynomial:
         if not is_address(expr):
@@ -217,28 +276,39 @@ class _Executor:
             case ir.Read(symbol):
                 return self.values.get(symbol, Polynomial())
             case ir.Binary(_, base, index) | ir.Row(base, index):
-                step = self.value(index) * Polynomial.of(count_of(element_of(base.type)))
-                return self.value(base) + (-step if getattr(expr, "op", "+") == "-" else step)
+                return self.offset(base, index, -1 if getattr(expr, "op", "+") == "-" else 1)
+            case ir.Member(base, index, _, offset):
+                place = self.offset(base, index) * Polynomial.of(_unit(base.type)) + Polynomial.of(offset)
+                return self.rescaled(place, 1, _unit(expr.type))
             case ir.Select(test, chosen, other):
                 tests = self.condition(test, True), self.condition(test, False)
                 return self.choice(tests, [self.value(chosen), self.value(other)])
-            case ir.Convert(operand) if bits_of(innermost(operand.type)) == bits_of(innermost(expr.type)):
-                return self.value(operand)
+            case ir.Convert(operand) if is_address(operand):
+                return self.rescaled(self.value(operand), _unit(operand.type), _unit(expr.type))
         return self.unknown()
 
     def leaf(self, expr: Expr) -> Polynomial:
         match expr:
             case ir.Read(symbol) if symbol in self.values and symbol.type != BOOL:
                 return self.values[symbol]
+            case ir.Coordinate(name, ir.ALL_AXES):
+                rank, size = Polynomial(), ONE
+                for axis in self.axes:
+                    rank += size * self.value(ir.coordinate("threadIdx", axis))
+                    size *= self.value(ir.coordinate("blockDim", axis))
+                return rank if name == "threadIdx" else size
             case ir.Load(base, index):
-                key = frozenset(self.buffers.of(base)), self.value(base) + self.value(index)
-                if len(key[0]) != 1 or key[0] & self.buffers.written:
+                place = self.offset(base, index) * Polynomial.of(_unit(base.type))
+                key = frozenset(self.buffers.of(base)), place, expr.type
+                if len(key[0]) != 1 or key[0] & self.changing:
                     return self.unknown()
                 (buffer,) = key[0]
                 data = Atom(self.fresh(buffer.name), "data", buffer, key[1].all_atoms)
                 return self.loaded.setdefault(key, Polynomial.of(data))
             case ir.Binary("/" | "%" | "&" | ">>" as op, left, right):
                 return self.operation(Operation(op, (self.value(left), self.value(right))))
+            case ir.Binary("<<", left, right):
+                return self.value(left) * self.operation(Operation("<<", (ONE, self.value(right))))
             case ir.Select(test, chosen, other):
                 tests = self.condition(test, True), self.condition(test, False)
                 return self.choice(tests, [self.value(chosen), self.value(other)])
@@ -298,53 +368,9 @@ class _Executor:
                 parts = self.condition(left, holds), self.condition(right, holds)
                 return Condition("and" if (op == "&&") == holds else "or", parts=parts)
             case ir.Convert(operand) if is_integer(operand.type):
-                return _comparison("!=", self.value(operand), Polynomial(), holds, False)
+                return comparison("!=", self.value(operand), Polynomial(), holds, False)
             case ir.Binary(op, left, right) if is_integer(left.type) and isinstance(left.type, Scalar):
-                return _comparison(
+                return comparison(
                     op, self.value(left), self.value(right), holds, left.type.kind == "unsigned"
                 )
         return UNKNOWN
-
-
-def _comparison(op: str, left: Polynomial, right: Polynomial, holds: bool, unsigned: bool) -> Condition:
-    if op in ("==", "!="):
-        differs = Condition(
-            "or", parts=(Condition(">=", left - right - ONE), Condition(">=", right - left - ONE))
-        )
-        return Condition("=", left - right) if (op == "==") == holds else differs
-    small, large = (left, right) if (op in ("<", "<=")) == holds else (right, left)
-    plain = Condition(">=", large - small - ONE if (op in ("<", ">")) == holds else large - small)
-    # An unsigned value that has gone below zero is larger than any other.
-    if unsigned and any(coefficient < 0 for _, coefficient in small.terms):
-        return Condition("and", parts=(plain, Condition(">=", small)))
-    if unsigned and any(coefficient < 0 for _, coefficient in large.terms):
-        return Condition("or", parts=(plain, Condition(">=", -large - ONE)))
-    return plain
-
-
-def _steps(loop: ir.Loop) -> dict[Symbol, Expr]:
-    """The variables that grow by the same amount in every iteration."""
-    everything = loop.body + loop.step
-    every_time = loop.step if contains(loop.body, ir.Continue, into_loops=False) else everything
-    changing = defined(everything)
-    updates = [node.symbol for node in find(everything, ir.Assign)]
-    steps: dict[Symbol, Expr] = {}
-    for stmt in (*loop.step, *every_time):
-        if isinstance(stmt, ir.Assign) and updates.count(stmt.symbol) == 1:
-            step = step_of(stmt)
-            if step is not None and not reads(step) & changing:
-                steps[stmt.symbol] = step
-    return steps
-
-
-def step_of(stmt: ir.Assign) -> Expr | None:
-    """`s`, if the statement amounts to `x += s` on an integer or a pointer."""
-    value = stmt.value
-    while isinstance(value, ir.Convert) and bits_of(value.type) >= 32:
-        value = value.operand
-    if not isinstance(value, ir.Binary) or value.op not in ("+", "-") or not is_integer(value.right.type):
-        return None
-    itself = Polynomial.of(variable_atom(stmt.symbol))
-    if local_form(value.left) == itself:
-        return value.right if value.op == "+" else ir.Unary("-", value.right, type=value.right.type)
-    return value.left if value.op == "+" and local_form(value.right) == itself else None

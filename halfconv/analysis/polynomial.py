@@ -107,7 +107,7 @@ def expand(expr: ir.Expr, leaf: Callable[[ir.Expr], Polynomial]) -> Polynomial:
             return Polynomial.of(value)
         case ir.Literal(int(value), str(name)):
             return Polynomial.of(Atom(name, "constant", value))
-        case ir.Coordinate(name, axis):
+        case ir.Coordinate(name, axis) if axis != ir.ALL_AXES:
             return Polynomial.of(Atom(f"{name}.{axis}", "coordinate"))
         case ir.Convert(operand) if (
             is_integer(operand.type) and is_integer(expr.type) and bits_of(expr.type) >= 32

@@ -13,7 +13,8 @@ from typing import Any
 
 import islpy as isl
 
-from halfconv.analysis.accesses import Access, Condition, Operation
+from halfconv.analysis.accesses import Access
+from halfconv.analysis.conditions import Condition, Operation
 from halfconv.analysis.polynomial import Atom, Monomial, Polynomial
 
 SECTOR_BYTES, WARP = 32, 32
@@ -43,13 +44,29 @@ class Setting:
         if atom.kind == "coordinate":
             extents = {"blockDim": self.block, "gridDim": self.grid}.get(name)
             return extents["xyz".index(axis)] if extents else None
-        if atom.kind == "operation" and atom.detail.op in ("/", "%", ">>", "&"):
+        if atom.kind == "operation" and atom.detail.op in ("/", "%", ">>", "&", "<<"):
             a, b = (operand.substituted(self.value_of).constant for operand in atom.detail.operands)
+            if atom.detail.op == "<<":
+                return a << b if a is not None and b is not None and 0 <= b < 31 else None
             if a is not None and b is not None and a >= 0 and b > 0:
                 return int({"/": a // b, "%": a % b, ">>": a >> b, "&": a & b}[atom.detail.op])
+        if atom.kind == "operation" and atom.detail.op == "choice" and self.grid:
+            sides = zip(atom.detail.conditions, atom.detail.operands, strict=True)
+            chosen = (side for test, side in sides if self.holds(test))
+            return next((side.substituted(self.value_of).constant for side in chosen), None)
         if atom.kind == "constant" and self.grid:
             return int(atom.detail)
         return self.values.get(atom.name) if atom.kind == "parameter" else None
+
+    def holds(self, condition: Condition) -> bool | None:
+        """None if that depends on more than the launch."""
+        if condition.parts:
+            truths, decisive = [self.holds(part) for part in condition.parts], condition.op == "or"
+            return decisive if decisive in truths else None if None in truths else not decisive
+        value = condition.value.substituted(self.value_of).constant
+        if value is None or condition.op == "unknown":
+            return None
+        return value == 0 if condition.op == "=" else value >= 0
 
 
 def is_fixed_at_launch(atom: Atom) -> bool:
@@ -109,7 +126,9 @@ class Relations:
             return None
         ends = self.ask(cells.dim_min_val, 0), self.ask(cells.dim_max_val, 0)
         low, high = (end.to_python() if end.is_int() else None for end in ends)
-        return float("-inf") if low is None else low, float("inf") if high is None else high
+        return float("-inf") if low is None else low, float(
+            "inf"
+        ) if high is None else high + access.reach - 1
 
     def extents(self, access: Access) -> list[int | None]:
         """How many values each block, thread and loop index takes, for an access that happens."""
@@ -243,6 +262,8 @@ class _Writer:
         if operation.op == "choice":
             first, second = map(self.condition, operation.conditions)
             return f"(({first} and {name} = {a}) or ({second} and {name} = {b}))"
+        if operation.op == "<<":
+            return "0 = 0"
         right = operation.operands[1].substituted(self.setting.value_of).constant
         if operation.op == "%" and not _is_bounded(operation.operands[0], self.setting):
             return f"0 <= {name} < {b}"
@@ -259,6 +280,8 @@ class _Writer:
         return f"(({a} >= 0 and {name} = {up}) or ({a} < 0 and {name} = {down}))"
 
     def condition(self, condition: Condition) -> str:
+        if (truth := self.setting.holds(condition)) is not None:
+            return "0 = 0" if truth else "0 = 1"
         if condition.parts:
             return "(" + f" {condition.op} ".join(map(self.condition, condition.parts)) + ")"
         return "0 = 0" if condition.op == "unknown" else f"{self.affine(condition.value)} {condition.op} 0"
