@@ -40,6 +40,7 @@ def convert(
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     defines: Mapping[str, object] | Iterable[str] = (),
     extra_args: Iterable[str] = (),
+    narrow_double: bool = False,
 ) -> Result:
     """Converts the kernels in `source`. The keywords are those of the command line.
 
@@ -52,8 +53,9 @@ def convert(
         raise TypeError(f"source is the kernel's text as a str, not {type(source).__name__}")
     if isinstance(defines, Mapping):
         defines = [f"{name}={value}" for name, value in defines.items()]
-    lists = (_strings(values) for values in (kernels, include_dirs, defines, extra_args))
-    options = Options(storage, arith, pack, device, tolerance, check, replace, arch, *lists)
+    names, folders, macros, extra = map(_strings, (kernels, include_dirs, defines, extra_args))
+    settings = storage, arith, pack, device, tolerance, check, replace, arch
+    options = Options(*settings, names, folders, macros, extra, narrow_double)
     sources = sources_of([os.fspath(path)], options)
     conversion = convert_sources(sources, options, {os.fspath(path): encode(source)})
     return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from halfconv.diagnostics import Error, listed
-from halfconv.ir.types import FLOAT, FORMATS, HALF, Scalar
+from halfconv.ir.types import DOUBLE, FLOAT, FORMATS, HALF, Scalar
 
 CHOICES = {
     "storage": tuple(FORMATS),
@@ -16,7 +16,7 @@ DEFAULT_ARCH = "sm_80"
 
 
 def narrow_format(storage: str) -> Scalar:
-    """The 16-bit format, of storage and of arithmetic."""
+    """The 16-bit format: of arithmetic, and of storage unless that is float."""
     return HALF if FORMATS[storage] == FLOAT else FORMATS[storage]
 
 
@@ -34,6 +34,17 @@ class Options:
     include_dirs: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()
     extra_args: tuple[str, ...] = ()
+    narrow_double: bool = False
+
+    @property
+    def stored(self) -> Scalar:
+        """What a narrowed buffer holds."""
+        return FORMATS[self.storage]
+
+    @property
+    def wide_formats(self) -> tuple[Scalar, ...]:
+        """Those whose buffers are narrowed."""
+        return (FLOAT,) * (self.stored != FLOAT) + (DOUBLE,) * self.narrow_double
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -60,3 +71,8 @@ class Plan:
     @property
     def narrow(self) -> Scalar:
         return narrow_format(self.storage)
+
+    @property
+    def stored(self) -> Scalar:
+        """What a narrowed buffer holds. Only buffers of doubles are narrowed to float."""
+        return FORMATS[self.storage]

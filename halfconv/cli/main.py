@@ -44,6 +44,7 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
     if command != "run":
         add("--kernel", dest="kernels", metavar="NAME", help="only this kernel; may repeat", **repeated)
         add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
+        add("--narrow-double", action="store_true", help="narrow double buffers and arithmetic too")
         add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
         add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
     if command in ("run", "check"):

@@ -11,12 +11,13 @@ from halfconv.emit.layout import MARK, comment
 from halfconv.emit.records import Variant, taken_name
 from halfconv.emit.signature import Signature
 from halfconv.emit.statements import Printer
+from halfconv.emit.vectors import vectors_in
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.text import decode, identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
-from halfconv.ir.types import is_narrow
+from halfconv.ir.types import Array, is_narrow
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -33,6 +34,7 @@ class Emitted:
     has_narrow_arithmetic: bool
     launcher_prototype: str  # Valid wherever a prototype of the kernel is.
     records: frozenset[Variant]  # The variants of structs that `text` names.
+    vectors: frozenset[Array] = frozenset()  # The narrowed vectors that it names.
 
 
 def scalar_name(kernel: Kernel) -> str:
@@ -92,8 +94,9 @@ def emit_kernel(
     types = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
     prototype = prototype_text(_launcher_head(kernel, exported, is_definition=False), types)
     parameters, inputs = signature.parameters(entries.scalar), entries.scalar.parameters
+    vectors = vectors_in(entries.scalar)
     return Emitted(
-        text, helpers, parameters, inputs, scalar, packed, launcher, is_narrowed, prototype, records
+        text, helpers, parameters, inputs, scalar, packed, launcher, is_narrowed, prototype, records, vectors
     )
 
 

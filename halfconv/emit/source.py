@@ -10,11 +10,12 @@ from halfconv.emit.helpers import helper_block
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.target import CUDA
 from halfconv.emit.transfers import transfer_block
+from halfconv.emit.vectors import vector_block
 from halfconv.frontend.clang import Place
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.text import BOM, Text, encode
 from halfconv.frontend.units import Unit
-from halfconv.ir.types import Scalar
+from halfconv.ir.types import Array, Scalar
 
 _REST_OF_LINE = re.compile(rb"[ \t;]*(?=\r?\n|\Z)")
 
@@ -25,14 +26,21 @@ def _has_own_half(program: Program) -> bool:
 
 def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar) -> str:
     block = helper_block({name for one in emitted for name in one.helpers}, narrow, _has_own_half(program))
+    block += vector_block(vector for one in emitted for vector in one.vectors)
 
     # A header that hides its kernels from the host compiler must hide their helpers too.
     is_shared = any(re.search(r"\b__(CUDACC|NVCC)__\b", line.rest) for line in program.text.directives)
     return f"#ifdef __CUDACC__\n{block.rstrip()}\n#endif\n\n" if is_shared else block
 
 
-def top_edit(unit: Unit, emitted: Sequence[Emitted], transfers: Iterable[str], narrow: Scalar) -> Edit:
-    """The helpers that a file and its headers need."""
+def top_edit(
+    unit: Unit,
+    emitted: Sequence[Emitted],
+    transfers: Iterable[str],
+    narrow: Scalar,
+    vectors: Iterable[Array] = (),
+) -> Edit:
+    """The helpers that a file and its headers need. `vectors` are the narrowed ones that host code names."""
     assert unit.program
     if unit.is_cuda:
         block = preamble(unit.program, emitted, narrow)
@@ -41,7 +49,9 @@ def top_edit(unit: Unit, emitted: Sequence[Emitted], transfers: Iterable[str], n
     include = f"#include <{CUDA.formats[narrow].header}>\n"
     copies = transfer_block(transfers, narrow)
     copies = copies if block.startswith("#ifdef") else copies.replace(include, "", 1)
-    return inserting(unit.file, _top(unit.text), block + copies)
+    if unit.is_cuda and not block.startswith("#ifdef"):
+        vectors = set(vectors).difference(*(one.vectors for one in emitted))
+    return inserting(unit.file, _top(unit.text), block + copies + vector_block(vectors))
 
 
 def why_needed(
