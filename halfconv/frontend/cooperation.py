@@ -17,7 +17,8 @@ WHOLE_WARP = ir.Literal(0xFFFFFFFF, text="0xffffffff", type=UNSIGNED)
 _COLLECTIVE = re.compile(r"__(shfl|shfl_xor|shfl_up|shfl_down|ballot|any|all)_sync")
 _FOREIGN = re.compile(
     r"""__(syncthreads_(count|and|or) | activemask | match_(any|all)_sync | reduce_[a-z]+_sync | uni_sync
-          | threadfence(_[a-z]+)? | shfl(_xor|_up|_down)?(_sync)? | ballot | any | all | barrier_sync(_count)?)""",
+          | threadfence(_[a-z]+)? | shfl(_xor|_up|_down)?(_sync)? | ballot | any | all
+          | barrier_sync(_count)?)""",
     re.VERBOSE,
 )
 

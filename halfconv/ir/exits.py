@@ -13,34 +13,77 @@ from halfconv.ir.nodes import (
     FALSE,
     TRUE,
     Assign,
+    Binary,
     Block,
     Body,
     Break,
     Comment,
     Continue,
+    Convert,
+    Coordinate,
     Declare,
     If,
+    Literal,
     Loop,
+    Read,
     Return,
     Stmt,
     Symbol,
+    binary,
     negation,
     read,
 )
-from halfconv.ir.traverse import contains, declared, map_bodies
+from halfconv.ir.traverse import contains, copied, declared, map_bodies, walk
 from halfconv.ir.types import BOOL
 
 
 def without_returns(body: Body, result: Symbol | None = None) -> Body:
     """Returned values are assigned to `result`."""
-    return _Structurer(Return, result).run(body)
+    return _Structurer(Return, Symbol("returned", BOOL), result).run(body)
+
+
+def without_exits(body: Body, kind: type[Stmt], name: str = "skipped") -> Body:
+    """Each `kind` of statement skips the rest of `body`. An inner loop keeps its own `break` and `continue`."""
+    return _Structurer(kind, Symbol(name, BOOL)).run(body)
+
+
+def with_exits_flagged(body: Body, kind: type[Stmt], flag: Symbol) -> Body:
+    """The same, and each sets the caller's `flag`, which must be false on entry."""
+    return _Structurer(kind, flag).body(body, flagged=True, in_loop=False)
+
+
+def without_breaks(loop: Loop) -> Body:
+    """The declaration of a flag, and a loop that tests it and has no `break` or `continue` of its own.
+
+    A loop with no `break` comes back alone and unchanged. The step is skipped after a break, unless
+    nothing could tell: a counter that dies with the loop stays in the header, where analyses look for it.
+    """
+    if not contains(loop.body, Break, into_loops=False):
+        return (loop,)
+    flag = Symbol("stopped", BOOL)
+    running = negation(read(flag))
+    body, step = with_exits_flagged(without_exits(loop.body, Continue), Break, flag), loop.step
+    if not all(_is_harmless(stmt, declared(loop.start)) for stmt in step):
+        body, step = _joined(body, (If(running, step),)), ()
+    condition = copied(running) if loop.condition == TRUE else binary("&&", copied(running), loop.condition)
+    return Declare(flag, FALSE), replace(loop, condition=condition, body=body, step=step)
+
+
+def _is_harmless(step: Stmt, counters: list[Symbol]) -> bool:
+    if not isinstance(step, Assign) or step.symbol not in counters:
+        return False
+    return all(
+        isinstance(node, Read | Literal | Coordinate | Convert)
+        or (isinstance(node, Binary) and node.op in ("+", "-", "*", "<<", ">>"))
+        for node in walk(step.value)
+    )
 
 
 def without_continues(body: Body) -> Body:
     def in_statement(stmt: Stmt) -> Stmt:
         stmt = map_bodies(stmt, without_continues)
         if isinstance(stmt, Loop) and contains(stmt.body, Continue, into_loops=False):
-            return replace(stmt, body=_Structurer(Continue, None).run(stmt.body))
+            return replace(stmt, body=without_exits(stmt.body, Continue))
         return stmt
 
     return tuple(in_statement(stmt) for stmt in body)
@@ -63,9 +106,8 @@ def code_of(body: Body) -> Body:
 
 
 class _Structurer:
-    def __init__(self, kind: type[Stmt], result: Symbol | None) -> None:
-        self.kind, self.result = kind, result
-        self.flag = Symbol("returned" if kind is Return else "skipped", BOOL)
+    def __init__(self, kind: type[Stmt], flag: Symbol, result: Symbol | None = None) -> None:
+        self.kind, self.flag, self.result = kind, flag, result
         self.flag_is_used = False
 
     def run(self, body: Body) -> Body:
@@ -73,7 +115,7 @@ class _Structurer:
         return (Declare(self.flag, FALSE), *body) if self.flag_is_used else body
 
     def exits(self, body: Body) -> bool:
-        return contains(body, self.kind, into_loops=self.kind is Return)
+        return contains(body, self.kind, into_loops=self.kind not in (Break, Continue))
 
     def body(self, body: Body, flagged: bool, in_loop: bool) -> Body:
         """`flagged` says that code further out needs to be told of an exit."""
