@@ -27,15 +27,28 @@ class Source:
 
 def sources_of(paths: Sequence[str], options: Options, database: str | None = None) -> list[Source]:
     """With a compilation database and no paths, every file that it lists."""
-    listed = {os.path.realpath(source.path): source for source in _read(database)} if database else {}
+    listed = _listed(database)
     paths = paths or [source.path for source in listed.values()]
     if not paths:
         raise Error("bad-option", Span(database) if database else None, "there is no source file; name one")
+    for path in (path for path in paths if database and os.path.realpath(path) not in listed):
+        raise Error("bad-option", Span(path), f"{database} does not list this file")
+    return _sources(paths, options, listed)
+
+
+def sources_in_tree(paths: Sequence[str], options: Options, database: str | None) -> list[Source]:
+    """A file that the database does not list, such as a header, has the options of the command line."""
+    return _sources(paths, options, _listed(database))
+
+
+def _listed(database: str | None) -> dict[str, Source]:
+    return {os.path.realpath(source.path): source for source in _read(database)} if database else {}
+
+
+def _sources(paths: Sequence[str], options: Options, listed: dict[str, Source]) -> list[Source]:
     sources: dict[str, Source] = {}
     for path in paths:
         real = os.path.realpath(path)
-        if database and real not in listed:
-            raise Error("bad-option", Span(path), f"{database} does not list this file")
         given = Source(path, options.include_dirs, options.defines, options.extra_args)
         sources.setdefault(real, _joined(replace(listed.get(real, Source(path)), path=path), given))
     return list(sources.values())

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import TextIO
 
 from halfconv.attempt import Attempt
 from halfconv.cli.output import as_json, check_report_path, write_all
@@ -24,21 +25,36 @@ def convert(
     is_folder = len(sources) > 1 or bool(output and (output.endswith(os.sep) or os.path.isdir(output)))
     if is_folder and output and (output == "-" or (os.path.exists(output) and not os.path.isdir(output))):
         raise Error("bad-option", Span(output), "several files need a folder to go to; name one with -o")
-    conversion = convert_sources(sources, options)
-    for diagnostic in conversion.diagnostics:
-        print(diagnostic, file=sys.stderr)
+    conversion = converted(sources, options)
     results = _results(conversion, output, is_folder)
     files = {path: content for path, _, content in results} if output else {}
     check_report_path(report, *files)
     write_all(files | ({report: as_json(report_of(conversion))} if report else {}), make_folders=is_folder)
-    for path, original, content in results if diff else ():
+    stream = sys.stderr if diff or "-" in (output, report) else sys.stdout
+    return show(conversion, results if diff else [], stream)
+
+
+def converted(sources: Sequence[Source], options: Options) -> Conversion:
+    conversion = convert_sources(sources, options)
+    for diagnostic in conversion.diagnostics:
+        print(diagnostic, file=sys.stderr)
+    return conversion
+
+
+def show(conversion: Conversion, diffs: Sequence[tuple[str, Text, bytes]], stream: TextIO) -> bool:
+    """Prints the diffs and the summary. Returns whether every kernel was converted and validated."""
+    for path, original, content in diffs:
         before, after = ([decode(line) for line in io.BytesIO(text)] for text in (original.content, content))
         for line in difflib.unified_diff(before, after, original.name, path):
             sys.stdout.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
     for line in (*map(_summary, conversion.attempts), *_host_summary(conversion)):
-        print(line, file=sys.stderr if diff or "-" in (output, report) else sys.stdout)
+        print(line, file=stream)
     fresh = [a for a in conversion.attempts if not (a.refusal and a.refusal.name == "already-converted")]
     return bool(conversion.attempts) and all(a.emitted and a.verdict.status == "passed" for a in fresh)
+
+
+def originals_of(conversion: Conversion) -> set[str]:
+    return {file for unit in conversion.units for file in unit.texts}
 
 
 def _results(conversion: Conversion, output: str | None, is_folder: bool) -> list[tuple[str, Text, bytes]]:
@@ -46,8 +62,7 @@ def _results(conversion: Conversion, output: str | None, is_folder: bool) -> lis
     if not is_folder:
         original = conversion.units[0].text
         return [(output or original.name, original, conversion.one_file())]
-    tree = conversion.tree()
-    originals = {os.path.realpath(text.name) for unit in conversion.units for text in unit.texts.values()}
+    tree, originals = conversion.tree(), originals_of(conversion)
     for path in (os.path.join(output, path) for path in tree.files) if output else ():
         if os.path.realpath(path) in originals:
             raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")

@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,10 +17,11 @@ from halfconv.diagnostics import Error
 from halfconv.plan import CHOICES, Options
 from halfconv.project import Source, sources_of
 
-DONE, FINDING, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
+DONE, FINDING, UNUSABLE, SIGNALLED = 0, 1, 2, 128
 
 
 USAGE = """halfconv IN... -o OUT [options]
+       halfconv DIR --report [FILE.json] [options]
        halfconv analyze IN [options]
        halfconv run IN... [options] [-- ARGS]
        halfconv check IN... [options] [-- ARGS]"""
@@ -32,7 +34,8 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
     )
     add = parser.add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    add("inputs", metavar="IN", nargs=1 if command == "analyze" else "*", help="a source file")
+    inputs = "a source file" if command else "a source file, or a folder of them"
+    add("inputs", metavar="IN", nargs=1 if command == "analyze" else "*", help=inputs)
     add("-I", dest="include_dirs", metavar="DIR", help="search DIR for headers", **repeated)
     add("-D", dest="defines", metavar="NAME[=VALUE]", help="define a macro", **repeated)
     add("-p", dest="database", metavar="PATH", help="take files and options from compile_commands.json")
@@ -40,7 +43,8 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
     add("--arch", metavar="sm_NN", help="the architecture to parse and compile for")
     add("--device", choices=CHOICES["device"], default="auto", help="where kernels run")
     add("--tolerance", type=float, default=1e-2, help="the relative L2 error allowed per buffer (1e-2)")
-    add("--report", metavar="FILE.json", help="write the findings as JSON")
+    if command:
+        add("--report", metavar="FILE.json", help="write the findings as JSON")
     if command != "run":
         add("--kernel", dest="kernels", metavar="NAME", help="only this kernel; may repeat", **repeated)
         add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
@@ -60,6 +64,12 @@ def _seconds(word: str) -> float:
     raise argparse.ArgumentTypeError(f"{word!r} is not a positive number of seconds")
 
 
+def _count(word: str) -> int:
+    if word.isdecimal() and int(word) > 0:
+        return int(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is not a positive whole number")
+
+
 def _sources(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Source]:
     if not arguments.inputs and not arguments.database:
         parser.error("the following arguments are required: IN")
@@ -77,15 +87,45 @@ def _convert(words: list[str]) -> int:
     add("--strict", action="store_true", help="exit 1 if a kernel is kept or not validated")
     add("--diff", action="store_true", help="print the change as a unified diff")
     add("--replace", action="store_true", help="drop the originals of converted kernels")
+    purpose = (
+        "write the findings as JSON; for a folder, or with no FILE, print totals and why kernels are kept"
+    )
+    add("--report", metavar="FILE.json", nargs="?", const="", help=purpose)
+    add(
+        "-j",
+        "--jobs",
+        type=_count,
+        metavar="N",
+        help="how many files of a folder to read at once (all cores)",
+    )
+    add("--timeout", type=_seconds, default=600.0, metavar="SECONDS", help="for each file of a folder (600)")
     add("--version", action="version", version=f"halfconv {__version__}")
     arguments = parser.parse_intermixed_args(_joined(words))
-    sources = _sources(parser, arguments)
-    if not (arguments.output or arguments.diff or arguments.report):
-        parser.error("say where the result goes: -o OUT, --diff or --report FILE.json")
-    from halfconv.cli.convert import convert
+    if not arguments.inputs and not arguments.database and os.path.isdir(arguments.report or ""):
+        arguments.inputs, arguments.report = [arguments.report], ""  # As in `halfconv --report src`.
+    has_folder, is_written = any(map(os.path.isdir, arguments.inputs)), arguments.output or arguments.diff
+    sources = [] if has_folder else _sources(parser, arguments)
+    if not is_written and arguments.report is None:
+        parser.error("say where the result goes: -o OUT, --diff or --report [FILE.json]")
+    if has_folder or (arguments.report == "" and not is_written):
+        is_complete = _sweep(arguments.inputs or [source.path for source in sources], arguments)
+    else:
+        from halfconv.cli.convert import convert
 
-    is_complete = convert(sources, _options(arguments), arguments.output, arguments.report, arguments.diff)
+        options = _options(arguments)
+        is_complete = convert(sources, options, arguments.output, arguments.report, arguments.diff)
     return FINDING if arguments.strict and not is_complete else DONE
+
+
+def _sweep(paths: list[str], arguments: argparse.Namespace) -> bool:
+    options = _options(arguments)
+    from halfconv.cli.sweep import Request, convert_tree, sweep
+
+    jobs = arguments.jobs or len(os.sched_getaffinity(0))
+    request = Request(paths, options, arguments.database, jobs, arguments.timeout, arguments.report)
+    if arguments.output or arguments.diff:
+        return convert_tree(request, arguments.output, arguments.diff)
+    return sweep(request)
 
 
 def _analyze(words: list[str]) -> int:
@@ -155,8 +195,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Error as error:
         print(error, file=sys.stderr)
         return UNUSABLE
-    except KeyboardInterrupt:
-        return INTERRUPTED
+    except KeyboardInterrupt as stop:
+        return SIGNALLED + getattr(stop, "signal", signal.SIGINT)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or Python complains again at exit.
         return DONE

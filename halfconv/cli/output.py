@@ -24,7 +24,7 @@ def check_report_path(report: str | None, *sources: str | None) -> None:
 
 
 @contextmanager
-def _naming(path: str) -> Iterator[None]:
+def naming(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -34,7 +34,7 @@ def _naming(path: str) -> Iterator[None]:
 def write_all(contents: dict[str, bytes], make_folders: bool = False) -> None:
     with ExitStack() as staged:
         for path, content in contents.items():
-            staged.enter_context(_naming(path))
+            staged.enter_context(naming(path))
             if make_folders:
                 Path(path).parent.mkdir(parents=True, exist_ok=True)
             if path == "-":

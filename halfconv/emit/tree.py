@@ -90,8 +90,8 @@ def pasted(unit: Unit, edits: Sequence[Edit]) -> bytes:
     return content(unit.file, ())
 
 
-def mirrored(units: Sequence[Unit], edits: Sequence[Edit]) -> Tree:
-    """The inputs, the headers that change, and those that would no longer be found."""
+def mirrored(units: Sequence[Unit], edits: Sequence[Edit], root: str | None = None) -> Tree:
+    """The inputs, the headers that change, and those that would no longer be found, laid out from `root`."""
     in_file = by_file(edits)
     texts = {file: text for unit in units for file, text in unit.texts.items()}
     chosen = {*in_file, *(unit.file for unit in units)}
@@ -103,7 +103,7 @@ def mirrored(units: Sequence[Unit], edits: Sequence[Edit]) -> Tree:
             includes[file] = list(_includes(file, texts[file], units))
             chosen |= {file, *(header for _, header, is_beside in includes[file] if is_beside)}
     paths = _destinations(
-        sorted(includes), os.path.commonpath([os.path.dirname(unit.file) for unit in units])
+        sorted(includes), root or os.path.commonpath([os.path.dirname(unit.file) for unit in units])
     )
     files = {}
     for file, path in paths.items():

@@ -1,0 +1,1 @@
+"""Converts every file of a tree by itself, in parallel, and counts the results."""
