@@ -41,6 +41,9 @@ class Launch:
     count: bool = False  # CPU: fill in `Outcome.counts`, sectors included.
     repeats: int = 0  # GPU: after taking the results, time this many more launches.
     instruction_limit: int | None = None  # CPU: all threads together; None for the device's default.
+    # CPU: take blocks, warps and lanes backwards, and give what CUDA leaves undefined other values.
+    contrary: bool = False
+    strict_masks: bool = False  # CPU: a warp operation that involves a lane outside its mask is a fault.
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ class DeviceError(Exception):
 class KernelFault(Exception):
     """The kernel went out of bounds, was misaligned, trapped, ran away or crashed."""
 
-    kind = ""  # On the CPU: "out-of-bounds", "misaligned", "assertion", "trap", "runaway" or "deadlock".
+    # On the CPU: "out-of-bounds", "misaligned", "assertion", "trap", "runaway", "deadlock" or "mask".
+    kind = ""
     output = b""  # What the kernel had printed.
 
 

@@ -29,6 +29,8 @@ class Request:
     count: bool
     repeats: int
     instruction_limit: int | None
+    contrary: bool = False
+    strict_masks: bool = False
 
 
 @dataclass(frozen=True)

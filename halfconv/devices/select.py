@@ -238,6 +238,8 @@ def _request(launch: Launch) -> Request:
         count=launch.count,
         repeats=launch.repeats,
         instruction_limit=launch.instruction_limit,
+        contrary=launch.contrary,
+        strict_masks=launch.strict_masks,
     )
 
 

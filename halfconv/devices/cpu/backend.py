@@ -35,5 +35,7 @@ class CpuBackend:
             shared_bytes=request.shared_bytes,
             count=request.count,
             instruction_limit=request.instruction_limit,
+            contrary=request.contrary,
+            strict_masks=request.strict_masks,
         )
         return Reply(tuple(memory.view(address).tobytes() for address in addresses), run.counts, run.seconds)

@@ -1,7 +1,17 @@
 """Barriers and warp operations: post a value, pause, then read what the other threads posted."""
 
 from halfconv.devices.cpu.builder import Value
-from halfconv.devices.cpu.layout import WARP, Context, Record, Status, field, setting
+from halfconv.devices.cpu.layout import (
+    WARP,
+    Context,
+    Fault,
+    Record,
+    Status,
+    fail,
+    field,
+    setting,
+    undefined_bits,
+)
 from halfconv.devices.cpu.opcodes import Opcode, compute, decode, words
 from halfconv.devices.cpu.special_registers import lane_of
 from halfconv.devices.cpu.thread import Thread
@@ -58,10 +68,11 @@ def shuffle(
         return other.test("sge" if mode == "up" else "sle", bound).select(other, -1)
 
     def fetch(context: Value, record: Value, other: Value) -> Value:
-        # What an absent lane gives is undefined. All ones is a NaN in every format, so it gets noticed.
         other = other.test("slt", 0).select(lane_of(record), other)
+        _check_is_in_mask(context, field(record, Record, "key").get(), other)
         present = (field(record, Record, "members").get() >> other).resize(1)
-        return present.select(_published(context, record, present.select(other, lane_of(record))), -1)
+        value = _published(context, record, present.select(other, lane_of(record)))
+        return present.select(value, undefined_bits(context))
 
     _meet(thread, mask, thread.read(source, "b32"))
     code = thread.code
@@ -97,7 +108,17 @@ def reduce(thread: Thread, opcode: Opcode, target: Operand, source: Operand, mas
 
 def _meet(thread: Thread, mask: Operand, posted: Value | int) -> None:
     posted = posted.resize(64) if isinstance(posted, Value) else posted
-    thread.pause(Status.IN_WARP, thread.read(mask, "b32").resize(64), posted)
+    key = thread.read(mask, "b32").resize(64)
+    _check_is_in_mask(thread.context, key, lane_of(thread.record))
+    thread.pause(Status.IN_WARP, key, posted)
+
+
+def _check_is_in_mask(context: Value, mask: Value, lane: Value) -> None:
+    def body(context: Value, mask: Value, lane: Value) -> None:
+        with context.code.when((setting(context, "strict_masks") & ~(mask >> lane)).test("ne", 0), rare=True):
+            fail(context, Fault.MASK, mask, lane)
+
+    context.code.helper("check_mask", body, context, mask, lane)
 
 
 def _published(context: Value, record: Value, lane: Value) -> Value:

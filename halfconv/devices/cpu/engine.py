@@ -121,6 +121,8 @@ class Module:
         shared_bytes: int = 0,
         count: bool = False,
         instruction_limit: int | None = None,
+        contrary: bool = False,
+        strict_masks: bool = False,
         optimised: bool | None = None,
     ) -> Run:
         """`optimised` forces the choice of build. Both give the same results."""
@@ -128,7 +130,9 @@ class Module:
         check_geometry(signature, grid, block)
         check_arguments(signature, [len(argument) for argument in arguments])
         kernel = self.library.kernel(entry, count)
-        launch = _Launch(self, grid, block, arguments, shared_bytes, count, instruction_limit)
+        launch = _Launch(
+            self, grid, block, arguments, shared_bytes, count, instruction_limit, contrary, strict_masks
+        )
         if optimised is not None:
             return launch.run(kernel.program(optimised))
         budget = _QUICK_INSTRUCTIONS + _QUICK_INSTRUCTIONS_PER_LINE * kernel.length
@@ -160,6 +164,8 @@ class _Launch:
     shared_bytes: int
     count: bool
     instruction_limit: int | None
+    contrary: bool
+    strict_masks: bool
 
     @property
     def threads(self) -> int:
@@ -181,6 +187,8 @@ class _Launch:
             record_size=shape.record_size,
             shared_size=areas["shared"].size,
             dynamic_size=self.shared_bytes,
+            contrary=self.contrary,
+            strict_masks=self.strict_masks,
             limit=min(limit, budget),
             allowance=allowance if self.instruction_limit is None else _UNLIMITED,
             **{name: area.ctypes.data for name, area in areas.items()},

@@ -28,6 +28,9 @@ def _describe(context: Context, memory: Memory) -> str:
             return f"runaway loop: {who} passed the limit, after {context.instructions:,} instructions in all"
         case Fault.DEADLOCK:
             return f"deadlock: {who} waits for lanes of its warp that wait elsewhere"
+        case Fault.MASK:
+            lane, mask = context.fault_detail, context.fault_address
+            return f"mask {mask:#010x} leaves out lane {lane}, which takes part in a warp operation of {who}"
         case access:
             return _bad_access(context, memory, _ACCESSES[access], who)
 

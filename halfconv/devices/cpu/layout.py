@@ -42,7 +42,7 @@ class Context(ctypes.Structure):
     _fields_ = (
         *_words("nctaid_x nctaid_y nctaid_z ntid_x ntid_y ntid_z threads"),
         *_words("slots parameters variables records frames shared printer"),
-        *_words("record_size shared_size dynamic_size"),
+        *_words("record_size shared_size dynamic_size contrary strict_masks"),
         *_words("limit allowance"),  # In instructions: for the launch, and for one thread or block.
         *_words("ctaid_x ctaid_y ctaid_z thread deadline barrier_votes barrier_threads"),
         *_words("instructions half2_instructions global_accesses global_bytes global_sectors"),
@@ -86,6 +86,7 @@ class Fault(enum.IntEnum):
     ASSERTION = 5
     RUNAWAY = 6
     DEADLOCK = 7
+    MASK = 8
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,12 @@ def field(pointer: Value, structure: type[ctypes.Structure], name: str) -> Cell:
 def setting(context: Value, name: str, type: str = "i64") -> Value:
     """A field of the context that does not change during a launch."""
     return field(context, Context, name).pointer.load(type, constant=True)
+
+
+def undefined_bits(context: Value) -> Value:
+    """All ones is a NaN in every format, so it gets noticed. A second pattern shows where that is ignored."""
+    contrary = setting(context, "contrary")
+    return contrary.test("ne", 0).select(contrary.like(0x4747474747474747), -1)
 
 
 def fail(context: Value, fault: Fault, address: Value | int = 0, detail: Value | int = 0) -> None:

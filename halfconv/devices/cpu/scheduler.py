@@ -22,6 +22,7 @@ from halfconv.devices.cpu.layout import (
     fail,
     field,
     setting,
+    undefined_bits,
 )
 
 # Lanes that spin on a lock are earlier than the lane that holds it. So in a kernel that may poll,
@@ -55,7 +56,16 @@ def _each_point(context: Value, sizes: str) -> Iterator[dict[str, Value]]:
     each = context.code.each
     width, height, depth = (setting(context, f"{sizes}_{axis}") for axis in "xyz")
     with each(depth) as z, each(height) as y, each(width) as x:
-        yield {"x": x, "y": y, "z": z}
+        yield {
+            "x": _in_turn(context, x, width),
+            "y": _in_turn(context, y, height),
+            "z": _in_turn(context, z, depth),
+        }
+
+
+def _in_turn(context: Value, turn: Value, count: Value) -> Value:
+    """Which of `count` things has this turn."""
+    return setting(context, "contrary").test("ne", 0).select(count - turn - 1, turn)
 
 
 class _Scheduler:
@@ -72,8 +82,8 @@ class _Scheduler:
         code, context = self.code, self.context
         if any(window.area in ("shared", "dynamic") for window in self.shape.windows):
             area, size = setting(context, "shared", "ptr"), setting(context, "shared_size")
-            nan = code.constant("i8", 0xFF)  # Reading what no thread wrote should show.
-            code.external("llvm.memset.p0.i64", "void", area, nan, size, code.constant("i1", 0))
+            unwritten = undefined_bits(context).resize(8)
+            code.external("llvm.memset.p0.i64", "void", area, unwritten, size, code.constant("i1", 0))
         if self.shape.cooperative:
             with self._allowance():
                 self._rounds()
@@ -92,7 +102,7 @@ class _Scheduler:
     def _each_thread(self) -> Iterator[tuple[Value, dict[str, Value]]]:
         counter = self.code.cell(self.zero)
         with _each_point(self.context, "ntid") as point:
-            yield counter.get(), point
+            yield _in_turn(self.context, counter.get(), setting(self.context, "threads")), point
             counter.add(1)
 
     def _number(self, record: Value, index: Value, point: dict[str, Value]) -> None:
@@ -139,7 +149,8 @@ class _Scheduler:
             rounds.add(1)
             impatient = (rounds.get() & (_ROUNDS_OF_PATIENCE - 1)).test("eq", 0) & int(self.polls)
             released = code.cell(self.zero)
-            with code.each(warps) as warp:
+            with code.each(warps) as turn:
+                warp = _in_turn(self.context, turn, warps)
                 with code.when(self._mask(warp, "ready").get().test("ne", 0)):
                     turns.add(self._mask(warp, "ready").get().intrinsic("ctpop"))
                     self._run_warp(warp)
@@ -155,7 +166,10 @@ class _Scheduler:
     def _run_warp(self, warp: Value) -> None:
         code = self.code
         exited, waiting = code.cell(self.zero), code.cell(self._mask(warp, "waiting").get())
-        with code.each_bit(self._mask(warp, "ready").get()) as lane:
+        ready = self._mask(warp, "ready").get()
+        turns = setting(self.context, "contrary").test("ne", 0).select(ready.intrinsic("bitreverse"), ready)
+        with code.each_bit(turns) as turn:
+            lane = _in_turn(self.context, turn, turn.like(turn.bits))
             index = warp * WARP + lane
             frame = setting(self.context, "frames", "ptr").at(index * self.shape.frame_size)
             status = self._run(index, self._record(index), frame)
