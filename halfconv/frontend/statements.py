@@ -1,31 +1,40 @@
 """Lowers statements, and with them a whole function."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
+from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.cooperation import Cooperation
-from halfconv.frontend.expressions import (
-    Unit,
-    refusal,
-)
+from halfconv.frontend.expressions import Unit, refusal
+from halfconv.frontend.jumps import Case, Jump, Label, chosen_case, without_labels
+from halfconv.frontend.loops import Loops
 from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body
-from halfconv.ir.traverse import contains
-from halfconv.ir.types import VOID
+from halfconv.ir.nodes import Body, Expr, Stmt, Symbol
+from halfconv.ir.traverse import assigned, copied, declared, find
+from halfconv.ir.types import VOID, Pointer, Scalar, Type
+
+_CASES = ("CASE_STMT", "DEFAULT_STMT")
 
 
 def lower_function(unit: Unit, definition: Cursor) -> ir.Function:
     return _Statements(unit, definition).function()
 
 
-class _Statements(Cooperation):
+class _Statements(Loops):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self.text = unit.text_of(definition.place.file)
         self.position = definition.children[-1].place.start if definition.children else 0
         # Comments before this offset have been placed.
+
+    def function(self) -> ir.Function:
+        function = super().function()
+        for jump in find(function.body, Jump):
+            reason = f"its goto {jump.label} jumps into a block; move the label out to the level of the goto"
+            raise Unsupported(reason, jump.span)
+        return function
 
     def body(self, cursor: Cursor) -> Body:
         is_block = cursor.kind == "COMPOUND_STMT"
@@ -38,7 +47,7 @@ class _Statements(Cooperation):
                 self.position = max(self.position, cursor.place.end)
         while statements and statements[-1] == ir.Comment(""):
             statements.pop()
-        return tuple(statements)
+        return without_labels(tuple(statements))
 
     def comments(self, end: int) -> None:
         """Places the comments and blank lines up to the offset `end`."""
@@ -57,26 +66,122 @@ class _Statements(Cooperation):
         kind, span, parts = cursor.kind, cursor.span, cursor.children
         if kind == "COMPOUND_STMT":
             self.pending.append(ir.Block(self.body(cursor), span=span))
-        elif kind == "IF_STMT":
-            if parts[0].kind in ("VAR_DECL", "DECL_STMT") or self.follows(parts[0]) == b";":
-                raise refusal(cursor, "a declaration or statement in a condition")
-            condition = self.value(parts[0])
-            self.comments(parts[1].place.start)
-            branches = [self.body(branch) for branch in parts[1:]]
-            self.pending.append(ir.If(condition, *branches, span=span))
+        elif kind in ("IF_STMT", "SWITCH_STMT"):
+            with self.collecting() as statements:
+                declares = self.branch(cursor) if kind == "IF_STMT" else self.switch(cursor)
+            self.pending += [ir.Block(tuple(statements), span=span)] if declares else statements
         elif kind in ("FOR_STMT", "WHILE_STMT", "DO_STMT"):
-            self.loop(cursor, pragma)
+            self.loop(cursor, self.reusable_pragma(pragma))
+        elif kind == "CXX_FOR_RANGE_STMT":
+            self.range_loop(cursor, self.reusable_pragma(pragma))
         elif kind == "UNEXPOSED_STMT" and len(parts) == 1:
             lines = self.text.directives_in(cursor.place.start, parts[0].place.start)
             self.statement(parts[0], next((line.rest for line in lines if line.word == "pragma"), None))
+        elif kind == "LABEL_STMT":
+            self.pending.append(Label(cursor.name, span=span))
+            self.comments(parts[0].place.start)
+            self.statement(parts[0])
+        elif kind in _CASES:
+            raise Unsupported("its switch jumps into a block or a loop; put each case at the top level", span)
         else:
             self.comments(cursor.place.end)
             self.simple(cursor)
 
-    def follows(self, cursor: Cursor) -> bytes:
-        if self.unit.macros.invocation_of(cursor):
-            return b""
-        return self.text.code[cursor.place.end : cursor.place.end + 200].lstrip()[:1]
+    def _explicit(self, cursor: Cursor) -> Expr:
+        if cursor.kind != "StmtExpr":
+            return super()._explicit(cursor)
+        (block,) = cursor.children
+        if cursor.type == VOID:
+            self.statement(block)
+            return ir.FALSE
+        *leading, last = block.children
+        if not last.is_expression or not isinstance(cursor.type, Scalar | Pointer):
+            raise refusal(cursor, "a statement expression whose value is not a number or a pointer")
+        result = Symbol("outcome", cursor.type)
+        with self.collecting() as statements:
+            for child in leading:
+                self.statement(child)
+            value = self.value(last)
+            self.pending.append(ir.Assign(result, value, span=last.span))
+        self.pending += [ir.Declare(result), ir.Block(without_labels(tuple(statements)), span=cursor.span)]
+        return ir.read(result)
+
+    def branch(self, cursor: Cursor) -> bool:
+        """Says whether the header declares anything."""
+        header, parts = self.header(cursor), list(cursor.children)
+        variable = parts.pop(0) if parts[0].kind == "VAR_DECL" else None
+        first = parts.pop(0) if header.has_initialiser or not parts[0].is_expression else None
+        if first:
+            self.simple(first)
+        if variable:
+            self.declare(variable)
+        test, *sides = parts
+        if header.is_constexpr and not variable and (holds := test.constant) is not None:
+            self.constant_branch(test, bool(holds), sides)
+        else:
+            condition = self.value(test)
+            self.comments(sides[0].place.start)
+            branches = [self.body(side) for side in sides]
+            self.pending.append(ir.If(condition, *branches, span=cursor.span))
+        return bool(variable or (first and first.kind == "DECL_STMT"))
+
+    def constant_branch(self, test: Cursor, holds: bool, sides: list[Cursor]) -> None:
+        """An instantiation lacks the side that `if constexpr` discards, so `-D` must not choose it."""
+        spellings = (self.unit.macros.spelling_of(one) for one in test.walk() if one.kind.endswith("LITERAL"))
+        relied_on = [f"({name}) == ({text})" if name else other for text, name, other in spellings]
+        assumes = " && ".join(dict.fromkeys(filter(None, relied_on)))
+        if assumes and not self.definition.is_instantiation:
+            condition = self.value(test)
+            self.pending.append(ir.If(condition, *map(self.body, sides), span=test.span))
+            return
+        body: Body = ()
+        for position, side in enumerate(sides):
+            if position == (0 if holds else 1):
+                body = self.body(side)
+            self.position = max(self.position, side.place.end)
+        if assumes:
+            self.pending.append(ir.If(replace(ir.TRUE, assumes=assumes), body, span=test.span))
+        else:
+            self.pending += [ir.Block(body, span=test.span)] if declared(body) else body
+
+    def switch(self, cursor: Cursor) -> bool:
+        """Says whether the header declares anything."""
+        if self.header(cursor).has_initialiser:  # libclang leaves it out of the tree.
+            raise refusal(cursor, "a switch with an initialiser")
+        *variables, test, block = cursor.children
+        for variable in variables:
+            self.declare(variable)
+        selector, cases = self.value(test), [Case()]
+        children = block.children if block.kind == "COMPOUND_STMT" else [block]
+        for child in children:
+            with self.collecting() as statements:
+                statements += cases[-1].body[-1:]  # A comment may trail it.
+                self.comments(child.place.start)
+                if child.kind in _CASES:
+                    cases[-1].body = (*cases[-1].body[:-1], *_trailing(statements))
+                    del statements[: len(_trailing(statements))]
+                    cases.append(Case())
+                while child.kind in _CASES:
+                    *values, child = child.children
+                    cases[-1].is_default |= not values
+                    cases[-1].tests += [self.case_test(values, selector.type)] if values else []
+                    self.comments(child.place.start)
+                self.statement(child)
+            cases[-1].body = (*cases[-1].body[:-1], *statements)
+        variable_read = selector.operand if isinstance(selector, ir.Convert) else selector
+        changing = assigned(stmt for case in cases for stmt in case.body)
+        if not isinstance(variable_read, ir.Read) or variable_read.symbol in changing:
+            selector = self.held(selector, "selector")
+        self.pending += chosen_case(selector, cases)
+        return bool(variables)
+
+    def case_test(self, values: list[Cursor], type_: Type) -> Callable[[Expr], Expr]:
+        low, *high = (ir.converted(self.value(value), type_) for value in values)
+        if not high:
+            return lambda selector: ir.binary("==", selector, copied(low))
+        return lambda selector: ir.conjunction(
+            ir.binary(">=", selector, copied(low)), ir.binary("<=", copied(selector), copied(high[0]))
+        )
 
     def simple(self, cursor: Cursor) -> None:
         kind, span = cursor.kind, cursor.span
@@ -92,57 +197,19 @@ class _Statements(Cooperation):
             self.pending.append(ir.Return(value, span=span))
         elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
             self.pending.append(ir.Break(span=span) if kind == "BREAK_STMT" else ir.Continue(span=span))
+        elif kind == "GOTO_STMT":
+            self.pending.append(Jump(cursor.children[0].name, span=span))
+        elif kind == "ASM_STMT":
+            self.assembly(cursor)
         elif cursor.is_expression:
             self.effect(cursor)
         elif kind != "NULL_STMT":
             raise refusal(cursor)
 
-    def loop(self, cursor: Cursor, pragma: str | None) -> None:
-        if cursor.has("VAR_DECL"):
-            raise refusal(cursor, "a declaration in a loop's condition")
-        first, test, step, inner = self.loop_parts(cursor)
-        with self.collecting() as start:
-            if first:
-                self.simple(first)
-        with self.collecting() as steps:
-            if step:
-                self.effect(step)
-        with self.collecting() as testing:
-            condition = self.value(test) if test else ir.TRUE
-        self.comments(inner.place.start)
-        body = self.body(inner)
-        is_do = cursor.kind == "DO_STMT"
-        plain_steps = all(isinstance(stmt, ir.Assign | ir.Store) for stmt in steps)
-        if (not plain_steps or (is_do and testing)) and contains(body, ir.Continue, into_loops=False):
-            raise refusal(cursor, "continue in a loop whose header has side effects")
-        if not plain_steps:
-            body, steps = (ir.Block(body), *steps), []
-        if testing:
-            leave: Body = (*testing, ir.If(ir.negation(condition), (ir.Break(),)))
-            body, condition = (ir.Block(body), *leave) if is_do else (*leave, *body), ir.TRUE
-        if is_do and ir.converted(ir.number(0), condition.type) == condition and not _leaves(body):
-            self.pending.append(ir.Block(body, span=cursor.span))  # The wrapper of a macro, not a loop.
-            return
-        stable = pragma if pragma and self.unit.macros.is_stable(pragma) and self.is_kernel else None
-        loop = ir.Loop(tuple(start), condition, body, tuple(steps), not is_do, stable, span=cursor.span)
-        self.pending.append(
-            loop if ir.fits_loop_header(start) else ir.Block((*start, replace(loop, start=())))
-        )
 
-    def loop_parts(self, cursor: Cursor) -> tuple[Cursor | None, Cursor | None, Cursor | None, Cursor]:
-        parts = cursor.children
-        if cursor.kind != "FOR_STMT":
-            test, body = parts if cursor.kind == "WHILE_STMT" else reversed(parts)
-            return None, test, None, body
-        if len(parts) == 4:
-            return parts[0], parts[1], parts[2], parts[3]
-        # Clang leaves out the missing parts, so the semicolons tell which are there.
-        header = self.text.code[cursor.place.start : parts[-1].place.start]
-        if header.count(b";") != 2:
-            raise refusal(cursor, "a macro for an incomplete loop header")
-        slots = {header[: part.place.start - cursor.place.start].count(b";"): part for part in parts[:-1]}
-        return slots.get(0), slots.get(1), slots.get(2), parts[-1]
-
-
-def _leaves(body: Body) -> bool:
-    return contains(body, ir.Break, ir.Continue, into_loops=False)
+def _trailing(statements: list[Stmt]) -> list[Stmt]:
+    """Without the comments at the end that have lines of their own, and so speak of what follows."""
+    count = len(statements)
+    while count and isinstance(last := statements[count - 1], ir.Comment) and not last.trailing:
+        count -= 1
+    return statements[:count]

@@ -43,7 +43,7 @@ def without_returns(body: Body, result: Symbol | None = None) -> Body:
 
 
 def without_exits(body: Body, kind: type[Stmt], name: str = "skipped") -> Body:
-    """Each `kind` of statement skips the rest of `body`. An inner loop keeps its own `break` and `continue`."""
+    """Each `kind` of statement skips the rest of `body`. Inner loops keep their `break` and `continue`."""
     return _Structurer(kind, Symbol(name, BOOL)).run(body)
 
 
