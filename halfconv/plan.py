@@ -67,6 +67,7 @@ class Plan:
     arith: str
     width: int  # Logical threads per thread of the packed entry; 1 for no packed entry.
     least_threads: int = 0  # A smaller launch takes the scalar entry.
+    multiples: tuple[str, ...] = ()  # Integer parameters that the packed entry takes for multiples of its width.
 
     @property
     def narrow(self) -> Scalar:

@@ -4,19 +4,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from halfconv.analysis.accesses import Access, find_accesses
-from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.buffers import Buffers, holds_pointers
+from halfconv.analysis.flows import stored_from
 from halfconv.analysis.intervals import Interval
-from halfconv.analysis.pins import Pin, Pins, stored_from
+from halfconv.analysis.pins import Pin, Pins
 from halfconv.analysis.recurrences import recurrences
+from halfconv.analysis.reductions import totals
 from halfconv.analysis.values import Values
 from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.frontend.hints import Hints
-from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.types import FLOAT, Pointer, Scalar, innermost
+from halfconv.ir.nodes import Function, Member, Symbol
+from halfconv.ir.traverse import find
+from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, element_of, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.pipeline import Stated
-from halfconv.plan import Options, Plan, narrow_format
+from halfconv.plan import Options, Plan
 from halfconv.widths import with_packing
 
 
@@ -44,22 +47,26 @@ class Planner:
 
     @property
     def used(self) -> list[Symbol]:
-        """The float buffers that the kernel reads or writes."""
+        """The float buffers that the kernel reads or writes, and with `narrow_double` the double ones."""
+        formats = (FLOAT, *self.options.wide_formats)
         touched = self.buffers.read | self.buffers.written
         return [
             buffer
             for buffer in self.function.buffers
-            if innermost(buffer.type) == FLOAT and buffer in touched
+            if innermost(buffer.type) in formats and buffer in touched
         ]
 
     @cached_property
-    def _floats(self) -> list[Symbol]:
-        buffers = self.function.buffers
-        return [b for b in buffers if isinstance(b.type, Pointer) and b.type.element == FLOAT and b.name]
+    def _candidates(self) -> list[Symbol]:
+        formats = self.options.wide_formats
+        return [
+            buffer for buffer in self.function.buffers if innermost(buffer.type) in formats and buffer.name
+        ]
 
     @cached_property
     def _values(self) -> Values:
-        return Values(hold_accumulators(inline_calls(self.function), set(self._floats)), self.stated.ranges)
+        held = hold_accumulators(inline_calls(self.function), set(self._candidates))
+        return Values(held, self.stated.ranges)
 
     @cached_property
     def flows(self) -> list[tuple[str, str, bool]]:
@@ -70,19 +77,21 @@ class Planner:
         """Raises Unsupported if there is nothing to gain."""
         options = self.options
         if not self.used:
-            raise Unsupported("it reads and writes no float buffer", self.function.span, "nothing-to-narrow")
+            raise Unsupported(self._nothing_used(), self.function.span, "nothing-to-narrow")
         arith = "float" if options.arith == "auto" and options.storage != "half" else options.arith
-        narrowed = [] if options.storage == "float" else self._narrowable(narrow_format(options.storage))
+        narrowed = self._narrowable() if self._candidates else []
         if options.storage != "float" and not set(narrowed) & set(self.used):
             reasons = "; ".join(f"{buffer.name}: {self.pins[buffer].reason}" for buffer in self.used)
-            raise Unsupported(
-                f"every buffer must stay float ({reasons})", self.function.span, "nothing-to-narrow"
-            )
+            formats = " or ".join(dict.fromkeys(_format(buffer) for buffer in self.used))
+            reason = f"every buffer must stay {formats} ({reasons})"
+            raise Unsupported(reason, self.function.span, "nothing-to-narrow")
         for buffer in self.used:
-            if pin := self.pins.get(buffer):
-                self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
+            if buffer in self._candidates and (pin := self.pins.get(buffer)):
+                self._note("buffer-stays-float", pin, f"{buffer.name} stays {_format(buffer)}")
+        for buffer, pin in self._mixed_structs().items() if options.storage != "float" else ():
+            self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
-        plan, obstacle = with_packing(plan, self.function, self.accesses, self.hints, options)
+        plan, obstacle = with_packing(plan, self.function, self.hints, options)
         if obstacle:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
@@ -97,24 +106,65 @@ class Planner:
     def _note(self, name: str, pin: Pin, what: str) -> None:
         self.notes.append(Diagnostic("note", name, pin.span or self.function.span, f"{what}: {pin.reason}"))
 
-    def _narrowable(self, narrow: Scalar) -> list[Symbol]:
-        floats = self._floats
-        self.pins = {
-            buffer: replace(pin, reach="itself") for buffer, pin in recurrences(self._values).items()
-        }
-        self.pins |= Pins(self._values, narrow).buffers
-        self.pins |= {one: Pin("a hint says to keep it", one.span, "itself") for one in self.stated.keep}
-        while mixed := [
-            group
-            for group in self.buffers.alike
-            if 0 < len(group & set(floats) - self.pins.keys()) < len(group)
-        ]:
-            for group in mixed:
-                others = sorted(
-                    buffer.name for buffer in group if buffer in self.pins or buffer not in floats
-                )
-                for buffer in group:
-                    self.pins.setdefault(
-                        buffer, Pin(f"one pointer stands for it and for {others[0]}", buffer.span, "itself")
-                    )
-        return [buffer for buffer in floats if buffer not in self.pins]
+    def _nothing_used(self) -> str:
+        touched = [
+            buffer for buffer in self.function.buffers if buffer in self.buffers.read | self.buffers.written
+        ]
+        if any(innermost(buffer.type) == DOUBLE for buffer in touched):
+            return "its buffers hold doubles, which only --narrow-double narrows"
+        for buffer, pin in self._mixed_structs().items():
+            return f"its only floats are in {buffer.name}, and {pin.reason}"
+        return "it reads and writes no float buffer"
+
+    def _mixed_structs(self) -> dict[Symbol, Pin]:
+        """The buffers whose floats are members of structs that keep their layout."""
+        found = {}
+        for member in find(self.function.body, Member):
+            struct = innermost(member.base.type)
+            if innermost(member.type) == FLOAT and isinstance(struct, Opaque):
+                pin = Pin(f"{struct.name} has members that are not floats, or padding", member.span, "itself")
+                found |= dict.fromkeys(self.buffers.of(member), pin)
+        return {buffer: found[buffer] for buffer in self.function.buffers if buffer in found}
+
+    def _narrowable(self) -> list[Symbol]:
+        values, stored = self._values, self.options.stored
+        pins = {buffer: replace(pin, reach="itself") for buffer, pin in recurrences(values).items()}
+        pins |= Pins(values, stored).buffers
+        pins |= {one: Pin("a hint says to keep it", one.span, "itself") for one in self.stated.keep}
+        for buffer in self._candidates:
+            if reason := _unfit(buffer):
+                pins[buffer] = Pin(reason, buffer.span, "itself")
+        self.pins = self._with_alike(pins)
+        # A kernel that has no other buffer to narrow takes the risk, as a thread's own sum does.
+        cautious = self._with_alike(self._totals() | pins)
+        self.pins = cautious if set(self.used).intersection(self._candidates) - cautious.keys() else self.pins
+        return [buffer for buffer in self._candidates if buffer not in self.pins]
+
+    def _totals(self) -> dict[Symbol, Pin]:
+        if self.options.stored != HALF:
+            return {}
+        reason = "it receives a sum across threads, which may pass 65504; declare its range if not"
+        found = totals(self._values).items()
+        return {one: Pin(reason, span, "itself") for one, span in found if one not in self.stated.ranges}
+
+    def _with_alike(self, pins: dict[Symbol, Pin]) -> dict[Symbol, Pin]:
+        """Those for parameters, and one for each that shares a pointer with what is not narrowed."""
+        pins, free = dict(pins), set(self._candidates) - pins.keys()
+        while mixed := [group for group in self.buffers.alike if group & free and group - free]:
+            reason = f"one pointer stands for it and for {min(buffer.name for buffer in mixed[0] - free)}"
+            pins |= {buffer: Pin(reason, buffer.span, "itself") for buffer in mixed[0] & free}
+            free -= mixed[0]
+        return {buffer: pins[buffer] for buffer in self.function.buffers if buffer in pins}
+
+
+def _format(buffer: Symbol) -> str:
+    return "double" if innermost(buffer.type) == DOUBLE else "float"
+
+
+def _unfit(buffer: Symbol) -> str | None:
+    """Why its type has no narrow form."""
+    if holds_pointers(buffer.type):
+        return "it holds pointers, whose buffers halfconv cannot see"
+    if "." in buffer.name and element_of(buffer.type) != FLOAT:
+        return "of a struct's members, only pointers to plain floats are narrowed"
+    return None

@@ -107,7 +107,6 @@ def test_an_atomic_runs_once_for_each_active_lane():
         ("for (int k = 0; k < n; ++k) y[i] += x[i * n + k];", "auto", "neighbouring elements of x"),
         ("y[i] = y[i + 1] + x[i];", "always", "its neighbour writes"),
         ("y[atomicAdd((int *)x, 1)] = 1;", "always", "through an atomic"),
-        ("float w[2]; w[i & 1] = x[i]; y[i] = w[i & 1];", "always", "own array w"),
     ],
 )
 def test_a_kernel_that_is_not_packed_says_why(body, pack, cause):

@@ -158,7 +158,7 @@ class _Executor:
                 self.body(body)
             case ir.If():
                 self.branch(stmt)
-            case ir.Barrier():
+            case ir.Barrier() | ir.Evaluate(ir.Collective("sync")):
                 self.phase += 1
             case ir.Report("assert", (test, *_)):
                 self.assertions.append(self.condition(test, True))

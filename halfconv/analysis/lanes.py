@@ -9,14 +9,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from math import gcd
 
+from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.liveness import Liveness
+from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import assigned, declared, find, map_bodies, operands
-from halfconv.ir.types import Array, Pointer, Scalar, Type, bits_of, is_integer
+from halfconv.ir.types import Array, Pointer, Scalar, Type, bits_of, innermost, is_integer, vector_of
 
 # A buffer whose start must be aligned, or a macro that must be a multiple of the width.
 Premise = Symbol | ir.Literal
+Given = Mapping[Symbol | ir.Coordinate, "Shape"]
+
+LARGEST_EXTENT = 1 << 20  # A larger constant may be there to make a product wrap.
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Shape:
     remainder: int = 0
     premises: frozenset[Premise] = frozenset()
     wraps: bool = False  # It is unsigned, and may stand for a negative number.
+    is_natural: bool = False  # It is known not to be negative.
 
     def __or__(self, other: "Shape") -> "Shape":
         if self.stride != other.stride:
@@ -39,28 +45,31 @@ class Shape:
         )
 
 
-UNIFORM, VARYING = Shape(0), Shape(None)
+UNIFORM, VARYING, COUNT = Shape(0), Shape(None), Shape(0, is_natural=True)
 
 
 def _combined(stride: int | None, modulus: int, remainder: int, *parts: Shape) -> Shape:
     if stride not in (0, 1, -1):
         return VARYING
     premises = frozenset[Premise]().union(*(part.premises for part in parts if modulus > 1))
-    return Shape(stride, modulus, remainder % modulus, premises, any(part.wraps for part in parts))
+    wraps, is_natural = any(part.wraps for part in parts), all(part.is_natural for part in parts)
+    return Shape(stride, modulus, remainder % modulus, premises, wraps, is_natural)
 
 
 class Lanes:
     """`function` has no `return` or `continue`. `given` has the shapes of what stands for coordinates."""
 
-    def __init__(self, function: Function, width: int, given: Mapping[Symbol, Shape]) -> None:
-        self.width, self.live = width, Liveness(function.body)
-        self._given = given
+    def __init__(self, function: Function, width: int, given: Given) -> None:
+        self.width, self.live, self._given = width, Liveness(function.body), given
+        self.required: set[Premise] = set()  # What strides rest on. The rest matter only to alignment.
+        self._written = Buffers(function).written
+        self._extents = {stmt.symbol: stmt.extents for stmt in find(function.body, ir.Declare)}
         self._variables: dict[Symbol, Shape] = {
             symbol: Shape(0, width, 0, frozenset([symbol]))
             if isinstance(symbol.type, Pointer)
             else Shape(0, wraps=_is_unsigned(symbol.type))
             for symbol in function.parameters
-        } | dict(given)
+        } | {symbol: shape for symbol, shape in given.items() if isinstance(symbol, Symbol)}
         self._settled = False
         while not self._settled:
             self._settled = True
@@ -95,6 +104,20 @@ class Lanes:
         """In elements."""
         return _sum(self.shape(base), self.shape(index))
 
+    def vector(self, access: ir.Load | ir.Store | ir.Atomic) -> Shape | None:
+        """In vectors, the address of the one that `access` names a member of."""
+        row, member = access.base, access.index
+        is_member = isinstance(member, ir.Literal) and not member.name
+        if not isinstance(row, ir.Row) or not is_member or not (vector := vector_of(row.base.type)):
+            return None
+        if self.may_wrap(row.index) or not 0 <= int(getattr(member, "value", 0)) < len(vector.members):
+            return None
+        return self.address(row.base, row.index)
+
+    def stride_of(self, access: ir.Load | ir.Store | ir.Atomic) -> int | None:
+        """From lane to lane, in elements or in whole vectors."""
+        return (self.vector(access) or self.address(access.base, access.index)).stride
+
     def may_wrap(self, index: Expr) -> bool:
         """Whether lane 0's element may lie four billion elements from its neighbour's."""
         shape = self.shape(index)
@@ -105,16 +128,29 @@ class Lanes:
         match expr:
             case ir.Read(symbol):
                 return self.of_variable(symbol)
+            case ir.Coordinate():
+                return self._given.get(expr, COUNT)
             case ir.Literal(int(value), None) if is_integer(expr.type):
-                return Shape(0, width, value % width, wraps=bits_of(expr.type) == 32 and value >= 1 << 31)
+                wraps = bits_of(expr.type) == 32 and value >= 1 << 31
+                return Shape(0, width, value % width, wraps=wraps, is_natural=0 <= value <= LARGEST_EXTENT)
             case ir.Literal(int(value)) if is_integer(expr.type) and value % width == 0:
                 return Shape(0, width, 0, frozenset([expr]))
             case ir.Convert(operand) if is_integer(operand.type) and is_integer(expr.type):
                 return self._converted(expr, operand)
+            case ir.Convert(operand) if _element_bits(operand) and _element_bits(operand) == _element_bits(
+                expr
+            ):
+                return self.shape(operand)
+            case ir.Row(base, index) if not vector_of(base.type):
+                return self._row(base, index)
+            case ir.Binary("/" | "%" | "&" | ">>" | "^" | "|" | "<" | ">=" as op, left, right) if is_integer(
+                left.type
+            ):
+                return self._by_packs(expr, op, left, right)
             case ir.Binary("+" | "-" as op, left, right) if is_integer(right.type):
                 other = self.shape(right)
                 if isinstance(left.type, Pointer | Array) and (
-                    self.may_wrap(right) or not _holds_scalars(left)
+                    self.may_wrap(right) or not (_element_bits(left) or vector_of(left.type))
                 ):
                     return UNIFORM if other.stride == 0 and self.is_uniform(left) else VARYING
                 return _sum(self.shape(left), other if op == "+" else _negated(other, right))
@@ -126,12 +162,60 @@ class Lanes:
                 return self._product(left, ir.number(1 << places))
             case ir.Helper("whenever"):
                 return UNIFORM
-        shapes = [self.shape(operand) for operand in operands(expr)]
-        if any(shape.stride != 0 for shape in shapes):
+            case ir.Collective(op) if op in ir.VOTES:
+                return self.vote(expr)
+        if ir.has_effects(expr) or any(self.shape(operand).stride != 0 for operand in operands(expr)):
             return VARYING
-        shrinks = isinstance(expr, ir.Binary) and expr.op in ("/", "%", ">>", "&")
-        is_small = isinstance(expr, ir.Coordinate | ir.Literal) or (shrinks and not shapes[0].wraps)
-        return Shape(0, wraps=_is_unsigned(expr.type) and not is_small)
+        return Shape(0, wraps=_is_unsigned(expr.type) and not isinstance(expr, ir.Literal))
+
+    def vote(self, expr: Expr) -> Shape:
+        return Shape(0, wraps=_is_unsigned(expr.type))
+
+    def _by_packs(self, expr: Expr, op: str, left: Expr, right: Expr) -> Shape:
+        """A pack that starts at a multiple of the width never straddles another, as in `i / 32`."""
+        a, b = self.shape(left), self.shape(right)
+        shrinks = op in ("/", "%", ">>", "&")
+        wraps = _is_unsigned(expr.type) and (a.wraps or not shrinks)
+        is_natural = a.is_natural and (op in ("%", ">>", "&") or b.is_natural)
+        uniform = Shape(0, wraps=wraps, is_natural=is_natural)
+        if a.stride == b.stride == 0:
+            return uniform
+        if a.stride != 1 or b.stride != 0 or not self.is_aligned(a):
+            return VARYING
+        stepping = replace(uniform, stride=1, modulus=self.width)
+        by_multiple = self.is_aligned(b)
+        result = VARYING
+        if op in ("/", "%") and by_multiple and (a.is_natural or _is_unsigned(left.type)):
+            result = uniform if op == "/" else stepping
+        elif op == "&" and b.modulus == self.width and b.remainder in (0, self.width - 1):
+            result = stepping if b.remainder else replace(uniform, modulus=self.width)
+        elif op in ("^", "|") and by_multiple:
+            result = stepping
+        elif op == ">>" and isinstance(right, ir.Literal) and not right.name:
+            result = uniform if 2**right.value >= self.width else VARYING
+        # A test at run time costs less than a premise, which another build may break.
+        elif op in ("<", ">=") and by_multiple and not a.premises | b.premises:
+            result = UNIFORM
+        if result != VARYING:
+            self.required |= a.premises | b.premises
+        return result
+
+    def _row(self, base: Expr, index: Expr) -> Shape:
+        """In scalars, like the shape of any pointer to them."""
+        start, offset = self.shape(base), self.shape(index)
+        if start.stride != 0 or offset.stride != 0:
+            return VARYING
+        root, depth = base, 1
+        while isinstance(root, ir.Row):
+            root, depth = root.base, depth + 1
+        # Only a declaration tells whether a row's length is a macro's.
+        written = self._extents.get(root.symbol) if isinstance(root, ir.Read) else None
+        lengths = _lengths(root.type)
+        if written is None or not isinstance(innermost(root.type), Scalar) or isinstance(root.type, Pointer):
+            return UNIFORM
+        extents = [*map(ir.number, lengths[: len(lengths) - len(written)]), *written]
+        rows = (shape for shape in map(self.shape, extents[depth:]) if self.is_aligned(shape))
+        return _sum(start, next(rows, UNIFORM))
 
     def _converted(self, expr: Expr, operand: Expr) -> Shape:
         shape = self.shape(operand)
@@ -151,9 +235,13 @@ class Lanes:
             replace(a, wraps=False) if _is_row_length(left, right) else a,
             replace(b, wraps=False) if _is_row_length(right, left) else b,
         )
+        a, b = (
+            replace(shape, is_natural=shape.is_natural or _is_extent(side))
+            for shape, side in ((a, left), (b, right))
+        )
         for alone in sorted((a, b), key=lambda shape: len(shape.premises)):
             if self.is_aligned(alone):
-                return replace(alone, wraps=a.wraps or b.wraps)
+                return replace(alone, wraps=a.wraps or b.wraps, is_natural=a.is_natural and b.is_natural)
         modulus = gcd(self.width, a.modulus * b.modulus, a.modulus * b.remainder, b.modulus * a.remainder)
         return _combined(0, modulus, a.remainder * b.remainder, a, b)
 
@@ -168,7 +256,12 @@ class Lanes:
             map_bodies(stmt, self._body)
             for symbol in self._set_apart(stmt):
                 self._merge(symbol, VARYING)
-            if isinstance(stmt, ir.Declare | ir.Assign) and stmt.value:
+            if isinstance(stmt, ir.Declare) and stmt.symbol.space == "shared":
+                self._merge(stmt.symbol, Shape(0, self.width if stmt.symbol.alignment >= ACCESS_BYTES else 1))
+            elif isinstance(stmt, ir.Declare) and isinstance(stmt.symbol.type, Array):
+                is_table = stmt.value and stmt.symbol not in self._written and self.is_uniform(stmt.value)
+                self._merge(stmt.symbol, UNIFORM if is_table else VARYING)
+            elif isinstance(stmt, ir.Declare | ir.Assign) and stmt.value:
                 self._merge(stmt.symbol, self.shape(stmt.value))
         return body
 
@@ -185,6 +278,18 @@ class Lanes:
         return set()
 
 
+class WarpLanes(Lanes):
+    """Takes the threads of a whole warp for the lanes, and tells only what is uniform among them."""
+
+    def __init__(self, function: Function, packed: Lanes) -> None:
+        threads = [ir.coordinate("threadIdx", axis) for axis in ("x", "y", "z", ir.ALL_AXES)]
+        stepping = [key for key, shape in packed._given.items() if shape.stride]
+        super().__init__(function, ir.WARP, dict.fromkeys([*threads, *stepping], VARYING))
+
+    def vote(self, expr: Expr) -> Shape:
+        return VARYING  # Each tile has its own.
+
+
 def _sum(a: Shape, b: Shape) -> Shape:
     if a.stride is None or b.stride is None:
         return VARYING
@@ -194,13 +299,24 @@ def _sum(a: Shape, b: Shape) -> Shape:
 def _negated(shape: Shape, expr: Expr) -> Shape:
     if shape.stride is None:
         return VARYING
-    return replace(
-        shape, stride=-shape.stride, remainder=-shape.remainder % shape.modulus, wraps=_is_unsigned(expr.type)
-    )
+    remainder = -shape.remainder % shape.modulus
+    return Shape(-shape.stride, shape.modulus, remainder, shape.premises, _is_unsigned(expr.type))
 
 
-def _holds_scalars(pointer: Expr) -> bool:
-    return isinstance(pointer.type, Pointer | Array) and isinstance(pointer.type.element, Scalar)
+def _element_bits(pointer: Expr) -> int | None:
+    """Of a pointer to scalars."""
+    element = pointer.type.element if isinstance(pointer.type, Pointer | Array) else None
+    return element.bits if isinstance(element, Scalar) else None
+
+
+def _lengths(type_: Type) -> list[int]:
+    return [type_.length, *_lengths(type_.element)] if isinstance(type_, Array) and not type_.vector else []
+
+
+def _is_extent(factor: Expr) -> bool:
+    """A positive macro that multiplies is positive in any build."""
+    inner = factor.operand if isinstance(factor, ir.Convert) else factor
+    return isinstance(inner, ir.Literal) and 0 < inner.value <= LARGEST_EXTENT
 
 
 def _is_unsigned(type_: Type) -> bool:

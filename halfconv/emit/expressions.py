@@ -38,7 +38,7 @@ _SUFFIXES = {
     "long long": "ll",
     "unsigned long long": "ull",
 }
-_TAKE_WIDTH = ("load", "load_any", "load_masked")
+_TAKE_WIDTH = ("load", "load_any", "load_masked", "load_members")
 
 
 class ExpressionPrinter:
@@ -62,6 +62,9 @@ class ExpressionPrinter:
                 return spelling or name
             case Array(element):
                 return self.type(element, spelling)
+            case Pack(Pack(element, width), count):
+                self.helpers.add("members")
+                return f"halfconv::members<{self.type(element)}, {count}, {width}>"
             case Pack(element, width):
                 self.helpers.add("pack")
                 return f"halfconv::pack<{self.type(element)}, {width}>"
@@ -123,7 +126,11 @@ class ExpressionPrinter:
                 member = f"{self.element(base, index)}.{path}"
                 return (member, POSTFIX) if is_array else (f"&{member}", PREFIX)
             case ir.Aggregate(items):
-                name = expr.type.name if isinstance(expr.type, Opaque) else ""
+                name = (
+                    self.type(expr.type)
+                    if isinstance(expr.type, Opaque) or (items and isinstance(expr.type, Pack))
+                    else ""
+                )
                 return name + "{" + ", ".join(map(self.assigned, items)) + "}", POSTFIX
             case ir.Foreign(text, arguments):
                 return text.format(*(_Operand(self, argument) for argument in arguments)), POSTFIX
@@ -161,6 +168,8 @@ class ExpressionPrinter:
 
     def address(self, pointer: Expr) -> str:
         base, index = ir.subscript(pointer)
+        if isinstance(pointer, ir.Row) and vector_of(pointer.base.type):
+            return f"&{self.element(pointer, index)}"
         return self.text(pointer) if base is pointer else f"&{self.element(base, index)}"
 
     def _literal(self, literal: ir.Literal) -> tuple[str, int]:
@@ -212,13 +221,13 @@ class ExpressionPrinter:
         ]
         chosen = []
         if isinstance(call.type, Pack) and call.name in (*_TAKE_WIDTH, "broadcast"):
-            chosen = [str(call.type.width)]
+            chosen = [str(pack.width) for pack in (call.type, call.type.element) if isinstance(pack, Pack)]
             if call.name == "broadcast" and not is_narrow(call.type):
                 chosen, arguments = (
                     [*chosen, self.type(call.type.element)],
                     [self.assigned(call.arguments[0])],
                 )
-        elif call.name == "shifted":
+        elif call.name in ("shifted", "threads_of", "shuffled", "gathered"):
             chosen = [arguments.pop(0)]
         template = f"<{', '.join(chosen)}>" if chosen else ""
         return f"halfconv::{helper_name(call.name, self.narrow)}{template}({', '.join(arguments)})"

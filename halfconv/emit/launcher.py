@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import prod
 
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
@@ -15,25 +16,36 @@ from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
 MOST_THREADS = 0x7FFFFFFF
+MOST_IN_BLOCK, ALWAYS_FITS = 1024, 256  # So many threads have registers enough, however many each takes.
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 @dataclass(frozen=True)
 class Launcher:
     width: int
-    whole_blocks: bool
+    block_multiple: int  # Of `block.x`. With 1, only the threads along x need be a multiple of the width.
+    shrinks_block: bool  # Or else the grid.
     least_threads: int
     aligned: tuple[Symbol, ...]
     multiples: tuple[ir.Literal, ...]  # Macros that rows are aligned by. They hold in this build.
     guards: tuple[Expr, ...]
+    divisors: tuple[Symbol, ...]  # Parameters that must be multiples of the width.
+
+    @property
+    def least_block(self) -> int:
+        """A shrunk block should still fill a warp."""
+        return ir.WARP * self.width if self.shrinks_block and self.least_threads else 0
 
     def accepts(
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
     ) -> bool:
         """`arguments` has each scalar's value, and each pointer's address. Registers are not looked at."""
         threads = grid[0] * block[0]
-        enough = any_size or threads * grid[1] * block[1] * grid[2] * block[2] >= self.least_threads
-        whole = (block[0] if self.whole_blocks else threads) % self.width == 0 and threads <= MOST_THREADS
+        enough = any_size or (
+            prod(grid) * prod(block) >= self.least_threads and prod(block) >= self.least_block
+        )
+        whole = threads % self.width == 0 and block[0] % self.block_multiple == 0 and threads <= MOST_THREADS
+        whole = whole and all(arguments[divisor.name] % self.width == 0 for divisor in self.divisors)
         aligned = all(
             arguments[buffer.name] % min(16, self.width * bits_of(innermost(buffer.type)) // 8) == 0
             for buffer in self.aligned
@@ -42,6 +54,8 @@ class Launcher:
 
     def packed(self, grid: Dim3, block: Dim3) -> tuple[Dim3, Dim3, tuple[int, ...]]:
         """The packed entry's grid and block, and the unsigned arguments that it adds."""
+        if self.shrinks_block:
+            return grid, (block[0] // self.width, block[1], block[2]), ()
         return (-(-grid[0] // self.width), grid[1], grid[2]), block, (grid[0] * block[0],)
 
 
@@ -50,8 +64,16 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     assert packed
     aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
     macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
+    divisors = tuple(symbol for symbol in entries.scalar.parameters if symbol.name in plan.multiples)
     return Launcher(
-        plan.width, packed.whole_blocks, plan.least_threads, aligned, tuple(macros), entries.guards
+        plan.width,
+        packed.block_multiple,
+        packed.shrinks_block,
+        plan.least_threads,
+        aligned,
+        tuple(macros),
+        entries.guards,
+        divisors,
     )
 
 
@@ -109,26 +131,38 @@ def launcher_text(
     else:
         width, expressions = launcher.width, printer.expressions
         tests = [
-            f"{block + '.x' if launcher.whole_blocks else threads} % {width} == 0",
+            f"{block}.x % {launcher.block_multiple} == 0"
+            if launcher.block_multiple > 1
+            else f"{threads} % {width} == 0",
             f"{threads} <= {MOST_THREADS:#x}",
         ]
         if launcher.least_threads:
             tests.append(
                 f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
             )
+        if launcher.least_block:
+            tests.append(f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}")
+        multiples = [*launcher.multiples, *map(ir.read, launcher.divisors)]
         tests += [
-            f"{expressions.text(ir.binary('%', macro, ir.number(width)))} == 0"
-            for macro in launcher.multiples
+            f"{expressions.text(ir.binary('%', one, ir.number(width, one.type)))} == 0" for one in multiples
         ]
         tests += [f"halfconv::aligned<{width}>({buffer.name})" for buffer in launcher.aligned]
         tests += [f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards]
-        tests.append(f"halfconv::takes_block({address or packed}, {block})")
-        expressions.helpers |= {"takes_block", "aligned"} if launcher.aligned else {"takes_block"}
+        expressions.helpers |= {"aligned"} if launcher.aligned else set()
+        if launcher.shrinks_block:
+            shrinking, added = f"{block}.x /= {width};", []
+            physical = f"dim3({block}.x / {width}, {block}.y, {block}.z)"
+        else:
+            shrinking, added = f"{grid}.x = ({grid}.x + {width - 1}) / {width};", [f"unsigned({threads})"]
+            physical = block
+        if not launcher.shrinks_block or MOST_IN_BLOCK // width > ALWAYS_FITS:
+            tests.append(f"halfconv::takes_block({address or packed}, {physical})")
+            expressions.helpers.add("takes_block")
         lines += [
             f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;",
             f"{one}if ({' && '.join(tests)}) {{",
-            f"{two}{grid}.x = ({grid}.x + {width - 1}) / {width};",
-            two + launch(packed, f"unsigned({threads})"),
+            two + shrinking,
+            two + launch(packed, *added),
             f"{one}}} else {{",
             two + launch(scalar),
             f"{one}}}",

@@ -299,6 +299,7 @@ class Function:
 
 ALL_AXES = "all"
 WARP = 32
+VOTES, REDUCTIONS = ("ballot", "any", "all"), ("plus", "less", "greater")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 NULL = Literal(0, text="nullptr", type=Pointer(VOID))
 TRUE, FALSE = Literal(1, type=BOOL), Literal(0, type=BOOL)

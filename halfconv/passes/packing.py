@@ -7,23 +7,26 @@
                                       if (i + lane < n) y[i + lane] = x[i + lane];
                                   }
 
-Independent threads may be interleaved in any way that keeps each one's own order, so any statement can
-be repeated lane by lane. That is the fallback. Where lanes agree about an index test they go on
-together; where they differ about data, both sides run under masks.
+Between barriers, threads may be interleaved in any way that keeps each one's own order, so any statement
+can be repeated lane by lane. That is the fallback. Where lanes agree about an index test they go on
+together; where they differ about data, both sides run under masks. A statement that holds a barrier or a
+warp operation is never repeated: it stands once, and runs for all the lanes that reach it.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from halfconv.analysis.lanes import Lanes, Premise
+from halfconv.analysis.lanes import Lanes, Premise, Shape
+from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir import nodes as ir
-from halfconv.ir.exits import code_of, without_continues, without_returns
+from halfconv.ir.exits import code_of, without_breaks, without_continues, without_returns
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
+    Tree,
     assigned,
     contains,
     declared,
-    find,
     map_bodies,
     map_operands,
     operands,
@@ -32,27 +35,73 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, VOID, Pack, Pointer, is_narrow
+from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Scalar, innermost, is_narrow
 from halfconv.passes.branches import expose_accesses
+from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import map_coordinates
-from halfconv.passes.widen import Widener
+from halfconv.passes.fusion import fused
+from halfconv.passes.vectors import row_of, stores_of_vector
+from halfconv.passes.warps import without_groups
+from halfconv.passes.widen import can_be_wide
+from halfconv.plan import Plan
 
 
 @dataclass(frozen=True)
 class Packed:
     function: Function
-    whole_blocks: bool
+    block_multiple: int
+    shrinks_block: bool
     premises: frozenset[Premise]
     remarks: tuple[Diagnostic, ...]
 
 
-def pack_threads(function: Function, width: int) -> Packed:
-    function = expose_accesses(replace(function, body=without_continues(without_returns(function.body))))
-    mapping = map_coordinates(_copy_changing_parameters(function), width)
-    packer = _Packer(mapping.function, Lanes(mapping.function, width, mapping.shapes))
-    body = _fused(packer.body(mapping.function.body, None), packer.lane)
+def pack_threads(function: Function, plan: Plan) -> Packed:
+    function = expose_accesses(_copy_changing_parameters(structured(function)))
+    mapping = map_coordinates(function, plan.width)
+    lanes = Lanes(mapping.function, plan.width, mapping.shapes | multiples_of(function, plan))
+    packer = _Packer(mapping.function, lanes, plan.narrow)
+    body = fused(packer.body(mapping.function.body, None), packer.lane)
     packed = replace(mapping.function, body=mapping.prologue + body)
-    return Packed(packed, mapping.whole_blocks, frozenset(packer.premises), tuple(packer.remarks))
+    premises = frozenset(packer.premises | lanes.required)
+    return Packed(packed, mapping.block_multiple, mapping.shrinks_block, premises, tuple(packer.remarks))
+
+
+def structured(function: Function) -> Function:
+    """In the form that `Lanes` reads, and with shared memory aligned for wide accesses."""
+    body = _without_breaks_from_meetings(without_continues(without_returns(without_groups(function).body)))
+    shared = {symbol: _aligned(symbol) for symbol in declared(body) if symbol.space == "shared"}
+    return replace(function, body=rewrite_body(body, substitution(shared)) if shared else body)
+
+
+def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
+    return {symbol: Shape(0, plan.width) for symbol in function.parameters if symbol.name in plan.multiples}
+
+
+def meets(tree: Tree) -> bool:
+    """Whether threads wait for each other in it."""
+    return contains(tree, ir.Barrier, ir.Collective)
+
+
+def _without_breaks_from_meetings(body: Body) -> Body:
+    inner = (map_bodies(stmt, _without_breaks_from_meetings) for stmt in body)
+    return tuple(
+        new
+        for stmt in inner
+        for new in (without_breaks(stmt) if isinstance(stmt, ir.Loop) and meets(stmt) else (stmt,))
+    )
+
+
+def _aligned(shared: Symbol) -> Symbol:
+    assert isinstance(shared.type, Array)
+    element = innermost(shared.type)
+    if shared.type.is_bare or shared.alignment >= ACCESS_BYTES or not isinstance(element, Scalar):
+        return shared
+    if shared.type.length >= 0:
+        return replace(shared, alignment=ACCESS_BYTES)
+    # Every `extern` declaration of one name in a file must have one type and alignment.
+    kind = "".join(filter(str.isalnum, element.name)) + "s"
+    name = "_".join(filter(None, [shared.name.strip("_"), "aligned", kind]))
+    return replace(shared, name=name, alignment=ACCESS_BYTES, authored=False)
 
 
 def _copy_changing_parameters(function: Function) -> Function:
@@ -66,17 +115,36 @@ def _copy_changing_parameters(function: Function) -> Function:
     return replace(function, body=setup + rewrite_body(function.body, substitution(copies)))
 
 
-class _Packer(Widener):
-    def __init__(self, function: Function, lanes: Lanes) -> None:
-        super().__init__(function, lanes)
+class _Packer(Collectives):
+    def __init__(self, function: Function, lanes: Lanes, narrow: Scalar) -> None:
+        super().__init__(function, lanes, narrow)
         self.remarks: dict[Diagnostic, None] = {}
         self.declared_under: dict[Symbol, Symbol | None] = {}
 
     def body(self, body: Body, mask: Symbol | None) -> Body:
         with self.scope(mask) as output:
-            for stmt in body:
-                self.statement(stmt)
+            position = 0
+            while position < len(body):
+                stores = stores_of_vector(body, position)
+                self.store_vector(stores) if stores else self.statement(body[position])
+                position += len(stores) or 1
         return tuple(output)
+
+    def store_vector(self, stores: list[ir.Store]) -> None:
+        first = stores[0]
+        self.fetch(operands(first))
+        shape = self.lanes.vector(first)
+        if shape and shape.stride == 1 and self.mask is None and can_be_wide(first, self.buffers):
+            members = ir.Aggregate(
+                tuple(self.as_pack(store.value) for store in stores),
+                type=Pack(self.pack_of(first.value.type), len(stores)),
+            )
+            self.output.append(
+                ir.Evaluate(self.helper("store_members", VOID, first.base, members), span=first.span)
+            )
+        else:
+            self.for_each_lane(tuple([map_operands(store, self.in_lane) for store in stores]))
+        self.forget(stores)
 
     def remark(self, stmt: Stmt, reason: str) -> None:
         self.remarks[Diagnostic("note", "lane-by-lane", stmt.span, f"this runs lane by lane: {reason}")] = (
@@ -84,9 +152,17 @@ class _Packer(Widener):
         )
 
     def statement(self, stmt: Stmt) -> None:
-        if not isinstance(stmt, ir.Loop | ir.Atomic | ir.Report):
+        if not isinstance(stmt, ir.Loop | ir.Atomic | ir.Report | ir.Evaluate):
             self.fetch(operands(stmt))
         match stmt:
+            case ir.Evaluate(ir.Collective() as call):
+                self.output.append(replace(stmt, call=self.collective(call)))
+            case ir.Declare(symbol, ir.Collective() as call) | ir.Assign(symbol, ir.Collective() as call) if (
+                call.op in ir.VOTES
+            ):
+                self.statement(replace(stmt, value=self.vote(call)))
+            case ir.Declare(Symbol(type=Array()) as symbol) if not self.lanes.is_uniform(ir.read(symbol)):
+                self.array(stmt)
             case ir.Declare(symbol, ir.Helper("whenever", (test,))):
                 agreed = test if self.lanes.is_uniform(test) else self.helper("any", BOOL, self.as_pack(test))
                 self.output.append(replace(stmt, value=agreed))
@@ -99,7 +175,7 @@ class _Packer(Widener):
             case ir.Store():
                 self.remark(stmt, "neighbouring threads do not store to neighbouring elements")
                 self.for_each_lane((map_operands(stmt, self.in_lane),))
-            case ir.Atomic() | ir.Report():
+            case ir.Atomic() | ir.Report() | ir.Evaluate():
                 self.lane_by_lane(stmt)
             case ir.If():
                 self.branch(stmt)
@@ -136,11 +212,31 @@ class _Packer(Widener):
         else:
             self.for_each_lane((self.set_element(pack, self.in_lane(stmt.value), stmt),))
 
+    def array(self, stmt: ir.Declare) -> None:
+        """Each lane gets a row of it."""
+        symbol = stmt.symbol
+        assert isinstance(symbol.type, Array)
+        type_ = Array(replace(symbol.type, is_bare=False), self.width)
+        self.packs[symbol] = rows = replace(symbol, type=type_, const=False)
+        self.output.append(replace(stmt, symbol=rows, value=stmt.value and ir.Aggregate((), type=type_)))
+
+        def stores(base: Expr, value: Expr) -> Iterator[Stmt]:
+            for position, item in enumerate(value.items if isinstance(value, ir.Aggregate) else [value]):
+                if isinstance(item.type, Array):
+                    yield from stores(row_of(base, ir.number(position)), item)
+                else:
+                    yield ir.Store(base, ir.number(position), self.in_lane(item), span=stmt.span)
+
+        if stmt.value and (filling := tuple(stores(self.element(rows), stmt.value))):
+            self.for_each_lane(filling)
+
     def branch(self, stmt: ir.If) -> None:
         condition, mask = stmt.condition, self.mask
         if self.lanes.is_uniform(condition):
             self.output.append(map_bodies(stmt, lambda branch: self.body(branch, mask)))
             return
+        if meets(stmt):
+            return self.masked(stmt)
         gains = any(self.gains(branch) for branch in (stmt.then, stmt.otherwise))
         always = None if mask else self.in_all_lanes(condition)
         if always is None or not gains:
@@ -158,7 +254,11 @@ class _Packer(Widener):
     def gains(self, body: Body) -> bool:
         """Whether anything in `body` is better done for all lanes at once."""
         return any(
-            (isinstance(node, ir.Load | ir.Store) and self.is_contiguous(node))
+            (
+                isinstance(node, ir.Load | ir.Store)
+                and self.lanes.stride_of(node) == 1
+                and can_be_wide(node, self.buffers)
+            )
             or (isinstance(node, ir.Call) and is_narrow(node.type))
             for node in walk(body)
         )
@@ -186,6 +286,8 @@ class _Packer(Widener):
 
     def loop(self, loop: ir.Loop) -> None:
         diverges = self.lanes.diverges(loop)
+        if diverges and meets(loop):
+            return self.masked_loop(loop)
         test: Expr | None = loop.condition
         if diverges:
             together = self.mask is None and loop.tests_first and self.gains(loop.body)
@@ -213,6 +315,26 @@ class _Packer(Widener):
         result = (*(() if in_header else start), *output)
         self.output += [ir.Block(result)] if declared(loop.start) and not in_header else result
 
+    def masked_loop(self, loop: ir.Loop) -> None:
+        """It goes on while any lane does."""
+        active, outer = Symbol("active", self.pack_of(BOOL)), self.mask
+        with self.scope(outer) as output:
+            for stmt in loop.start:
+                self.statement(stmt)
+            enters = self.in_lane(loop.condition) if loop.tests_first else ir.TRUE
+            output.append(ir.Declare(active))
+            enters = ir.conjunction(self.element(outer), enters) if outer else enters
+            self.for_each_lane((self.set_element(active, enters),), masked=False)
+            self.forget(loop)
+            body = self.body(loop.body, active)
+            with self.scope(active) as again:
+                for stmt in loop.step:
+                    self.statement(stmt)
+                self.for_each_lane((self.set_element(active, self.in_lane(loop.condition)),))
+            test = self.helper("any", BOOL, ir.read(active))
+            output.append(ir.Loop((), test, (ir.Block(body), *again), span=loop.span))
+        self.output.append(ir.Block(tuple(output)))
+
     def lane_by_lane(self, stmt: Stmt, condition: Expr | None = None) -> None:
         """`condition` is that of an `if`, already worked out for the lane."""
         outer = sorted((reads(stmt) | assigned(stmt)) - set(declared(stmt)), key=lambda symbol: symbol.name)
@@ -237,53 +359,6 @@ class _Packer(Widener):
         (single,) = rewrite_body((stmt,), rule)
         if isinstance(single, ir.If) and condition:
             single = replace(single, condition=condition)
-        uses_packs = self.mask is not None or any(isinstance(symbol.type, Pack) for symbol in reads(single))
+        uses_packs = self.mask is not None or not reads(single).isdisjoint(self.packs.values())
+        uses_packs = uses_packs or any(isinstance(symbol.type, Pack) for symbol in reads(single))
         self.for_each_lane((*copies, single), unrolled=uses_packs)
-
-
-def _fused(body: Body, lane: Symbol) -> Body:
-    """Joins loops over the lanes that have only comments and bare declarations between them."""
-
-    def is_over_lanes(stmt: Stmt) -> bool:
-        return isinstance(stmt, ir.Loop) and declared(stmt.start) == [lane] and stmt.pragma == "unroll"
-
-    def is_inert(stmt: Stmt) -> bool:
-        is_bare = isinstance(stmt, ir.Declare) and isinstance(stmt.symbol.type, Pack) and not reads(stmt)
-        return isinstance(stmt, ir.Comment) or is_bare
-
-    result: list[Stmt] = []
-    for stmt in (map_bodies(stmt, lambda inner: _fused(inner, lane)) for stmt in body):
-        last = next((k for k in reversed(range(len(result))) if not is_inert(result[k])), None)
-        previous = result[last] if last is not None else stmt
-        if last is not None and isinstance(previous, ir.Loop) and is_over_lanes(previous):
-            between = result[last + 1 :]
-            captures = {symbol.name for symbol in declared(between)} & {
-                symbol.name for symbol in reads(previous)
-            }
-            if (
-                isinstance(stmt, ir.Loop)
-                and is_over_lanes(stmt)
-                and not captures
-                and not declared(previous.body)
-            ):
-                comments = tuple(find(between, ir.Comment))
-                result[last:] = [
-                    *code_of(tuple(between)),
-                    replace(stmt, body=_merged(previous.body, comments, stmt.body)),
-                ]
-                continue
-            if isinstance(stmt, ir.Comment) and stmt.trailing and not between:
-                result[last] = replace(previous, body=(*previous.body, stmt))
-                continue
-        result.append(stmt)
-    return tuple(result)
-
-
-def _merged(first: Body, comments: Body, second: Body) -> Body:
-    """Two statements under one mask share its test."""
-    match first, second:
-        case [ir.If(ir.Load(ir.Read(mask)) as test, then, ())], [ir.If(other, more, ())] if test == other:
-            is_set = any(store.base == ir.read(mask) for store in find(then, ir.Store))
-            if isinstance(mask.type, Pack) and not is_set and not declared(then):
-                return (ir.If(test, then + comments + more),)
-    return first + comments + second

@@ -12,6 +12,7 @@ from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
+from halfconv.passes.vectors import merge_members
 from halfconv.plan import Plan
 
 
@@ -37,10 +38,10 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
         inlined = _narrow(verify(inline_calls(function), "inlining"), plan, stated)
         narrowed = max(narrowed, inlined, key=lambda choice: _narrow_results(choice.fast))
     # Packing comes last: it changes no bits, so both entries share every decision about precision.
-    packed = pack_threads(narrowed.fast, plan.width) if plan.width > 1 else None
+    packed = pack_threads(narrowed.fast, plan) if plan.width > 1 else None
     if packed:
-        packed = replace(packed, function=verify(packed.function, "packing"))
-    return Entries(narrowed.safe, packed, narrowed.guards)
+        packed = replace(packed, function=verify(merge_members(packed.function), "packing"))
+    return Entries(merge_members(narrowed.safe), packed, narrowed.guards)
 
 
 def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:

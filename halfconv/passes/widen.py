@@ -18,17 +18,21 @@ from halfconv.ir.traverse import (
     map_operands,
     operands,
     reads,
+    walk,
 )
-from halfconv.ir.types import BOOL, FLOAT, INT, Pack, Pointer, Scalar, Type, element_of, is_narrow
+from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
+from halfconv.passes.vectors import row_of, vector_members
 
 Place = tuple[Expr, Polynomial]
+
+_PAST_CACHE = ("__ldcv", "__ldcg", "__stwt", "__stcg")  # Blocks may talk to each other through these.
 
 
 class Widener:
     """Statements that must run first, such as wide loads, go to `output`."""
 
-    def __init__(self, function: Function, lanes: Lanes) -> None:
-        self.lanes, self.width, self.buffers = lanes, lanes.width, Buffers(function)
+    def __init__(self, function: Function, lanes: Lanes, narrow: Scalar) -> None:
+        self.lanes, self.width, self.buffers, self.narrow = lanes, lanes.width, Buffers(function), narrow
         self.lane = Symbol("lane", INT)
         self.packs: dict[Symbol, Symbol] = {}  # For each varying variable.
         self.mask: Symbol | None = None  # None while all lanes are active.
@@ -46,7 +50,7 @@ class Widener:
     def forget(self, tree: Tree) -> None:
         """Drops the loaded packs that `tree` may outdate. Any two pointers may alias."""
         changing = defined(tree)
-        writes = contains(tree, ir.Store, ir.Atomic)
+        writes = contains(tree, ir.Store, ir.Atomic, ir.Barrier) or any(map(ir.has_effects, walk(tree)))
         self._loaded = {
             at: held for at, held in self._loaded.items() if not writes and not held[1] & changing
         }
@@ -58,6 +62,8 @@ class Widener:
         return Pack(type_, self.width)
 
     def element(self, pack: Symbol) -> Expr:
+        if isinstance(pack.type, Array):  # Each lane has its own row.
+            return row_of(ir.read(pack), ir.read(self.lane))
         return ir.load(ir.read(pack), ir.read(self.lane))
 
     def set_element(self, pack: Symbol, value: Expr, like: Stmt | None = None) -> Stmt:
@@ -92,9 +98,12 @@ class Widener:
         return self.stepped(ir.read(symbol), stride, ir.read(self.lane)) if stride else ir.read(symbol)
 
     def is_contiguous(self, access: ir.Load | ir.Store) -> bool:
-        in_buffer = all(buffer.space == "parameter" for buffer in self.buffers.of(access.base))
+        if not can_be_wide(access, self.buffers):
+            return False
+        if vector := self.lanes.vector(access):  # Only a whole vector's store is wide.
+            return vector.stride == 1 and self.mask is None and isinstance(access, ir.Load)
         risky = self.mask is not None and self.lanes.may_wrap(access.index)
-        return in_buffer and not risky and self.lanes.address(access.base, access.index).stride == 1
+        return not risky and self.lanes.address(access.base, access.index).stride == 1
 
     def transfer(self, verb: str, access: ir.Load | ir.Store, type_: Type, *value: Expr) -> ir.Helper:
         """The wide load or store that fits what is known of the mask and the alignment."""
@@ -127,9 +136,25 @@ class Widener:
         if place not in self._loaded:
             name = min(buffer.name for buffer in self.buffers.of(load.base))
             pack = Symbol(f"{name}_lanes", self.pack_of(load.type), const=True)
-            value = self._from_neighbour(load) or self.transfer("load", load, pack.type)
+            if isinstance(row := load.base, ir.Row) and self.lanes.vector(load):
+                members, position = vector_members(row), int(getattr(load.index, "value", 0))
+                pack = replace(pack, name=f"{name}_{members[position]}")
+                value: Expr = ir.load(ir.read(self._load_vectors(row, name)), load.index)
+            else:
+                value = self._from_neighbour(load) or self.transfer("load", load, pack.type)
             self.output.append(ir.Declare(pack, value, span=load.span))
             self._loaded[place] = pack, reads(load)
+        return self._loaded[place][0]
+
+    def _load_vectors(self, row: ir.Row, name: str) -> Symbol:
+        """A pack for each member."""
+        place = row, Polynomial.of(-1)  # No member is there.
+        if place not in self._loaded:
+            count = len(vector_members(row))
+            packs = Symbol(f"{name}_members", Pack(self.pack_of(element_of(row.type)), count), const=True)
+            value = self.helper("load_members", packs.type, row)
+            self.output.append(ir.Declare(packs, value, span=row.span))
+            self._loaded[place] = packs, reads(row)
         return self._loaded[place][0]
 
     def _from_neighbour(self, load: ir.Load) -> Expr | None:
@@ -148,7 +173,7 @@ class Widener:
 
     def _can_speculate(self, expr: Expr) -> bool:
         """Whether lanes that would not evaluate `expr` may do so."""
-        calls_users = any(call.function for call in find(expr, ir.Call))
+        calls_users = any(call.function for call in find(expr, ir.Call)) or contains(expr, ir.Foreign)
         return not calls_users and all(_place(load) in self._loaded for load in find(expr, ir.Load))
 
     def is_wide(self, expr: Expr) -> bool:
@@ -156,10 +181,10 @@ class Widener:
         match expr:
             case ir.Load():
                 return self.is_contiguous(expr)
-            case ir.Call(_, arguments):
+            case ir.Call(_, arguments, _, None):
                 return any(is_narrow(argument.type) for argument in arguments)
             case ir.Convert(operand):
-                return is_narrow(expr.type) and operand.type == FLOAT
+                return expr.type == self.narrow and operand.type == FLOAT
             case ir.Select(_, chosen, other):
                 return is_narrow(expr.type) and self._can_speculate(chosen) and self._can_speculate(other)
         return False
@@ -250,6 +275,16 @@ class Widener:
 
 
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+
+
+def can_be_wide(access: ir.Load | ir.Store, buffers: Buffers) -> bool:
+    """Whether its memory, its type and its spelling allow that, whatever its address."""
+    in_memory = buffers.of(access.base) and all(
+        buffer.space in ("parameter", "shared") and not buffer.volatile for buffer in buffers.of(access.base)
+    )
+    pointer = access.base.type
+    is_coherent = access.intrinsic in _PAST_CACHE or (isinstance(pointer, Pointer) and pointer.volatile)
+    return bool(in_memory) and not is_coherent and isinstance(element_of(pointer), Scalar)
 
 
 def _place(load: ir.Load) -> Place:
