@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.cooperation import Cooperation
 from halfconv.frontend.expressions import refusal
+from halfconv.frontend.groups import Groups
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import copied, reads
@@ -39,7 +39,7 @@ class _Statement(NamedTuple):
     clobbers: list[str]
 
 
-class Assembly(Cooperation):
+class Assembly(Groups):
     @cached_property
     def _assembly(self) -> dict[Cursor, _Statement]:
         cursors = list(dict.fromkeys(one for one in self.definition.walk() if one.kind == "ASM_STMT"))

@@ -71,7 +71,9 @@ class Cooperation(Shared):
             self.pending.append(ir.Evaluate(operation, span=operation.span))
             return ir.FALSE
         op = operation.op if isinstance(operation, ir.Collective) else ""
-        name = "shuffled" if "shfl" in op else "vote" if op in ("ballot", "any", "all") else "joint"
+        name = (
+            "vote" if op in ir.VOTES else "reduced" if op in ir.REDUCTIONS else "shuffled" if op else "agreed"
+        )
         result = self.held(operation, name)
         self._results.add(result.symbol)
         return result

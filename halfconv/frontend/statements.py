@@ -127,9 +127,7 @@ class _Statements(Loops):
 
     def constant_branch(self, test: Cursor, holds: bool, sides: list[Cursor]) -> None:
         """An instantiation lacks the side that `if constexpr` discards, so `-D` must not choose it."""
-        spellings = (self.unit.macros.spelling_of(one) for one in test.walk() if one.kind.endswith("LITERAL"))
-        relied_on = [f"({name}) == ({text})" if name else other for text, name, other in spellings]
-        assumes = " && ".join(dict.fromkeys(filter(None, relied_on)))
+        assumes = self.assumed_in(test)
         if assumes and not self.definition.is_instantiation:
             condition = self.value(test)
             self.pending.append(ir.If(condition, *map(self.body, sides), span=test.span))
