@@ -1,5 +1,6 @@
 """A compiled kernel that takes NumPy arrays."""
 
+import math
 import operator
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from halfconv.analysis.buffers import holds_pointers
 from halfconv.conversion import Conversion, open_device_or_fail
 from halfconv.devices.interface import Address, DeviceError, Dim3, KernelFault, Launch, Outcome
 from halfconv.devices.nvrtc import CompileError
@@ -16,7 +18,7 @@ from halfconv.diagnostics import Error, listed
 from halfconv.frontend.members import is_all_leaves, leaves
 from halfconv.frontend.records import Record
 from halfconv.ir.nodes import Symbol
-from halfconv.ir.types import Pointer, Scalar, count_of, is_narrow
+from halfconv.ir.types import Pointer, Scalar, count_of, innermost
 from halfconv.plan import narrow_format
 from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
@@ -166,22 +168,44 @@ class LoadedKernel:
         assert isinstance(symbol.type, Pointer)
         if not isinstance(value, np.ndarray):
             raise TypeError(f"{symbol.name} must be a NumPy array, not {type(value).__name__}")
-        allowed = [dtype_of(symbol.type), *[np.dtype(np.float32)] * is_narrow(symbol.type.element)]
-        if isinstance(symbol.type.element, Scalar) and value.dtype not in allowed:
-            raise TypeError(
-                f"{symbol.name} must hold {' or '.join(map(str, allowed[::-1]))}, not {value.dtype}"
-            )
         if not value.flags.c_contiguous or (self._is_written(symbol) and not value.flags.writeable):
             raise ValueError(f"{symbol.name} must be C-contiguous, and writable if the kernel writes it")
-        return value
+        if not _holds_numbers(symbol):
+            return value
+        original = next(one for one in self.kernel.inputs if one.name == symbol.name)
+        allowed = list(dict.fromkeys([dtype_of(original.type), dtype_of(symbol.type)]))
+        numbers = _as_numbers(value) if count_of(symbol.type.element) > 1 else value
+        if numbers.dtype not in allowed:
+            raise TypeError(f"{symbol.name} must hold {' or '.join(map(str, allowed))}, not {value.dtype}")
+        return numbers
 
 
 def _device_dtype(symbol: Symbol, array: Array) -> np.dtype[Any]:
-    return (
-        dtype_of(symbol.type)
-        if isinstance(symbol.type, Pointer) and isinstance(symbol.type.element, Scalar)
-        else array.dtype
-    )
+    return dtype_of(symbol.type) if _holds_numbers(symbol) else array.dtype
+
+
+def _holds_numbers(buffer: Symbol) -> bool:
+    """Of one type, whether alone or in vectors or rows."""
+    return isinstance(innermost(buffer.type), Scalar) and not holds_pointers(buffer.type)
+
+
+def _as_numbers(vectors: Array) -> Array:
+    """A view of the members of a complex or a structured array, if they have one type and no padding."""
+    if vectors.dtype.kind == "c":
+        return vectors.reshape(-1).view(vectors.real.dtype)
+    members = list(_member_dtypes(vectors.dtype))
+    is_dense = len(set(members)) == 1 and len(members) * members[0].itemsize == vectors.itemsize
+    return vectors.reshape(-1).view(members[0]) if is_dense else vectors
+
+
+def _member_dtypes(dtype: np.dtype[Any]) -> Iterator[np.dtype[Any]]:
+    if dtype.names:
+        for name in dtype.names:
+            yield from _member_dtypes(dtype[name])
+    elif dtype.subdtype:
+        yield from list(_member_dtypes(dtype.base)) * math.prod(dtype.shape)
+    else:
+        yield dtype
 
 
 def _download(symbol: Symbol, array: Array, before: Array, after: Array) -> None:

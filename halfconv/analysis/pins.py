@@ -1,20 +1,20 @@
 """The values and buffers that must stay float, each for a way in which half goes wrong."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
-from itertools import product
 from typing import Literal
 
+from halfconv.analysis.flows import COPIES, computes, copied
 from halfconv.analysis.formats import LIMITS
+from halfconv.analysis.reductions import partial_sums
 from halfconv.analysis.values import Values
 from halfconv.diagnostics import Span
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import assigned, find, operands, walk
 from halfconv.ir.types import BOOL, Scalar, is_floating, is_integer
-
-_COPIES = ("min", "max", "abs")
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,17 @@ class Pins:
         self.buffers: dict[Symbol, Pin] = {}
         self._from_integers: set[int] = set()  # Their ranges are those of their types, and say little.
         self._stores = list(find(values.function.body, ir.Store))
+        self._to_global = [
+            store
+            for store in self._stores
+            if any(one.space in ("parameter", "module") for one in values.buffers.of(store.base))
+        ]
         tests = (test for test in find(values.function.body, ir.Binary) if test.op in ("==", "!="))
         self._equalities = [test for test in tests if is_floating(test.left.type)]
-        for buffer, span in values.buffers.reinterpreted.items():
-            self.buffers[buffer] = Pin("it is read as another type", span)
+        self._addresses()
         self._atomics()
         self._indices_and_exit_tests()
+        self._foreign()
         self._accumulators()
         self._integers()
         self._constants()
@@ -77,6 +82,28 @@ class Pins:
     def _ends_small(self, _: Expr, user: Expr) -> bool:
         return self._is_small(user)
 
+    def _addresses(self) -> None:
+        buffers = self.flow.buffers
+        for buffer, taker in buffers.escaped.items():
+            callee = (
+                re.search(r"[A-Za-z_][\w:]*(?=[<(])", taker.text) if isinstance(taker, ir.Foreign) else None
+            )
+            fate = "is stored in memory"
+            if not isinstance(taker, ir.Store | ir.Aggregate):
+                fate = f"goes to {callee[0] if callee else 'code'}, which halfconv does not look into"
+            self.buffers[buffer] = Pin(f"its address {fate}", taker.span)
+        for buffer, span in buffers.reinterpreted.items():
+            self.buffers.setdefault(buffer, Pin("it is read as another type", span))
+        for buffer, span in buffers.volatile.items():
+            self.buffers.setdefault(buffer, Pin("it is volatile", span, "itself"))
+
+    def _foreign(self) -> None:
+        """Code that is not looked into may magnify any error."""
+        flow = self.flow
+        for call in find(flow.function.body, ir.Foreign):
+            pin = Pin("it goes to foreign code", call.span)
+            self._pin_values(flow.closure(flow.float_inputs(call), flow.float_inputs), pin)
+
     def _atomics(self) -> None:
         for atomic in find(self.flow.function.body, ir.Atomic):
             self._pin_buffers(atomic.base, Pin("it is the target of an atomic", atomic.span))
@@ -88,13 +115,17 @@ class Pins:
             node for node in walk(flow.function.body) if isinstance(node, ir.Load | ir.Store | ir.Atomic)
         ]
         addresses = [part for access in accesses for part in (access.base, access.index)]
+        for node in flow.nodes.values():
+            if isinstance(node, ir.Foreign) and node.steers:
+                addresses += flow.inputs(node)
+            elif isinstance(node, ir.Collective):
+                addresses += node.arguments[1:]  # The lane that a shuffle reads.
         bits = [node for node in flow.nodes.values() if isinstance(node, ir.Call) and node.op == "bits"]
 
         def sources(expr: Expr) -> list[Expr]:
             if isinstance(expr, ir.Load):
-                buffers = flow.buffers.of(expr.base)
-                stored = [store.value for store in self._stores if flow.buffers.of(store.base) & buffers]
-                return stored + flow.float_inputs(expr)
+                stored = [store.value for store in self._to_global if flow.may_meet(store.base, expr.base)]
+                return stored + flow.contents(expr)
             # Which of two indices is taken is a branch like any other.
             return operands(expr)[1:] if isinstance(expr, ir.Select) else flow.inputs(expr)
 
@@ -112,7 +143,7 @@ class Pins:
                 for expr in fresh:
                     if isinstance(expr, ir.Load) and is_floating(expr.type):
                         self._pin_buffers(expr.base, pin)
-        self._pin_where_stored(self._downstream(bits, _computes), "it receives raw bits")
+        self._pin_where_stored(self._downstream(bits, lambda _, user: computes(user)), "it receives raw bits")
         for node in flow.nodes.values():
             if is_integer(node.type) and flow.float_inputs(node):
                 self._pin_values(
@@ -131,6 +162,10 @@ class Pins:
                 if any(expr is value for expr in later):
                     pin = Pin("it is carried round a loop", update.span)
                     self._pin_values(self._downstream([value], self._ends_small), pin)
+        for total in partial_sums(flow):
+            if id(total) not in self.values:
+                pin = Pin("it is a sum across threads", total.span)
+                self._pin_values(self._downstream([total], self._ends_small), pin)
 
     def _integers(self) -> None:
         """Half counts exactly to 2,048 and ends at 65,504."""
@@ -149,13 +184,13 @@ class Pins:
             self._from_integers |= set(map(id, derived))
 
         for test in self._equalities:
-            if {id(expr) for expr in self._copied(test)} & {id(node) for node in made}:
+            if {id(expr) for expr in copied(self.flow, operands(test))} & {id(node) for node in made}:
                 self._pin_compared(test, Pin("it is tested for equality with an integer", test.span))
 
         def stops_growing(_: Expr, user: Expr) -> bool:
             if isinstance(user, ir.Binary) and user.op == "-" and id(user.left) in self.values:
                 return id(user.right) in self.values  # A distance, or the fraction in `x - (int)x`.
-            is_function = isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma", "floor", "ceil")
+            is_function = isinstance(user, ir.Call) and user.op not in (*COPIES, "fma", "floor", "ceil")
             return is_function or _divisor_of(user) is not None or self._is_small(user)
 
         changing = assigned(flow.function.body)
@@ -194,11 +229,11 @@ class Pins:
             stops = self._ends_small if abs(value) > 1 else _never
             self._pin_values(self._downstream([node], stops), pin)
             copies = self._downstream(
-                [node], lambda source, user: _computes(source, user) or _absorbs(flow, source, user)
+                [node], lambda source, user: computes(user) or _absorbs(flow, source, user)
             )
             self._pin_where_stored(copies, f"it receives {value:g}, which {self.narrow.name} cannot hold")
         for test in self._equalities:
-            for expr in self._copied(test):
+            for expr in copied(self.flow, operands(test)):
                 if isinstance(expr, ir.Read) and expr.symbol.space == "parameter":
                     self._pin_compared(
                         test, Pin(f"it is tested for equality with {expr.symbol.name}", test.span)
@@ -209,19 +244,12 @@ class Pins:
             return not self.limits.holds_exactly(value)
         return self.limits.greatest < abs(value) < math.inf
 
-    def _copied(self, test: Expr) -> list[Expr]:
-        """The values that reach `test` unchanged."""
-        flow = self.flow
-        return flow.closure(
-            operands(test), lambda e: [s for s in flow.float_inputs(e) if not _computes(s, e)]
-        )
-
     def _pin_compared(self, test: Expr, pin: Pin) -> None:
         self._pin_values(self.flow.closure([test], self.flow.float_inputs), pin)
         self._pin_unchanged(test, pin)
 
     def _pin_unchanged(self, user: Expr, pin: Pin) -> None:
-        for expr in self._copied(user):
+        for expr in copied(self.flow, operands(user)):
             if isinstance(expr, ir.Load) and is_floating(expr.type):
                 self._pin_buffers(expr.base, pin)
 
@@ -233,7 +261,7 @@ class Pins:
         divided_by = {id(expr) for expr in flow.closure(divisors, flow.float_inputs)}
 
         def is_root(_: Expr, user: Expr) -> bool:
-            return isinstance(user, ir.Call) and user.op not in (*_COPIES, "fma")
+            return isinstance(user, ir.Call) and user.op not in (*COPIES, "fma")
 
         for expr in self._downstream(squares, is_root):
             origins = flow.closure([expr], lambda e: flow.float_inputs(e) if isinstance(e, ir.Read) else [])
@@ -257,21 +285,6 @@ class Pins:
                     self._pin_where_stored([node], f"it receives up to {greatest:.3g}, beyond {name}")
 
 
-def stored_from(flow: Values) -> list[tuple[Symbol, Symbol, bool]]:
-    """Each buffer whose floats reach a store, the buffer stored to, and whether they arrive unchanged."""
-    found: dict[tuple[Symbol, Symbol, bool], None] = {}
-    for store in find(flow.function.body, ir.Store):
-        computed = flow.closure([store.value], flow.inputs)
-        copied = flow.closure(
-            [store.value], lambda e: [s for s in flow.float_inputs(e) if not _computes(s, e)]
-        )
-        for is_copy, exprs in ((False, computed), (True, copied)):
-            for load in (expr for expr in exprs if isinstance(expr, ir.Load) and is_floating(expr.type)):
-                pairs = product(flow.buffers.of(load.base), flow.buffers.of(store.base))
-                found |= {(source, to, is_copy): None for source, to in pairs}
-    return sorted(found, key=lambda entry: (entry[0].name, entry[1].name, entry[2]))
-
-
 def _is_square(expr: Expr) -> bool:
     def factors(whole: Expr) -> list[Expr]:
         if isinstance(whole, ir.Convert) or (isinstance(whole, ir.Binary) and whole.op == "*"):
@@ -288,12 +301,6 @@ def _divisor_of(expr: Expr) -> Expr | None:
 
 def _never(source: Expr, user: Expr) -> bool:
     return False
-
-
-def _computes(_: Expr, user: Expr) -> bool:
-    """Whether `user` makes a new value, as against passing one on."""
-    passes = isinstance(user, ir.Read | ir.Load | ir.Select | ir.Convert | ir.Unary)
-    return not passes and not (isinstance(user, ir.Call) and user.op in _COPIES)
 
 
 def _absorbs(flow: Values, source: Expr, user: Expr) -> bool:

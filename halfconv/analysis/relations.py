@@ -140,13 +140,25 @@ class Relations:
         """Whether a thread may load, in a later iteration, an element that it stored."""
         shared = sum(a == b for a, b in zip(store.counters, load.counters, strict=False))
         try:
-            pairs = _same_thread(self._meetings(store, load))
-            for level in range(len(THREAD), len(THREAD) + shared):
-                if not self.ask(pairs.order_lt(_IN, level, _OUT, level).is_empty):
-                    return True
-                pairs = pairs.equate(_IN, level, _OUT, level)
+            return self._is_carried(_same_thread(self._meetings(store, load)), shared)
         except (TooHard, isl.Error):
             return True
+
+    def is_handed_on(self, store: Access, load: Access, loops: int, across_blocks: bool) -> bool:
+        """Whether any thread may load what another stored, in a later iteration of the outermost `loops`."""
+        try:
+            pairs = self._meetings(store, load)
+            for position in range(0 if across_blocks else 3):
+                pairs = pairs.equate(_IN, position, _OUT, position)
+            return self._is_carried(pairs, loops)
+        except (TooHard, isl.Error):
+            return True
+
+    def _is_carried(self, pairs: Any, loops: int) -> bool:
+        for level in range(len(THREAD), len(THREAD) + loops):
+            if not self.ask(pairs.order_lt(_IN, level, _OUT, level).is_empty):
+                return True
+            pairs = pairs.equate(_IN, level, _OUT, level)
         return False
 
     def is_shared(self, store: Access, other: Access, within: int | None = None) -> bool:

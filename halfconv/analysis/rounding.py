@@ -11,7 +11,7 @@ from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import assigned, contains, map_operands, operands
-from halfconv.ir.types import BOOL, DOUBLE, HALF, Scalar, is_floating
+from halfconv.ir.types import BOOL, DOUBLE, HALF, Scalar, is_floating, is_narrow
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _OPERATORS |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
@@ -37,6 +37,8 @@ MOST_GAIN = Gain(absolute=2, relative=4)  # For an intermediate's error, on its 
 
 def operation_of(expr: Expr) -> tuple[str, list[Expr]] | None:
     """The narrow operation that could stand for `expr`, and its float operands. `a * b + c` is one."""
+    if any(is_narrow(part.type) for part in (expr, *operands(expr))):
+        return None  # The author's own 16-bit code stays as it is.
     match expr:
         case ir.Binary("+" | "-", ir.Binary("*", a, b), c) | ir.Binary("+" | "-", c, ir.Binary("*", a, b)):
             return ("fma", [a, b, c]) if is_floating(expr.type) else None
@@ -106,8 +108,7 @@ class Rounding:
         return gain.relative <= MOST_GAIN.relative and (in_range or self.is_set_at_launch(expr))
 
     def _is_fair_risk(self, expr: Expr) -> bool:
-        """`--arith half` trusts the data to stay in range. It does not trust arguments, or move "
-        "thresholds."""
+        """`--arith half` trusts the data to stay in range. It trusts no argument, and moves no threshold."""
         if self.is_set_at_launch(expr):
             return not any(user.type == BOOL for user in self.flow.users(expr))
         return id(expr) in self._from_data or self.flow.range(expr).greatest <= self.limits.greatest
@@ -125,6 +126,8 @@ class Rounding:
 
     def _in_arguments(self, expr: Expr) -> Expr | None:
         match expr:
+            case _ if is_narrow(expr.type):
+                return None
             case ir.Literal():
                 return expr
             case ir.Read(symbol) if symbol not in self._changing and is_floating(symbol.type):
@@ -142,7 +145,7 @@ class Rounding:
         if id(expr) not in self._exact:
             self._exact[id(expr)] = False  # A value that depends on itself is not.
             point, operation = self.flow.range(expr).point, operation_of(expr)
-            is_variable = isinstance(expr, ir.Read) and expr.symbol.space == "local"
+            is_variable = isinstance(expr, ir.Read) and self.flow.is_set_in_body(expr)
             sources = self.flow.inputs(expr) if is_variable else []
             sources = operation[1] if operation and operation[0] in _PASS_ON else sources
             is_held = point is not None and self.limits.holds_exactly(point) and not contains(expr, ir.Load)
@@ -167,19 +170,25 @@ class Rounding:
         return only_stored and all(passes_on(user) for e in reached for user in self.flow.users(e))
 
     def _around_float_data(self) -> list[Expr]:
-        """What comes from, or goes into, data that stays wide: that may be why it does."""
+        """What comes from, or goes into, data that keeps its format: that may be why it does."""
         flow, sources, sinks = self.flow, list[Expr](), list[Expr]()
         for expr in flow.nodes.values():
             if not is_floating(expr.type):
                 continue
             match expr:
+                case _ if is_narrow(expr.type):
+                    sources.append(expr)
+                    sinks.append(expr)
+                case ir.Load() if self.is_narrow_load(expr):
+                    pass
                 case ir.Load(base) if expr.type == DOUBLE or flow.buffers.of(base) & self._kept:
                     sources.append(expr)
                 case ir.Read(symbol) if expr.type == DOUBLE or symbol in self._kept:
                     sources.append(expr)
             for stmt in flow.statements[id(expr)]:
                 into_kept = isinstance(stmt, ir.Store) and (
-                    expr.type == DOUBLE or flow.buffers.of(stmt.base) & self._kept
+                    (expr.type == DOUBLE and not self.stores_narrow(stmt))
+                    or flow.buffers.of(stmt.base) & self._kept
                 )
                 sinks += [expr] if into_kept or isinstance(stmt, ir.Atomic | ir.Report) else []
         return flow.closure(sources, flow.float_users) + flow.closure(sinks, flow.float_inputs)

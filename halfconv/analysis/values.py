@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.buffers import Buffers, is_address
 from halfconv.analysis.intervals import Interval, result_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import assigned, find, operands, reads
-from halfconv.ir.types import BOOL, is_floating
+from halfconv.ir.types import BOOL, Array, Scalar, innermost, is_floating, vector_of
 
 _COORDINATES = {"threadIdx": Interval(0, 1023), "blockDim": Interval(1, 1024)}
 
@@ -21,10 +21,13 @@ class _Held:
 
     interval: Interval
     origins: tuple[Expr, ...] = ()
+    is_outside: bool = False  # It may also hold an argument, or what an atomic returned.
 
     def __or__(self, other: "_Held") -> "_Held":
         origins = {id(origin): origin for origin in self.origins + other.origins}
-        return _Held(self.interval | other.interval, tuple(origins.values()))
+        return _Held(
+            self.interval | other.interval, tuple(origins.values()), self.is_outside or other.is_outside
+        )
 
 
 class Values:
@@ -38,10 +41,11 @@ class Values:
         self.exit_tests: list[Expr] = []
         self._ranges: dict[int, Interval] = {}
         self._origins: dict[int, _Held] = {}
-        self._in_arrays: dict[Symbol, list[Expr]] = defaultdict(list)
+        self._in_arrays: dict[Symbol, list[tuple[Expr, Expr]]] = defaultdict(list)  # A base, and a value.
+        self._contents: dict[int, list[Expr]] = {}
         self._loops = 0
         self._held = {
-            symbol: _Held(known.get(symbol) or Interval.of_type(symbol.type))
+            symbol: _Held(known.get(symbol) or Interval.of_type(symbol.type), is_outside=True)
             for symbol in function.parameters
         }
         self._body(function.body, ())
@@ -54,11 +58,50 @@ class Values:
         return self._ranges.get(id(expr), Interval())
 
     def inputs(self, expr: Expr) -> list[Expr]:
-        """Its operands; for a variable or a local array, the values that it may hold here."""
+        """Its operands; for a variable or a local or shared array, the values that it may hold here."""
         if isinstance(expr, ir.Read):
             return [origin for origin in self._origins[id(expr)].origins if id(origin) in self.nodes]
-        arrays = self.buffers.of(expr.base) if isinstance(expr, ir.Load) else ()
-        return operands(expr) + [value for array in arrays for value in self._in_arrays.get(array, ())]
+        return operands(expr) + self.contents(expr)
+
+    def contents(self, reader: Expr) -> list[Expr]:
+        """What any thread may have put where a load, or foreign code, reads. Global memory is left out."""
+        if not isinstance(reader, ir.Load | ir.Foreign):
+            return []
+        if id(reader) not in self._contents:
+            found = {
+                id(value): value
+                for pointer in filter(is_address, operands(reader))
+                for array in sorted(self.buffers.of(pointer), key=lambda array: array.name)
+                for base, value in self._in_arrays.get(array, ())
+                if self.may_meet(pointer, base)
+            }
+            self._contents[id(reader)] = list(found.values())
+        return self._contents[id(reader)]
+
+    def may_meet(self, one: Expr, other: Expr) -> bool:
+        """Whether two pointers may reach one element."""
+        common = self.buffers.of(one) & self.buffers.of(other)
+        if isinstance(one, ir.Member) and isinstance(other, ir.Member) and one.base.type == other.base.type:
+            return bool(common) and _may_overlap(one, other)
+        differ = is_floating(innermost(one.type)) != is_floating(innermost(other.type))
+        if differ and common <= self.buffers.dynamic and (self._is_carved(one) or self._is_carved(other)):
+            return False
+        return bool(common)
+
+    def _is_carved(self, pointer: Expr) -> bool:
+        """Whether it is cast from an offset that threads share, as a second array in dynamic memory is."""
+
+        def sources(expr: Expr) -> list[Expr]:
+            return self.inputs(expr) if isinstance(expr, ir.Read) else operands(expr)
+
+        casts = (e for e in self.closure([pointer], sources) if isinstance(e, ir.Convert) and is_address(e))
+        before = self.closure((cast.operand for cast in casts), sources)
+        is_per_thread = any(isinstance(expr, ir.Coordinate) and expr.name == "threadIdx" for expr in before)
+        return not is_per_thread and any(isinstance(expr, ir.Binary) and is_address(expr) for expr in before)
+
+    def is_set_in_body(self, variable: ir.Read) -> bool:
+        """Whether its `inputs` are all that it may hold."""
+        return not self._origins[id(variable)].is_outside
 
     def users(self, expr: Expr) -> list[Expr]:
         return self._users[id(expr)]
@@ -87,24 +130,29 @@ class Values:
             for operand in operands(stmt):
                 self._evaluate(operand)
                 self.statements[id(operand)].append(stmt)
+            if isinstance(stmt, ir.Store | ir.Atomic):
+                self._put(stmt.base, operands(stmt)[2:])
             match stmt:
-                case ir.Declare(symbol, ir.Aggregate() as items):
-                    self._in_arrays[symbol] += [
-                        item for rows in find(items, ir.Aggregate) for item in rows.items
-                    ]
+                case ir.Declare(symbol, Expr() as value) if isinstance(symbol.type, Array):
+                    items = [item for rows in find(value, ir.Aggregate) for item in rows.items]
+                    self._put(ir.read(symbol), items or [value])
                 case ir.Declare(symbol, Expr() as value) | ir.Assign(symbol, value):
                     self._held[symbol] = _Held(self.range(value), (value,))
-                case ir.Declare(symbol) | ir.Atomic(symbol=Symbol() as symbol):
+                case ir.Declare(symbol):
                     self._held.pop(symbol, None)
-                case ir.Store(base, _, value):
-                    for array in self.buffers.of(base):
-                        self._in_arrays[array] += [value] if array.space == "local" else []
+                case ir.Atomic(symbol=Symbol() as symbol):
+                    self._held[symbol] = _Held(Interval.of_type(symbol.type), is_outside=True)
                 case ir.Block(inner):
                     self._body(inner, tests)
                 case ir.If():
                     self._branch(stmt, (*tests, stmt.condition))
                 case ir.Break() | ir.Return() if self._loops:
                     self.exit_tests += tests
+
+    def _put(self, base: Expr, values: list[Expr]) -> None:
+        for array in self.buffers.of(base):
+            if array.space in ("local", "shared"):
+                self._in_arrays[array] += [(base, value) for value in values]
 
     def _branch(self, stmt: ir.If, tests: tuple[Expr, ...]) -> None:
         before, after = self._held, dict[Symbol, _Held]()
@@ -124,6 +172,9 @@ class Values:
                 counted.get(update.symbol) or Interval.of_type(update.symbol.type), (update.value,)
             )
             self._held[update.symbol] = self._held.get(update.symbol, anything) | anything
+        for symbol in filter(None, (atomic.symbol for atomic in find(loop.body, ir.Atomic))):
+            returned = _Held(Interval.of_type(symbol.type), is_outside=True)
+            self._held[symbol] = self._held.get(symbol, returned) | returned
         at_head = dict(self._held)
         self._loops += 1
         self._evaluate(loop.condition)
@@ -153,6 +204,9 @@ class Values:
     def _evaluate(self, expr: Expr) -> Interval:
         parts = [self._evaluate(operand) for operand in operands(expr)]
         interval, key = self._rule(expr, parts), id(expr)
+        if isinstance(expr, ir.Foreign) and ir.has_effects(expr):
+            for pointer in filter(is_address, expr.arguments):
+                self._put(pointer, [expr])
         self._ranges[key] = self._ranges.get(key, interval) | interval
         self.nodes[key], self.depth[key] = expr, max(self._loops, self.depth.get(key, 0))
         return interval
@@ -163,7 +217,7 @@ class Values:
             case ir.Literal(value):
                 return Interval.around(value)
             case ir.Read(symbol):
-                held = self._held.get(symbol, _Held(whole))
+                held = self._held.get(symbol, _Held(whole, is_outside=symbol.space != "local"))
                 self._origins[id(expr)] = self._origins.get(id(expr), held) | held
                 return held.interval
             case ir.Coordinate(name):
@@ -173,6 +227,8 @@ class Values:
                 return Interval(min(r.low for r in ranges), max(r.high for r in ranges))
             case ir.Select():
                 return parts[1] | parts[2]
+            case ir.Collective(op) if op.startswith("shfl") or op in ("less", "greater"):
+                return parts[2]
             case ir.Convert(operand) if expr.type != BOOL:
                 truncated = is_floating(operand.type) and not is_floating(expr.type)
                 return (parts[0] | Interval(0, 0) if truncated else parts[0]) if parts[0] in whole else whole
@@ -185,6 +241,15 @@ class Values:
             case ir.Unary(op) | ir.Binary(op) | ir.Call(op=op):
                 return result_of(op, parts, expr.type)
         return whole
+
+
+def _may_overlap(one: ir.Member, other: ir.Member) -> bool:
+    """Those of a union do."""
+    first, second = sorted((one, other), key=lambda member: member.offset)
+    element = innermost(first.type)
+    if first.is_array or not isinstance(element, Scalar) or vector_of(first.type):
+        return True
+    return second.offset < first.offset + element.bits // 8
 
 
 def _only_step(counter: Symbol, body: Body) -> int | None:

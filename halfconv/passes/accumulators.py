@@ -32,7 +32,9 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, FLOAT, UNSIGNED
+from halfconv.ir.types import BOOL, UNSIGNED
+
+COHERENT = ("__ldcg", "__ldcv", "__stcg", "__stwt")  # These bypass a cache; the others are only hints.
 
 
 def hold_accumulators(function: Function, narrowed: set[Symbol]) -> Function:
@@ -74,11 +76,14 @@ class _Promoter:
         return tuple(map_bodies(stmt, lambda inner: self.body(inner, done)) for stmt in body)
 
     def is_steady(self, store: ir.Store, stmt: Stmt) -> bool:
-        """Whether `store` names one element throughout `stmt`, and control comes out at the end."""
+        """Whether `store` names one element throughout `stmt`, which no other thread may look at
+        meanwhile, and control comes out at the end."""
         place = store.base, store.index
         loaded = set[Symbol]().union(*(self.buffers.of(load.base) for load in find(place, ir.Load)))
         jumps = contains(stmt, ir.Return) or contains(stmt, ir.Break, ir.Continue, into_loops=False)
-        return not (jumps or loaded & self.buffers.written or reads(place) & defined(stmt))
+        is_seen = store.intrinsic in COHERENT or any(map(_lets_others_see, walk(stmt)))
+        is_seen = is_seen or bool(self.buffers.of(store.base) & self.buffers.volatile.keys())
+        return not (jumps or is_seen or loaded & self.buffers.written or reads(place) & defined(stmt))
 
     def promote(self, body: Body, position: int, store: ir.Store) -> Body | None:
         cell, first, last = _Cell.of(store), position, position
@@ -107,7 +112,7 @@ class _Promoter:
     def held(self, region: Body, store: ir.Store, written: Expr) -> Body:
         cell, element = _Cell.of(store), ir.load(store.base, store.index, store.span)
         name = min(buffer.name for buffer in self.buffers.of(store.base))
-        value, setup = Symbol(f"{name}_value", FLOAT), list[Stmt]()
+        value, setup = Symbol(f"{name}_value", element.type), list[Stmt]()
         write_back = ir.Store(store.base, store.index, ir.read(value), span=store.span)
         aliased = self.overlap(region, store)
         if not isinstance(aliased, ir.Literal):
@@ -129,8 +134,8 @@ class _Promoter:
                 yield from _when(aliased, replace(write_back, value=ir.read(value)))
                 return
             yield stmt
-            if isinstance(stmt, ir.Store) and self.may_alias(stmt.base, store.base):
-                newer = ir.Helper("refreshed", (ir.read(value), replace(element)), type=FLOAT)
+            if isinstance(stmt, ir.Store) and self.may_alias(stmt, store):
+                newer = ir.Helper("refreshed", (ir.read(value), replace(element)), type=element.type)
                 yield from _when(ir.conjunction(aliased, written), ir.Assign(value, newer))
 
         def statements(body: Body) -> Body:
@@ -138,7 +143,7 @@ class _Promoter:
 
         if not isinstance(written, ir.Literal):
             flag = Symbol(f"{name}_is_updated", BOOL, const=True)
-            setup += [ir.Declare(flag, written), ir.Declare(value, ir.Literal(0.0, type=FLOAT))]
+            setup += [ir.Declare(flag, written), ir.Declare(value, ir.Literal(0.0, type=element.type))]
             written = ir.read(flag)
             setup.append(ir.If(written, (ir.Assign(value, element),)))
         body = statements(region)
@@ -149,20 +154,27 @@ class _Promoter:
             setup.append(ir.Declare(value, element))
         return (*setup, *body, *(() if aliased == ir.TRUE else _when(written, write_back)))
 
-    def may_alias(self, pointer: Expr, other: Expr) -> bool:
-        ours, theirs = (self.buffers.of(side) & self.narrowed for side in (pointer, other))
+    def may_alias(self, access: ir.Load | ir.Store, other: ir.Store) -> bool:
+        if access.base == other.base and (local_form(access.index) - local_form(other.index)).constant:
+            return False  # As two members of a vector are.
+        ours, theirs = (self.buffers.of(side.base) & self.narrowed for side in (access, other))
         return any(a is b or not (a.restrict or b.restrict) for a in ours for b in theirs)
 
     def overlap(self, region: Body, store: ir.Store) -> Expr:
         """A condition that holds if any other access in `region` reaches the element."""
         cell, changing, tests = _Cell.of(store), defined(region), dict[Expr, None]()
         for access, loops in _accesses(region, ()):
-            if not cell.is_at(access) and self.may_alias(access.base, store.base):
+            if not cell.is_at(access) and self.may_alias(access, store):
                 ends = _extent(access, loops, changing)
                 if ends is None or not contains(region, ir.Loop):
                     return ir.TRUE
                 tests[ir.Helper("between", (ir.address(store.base, store.index), *ends), type=BOOL)] = None
         return reduce(lambda a, b: ir.binary("||", a, b), tests) if tests else ir.FALSE
+
+
+def _lets_others_see(node: Node) -> bool:
+    is_coherent = isinstance(node, ir.Load | ir.Store) and node.intrinsic in COHERENT
+    return is_coherent or isinstance(node, ir.Barrier) or ir.has_effects(node)
 
 
 def _when(condition: Expr, stmt: Stmt) -> Body:

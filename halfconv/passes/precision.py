@@ -10,13 +10,31 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from halfconv.analysis.buffers import Buffers, is_address
+from halfconv.analysis import formats
+from halfconv.analysis.buffers import Buffers, is_address, is_dynamic
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.rounding import Rounding, operation_of
+from halfconv.analysis.tiles import exact_arrays
+from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import changed, declared, map_bodies, map_operands
-from halfconv.ir.types import BOOL, DOUBLE, FLOAT, Pointer, Scalar, Type, innermost, is_floating, is_narrow
+from halfconv.ir.traverse import changed, copied, declared, map_bodies, map_operands
+from halfconv.ir.types import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    Array,
+    Scalar,
+    Type,
+    bits_of,
+    element_of,
+    innermost,
+    is_floating,
+    is_narrow,
+    vector_of,
+)
+from halfconv.passes.accumulators import COHERENT
+from halfconv.passes.doubles import demote_doubles
 from halfconv.passes.placement import place
 from halfconv.plan import Plan
 
@@ -32,29 +50,46 @@ def narrow_precision(
     function: Function, plan: Plan, ranges: Mapping[Symbol, Interval], keep: set[Symbol]
 ) -> Narrowed:
     narrowed = {buffer for buffer in function.buffers if buffer.name in plan.narrowed}
+    if any(innermost(buffer.type) == DOUBLE for buffer in narrowed):
+        function = demote_doubles(function, narrowed, ranges)
+    if narrowed and any(isinstance(symbol.type, Array) for symbol in declared(function.body)):
+        narrowed |= exact_arrays(Values(function, ranges), narrowed, plan.stored)
     buffers = Buffers(function)
     symbols = {
-        symbol: replace(symbol, type=replace(symbol.type, element=plan.narrow), spelling=None)
+        symbol: _narrowed_symbol(symbol, plan.stored)
         for symbol in (*function.parameters, *declared(function.body))
-        if isinstance(symbol.type, Pointer) and buffers.of(ir.read(symbol)) & narrowed
+        if buffers.of(ir.read(symbol)) & narrowed
     }
-    in_float = _Rewriter(plan.narrow, symbols, set(), None).function(function)
+    storage = _Storage(buffers, narrowed, plan.stored)
+    in_float = _Rewriter(plan.narrow, storage, symbols, set(), None).function(function)
     if plan.arith == "float":
         return Narrowed(in_float, in_float, ())
     wide = (buffers.read | buffers.written) - narrowed
     kept = keep | {buffer for buffer in wide if narrowed and buffer.space == "parameter"}
+    if plan.stored == FLOAT:  # Doubles that are stored as float are no nearer to half.
+        kept, narrowed = kept | narrowed, set()
     rounding = Rounding(function, narrowed, kept, ranges, plan.narrow, proven=plan.arith == "auto")
     chosen = place(rounding, wherever_allowed=plan.arith == "half")
     variables = {
         key: replace(key, type=plan.narrow, spelling=None) for key in chosen if isinstance(key, Symbol)
     }
-    rewriter = _Rewriter(plan.narrow, symbols | variables, chosen, rounding)
+    rewriter = _Rewriter(plan.narrow, storage, symbols | variables, chosen, rounding)
     fast = rewriter.function(function)
     if not rewriter.guards:
         return Narrowed(fast, fast, ())
     tests: list[Expr] = [ir.Helper("fits", (guard,), type=BOOL) for guard in rewriter.guards]
     safe = _either(reduce(ir.conjunction, tests), fast.body, in_float.body)
     return Narrowed(fast, replace(fast, body=safe), tuple(rewriter.guards))
+
+
+def _narrowed_symbol(symbol: Symbol, stored: Scalar) -> Symbol:
+    result = replace(symbol, type=formats.narrowed(symbol.type, stored), spelling=None)
+    if not is_dynamic(symbol):
+        return result
+    # The declarations of one name for dynamic memory must agree on its type, in every kernel.
+    vector = vector_of(result.type)
+    ending = vector.name.removeprefix(formats.GENERATED) if vector else stored.name
+    return replace(result, name=f"{symbol.name}_as_{ending}", authored=False)
 
 
 def _either(test: Expr, fast: Body, slow: Body) -> Body:
@@ -66,11 +101,44 @@ def _either(test: Expr, fast: Body, slow: Body) -> Body:
     return (*fast[:shared], ir.If(test, fast[shared:], slow[shared:]))
 
 
+@dataclass(frozen=True)
+class _Storage:
+    buffers: Buffers
+    narrowed: set[Symbol]
+    stored: Scalar
+
+    def is_narrowed(self, pointer: Expr) -> bool:
+        return bool(self.buffers.of(pointer) & self.narrowed)
+
+    def intrinsic(self, access: ir.Load | ir.Store) -> str | None:
+        """For 16 bits each is assembly, which would keep the members of a vector from moving as one."""
+        is_member = isinstance(access.base, ir.Row) and vector_of(access.base.base.type)
+        is_dropped = is_member and is_narrow(self.stored) and self.is_narrowed(access.base)
+        return None if is_dropped and access.intrinsic not in COHERENT else access.intrinsic
+
+
+def _converted(value: Expr, wanted: Type) -> Expr:
+    """Widening is exact, and need not be undone. Narrow formats convert to and from float alone."""
+    while value.type != wanted and isinstance(value, ir.Convert) and _widens(value):
+        value = value.operand
+    return value if value.type == wanted else ir.converted(ir.converted(value, FLOAT), wanted)
+
+
+def _widens(cast: ir.Convert) -> bool:
+    return is_floating(cast.operand.type) and bits_of(cast.operand.type) < bits_of(cast.type)
+
+
 class _Rewriter:
     def __init__(
-        self, narrow: Scalar, symbols: dict[Symbol, Symbol], chosen: set[Hashable], rounding: Rounding | None
+        self,
+        narrow: Scalar,
+        storage: _Storage,
+        symbols: dict[Symbol, Symbol],
+        chosen: set[Hashable],
+        rounding: Rounding | None,
     ) -> None:
         self.narrow, self.symbols, self.chosen, self.rounding = narrow, symbols, chosen, rounding
+        self.storage = storage
         self.guards: dict[Expr, None] = {}
 
     def function(self, function: Function) -> Function:
@@ -87,21 +155,16 @@ class _Rewriter:
                 return changed(stmt, symbol=symbol, value=value and self.value(value, symbol.type))
             case ir.Store(base, index, value):
                 base = self.natural(base)
-                return changed(
-                    stmt, base=base, index=self.value(index), value=self.value(value, innermost(base.type))
-                )
+                value = self.value(value, element_of(base.type))
+                intrinsic = self.storage.intrinsic(stmt)
+                return changed(stmt, base=base, index=self.value(index), value=value, intrinsic=intrinsic)
         return map_bodies(map_operands(stmt, self.value), self.body)
 
     def value(self, expr: Expr, wanted: Type | None = None) -> Expr:
         """`expr` as the type `wanted`, or else as the type that it had."""
         result = self.natural(expr)
         wanted = wanted or expr.type
-        if not is_floating(wanted) or result.type == wanted:
-            return result
-        # Narrow formats convert to and from float alone.
-        return ir.converted(
-            ir.converted(result, FLOAT) if DOUBLE in (result.type, wanted) else result, wanted
-        )
+        return _converted(result, wanted) if is_floating(wanted) else result
 
     def operand(self, expr: Expr) -> Expr:
         """`expr` for a narrow operation."""
@@ -118,15 +181,28 @@ class _Rewriter:
             case ir.Read(symbol) if symbol in self.symbols:
                 return replace(ir.read(self.symbols[symbol]), span=expr.span)
             case ir.Helper("refreshed", (value, element)):
-                return changed(expr, arguments=(self.value(value), self.natural(element)))
-        expr = map_operands(expr, self.value)
-        if isinstance(expr, ir.Load):
-            return changed(expr, type=innermost(expr.base.type))
-        if is_address(expr) and isinstance(expr.type, Pointer):
-            sides = [getattr(expr, name, None) for name in ("left", "chosen", "other", "operand")]
-            if any(side and is_address(side) and is_narrow(innermost(side.type)) for side in sides):
-                return changed(expr, type=replace(expr.type, element=self.narrow))
-        return expr
+                return self.refreshed(expr, value, element)
+            case ir.Convert(operand) if is_floating(operand.type) and is_floating(expr.type):
+                inner = self.natural(operand)
+                if inner.type != operand.type and not _widens(expr):
+                    return _converted(inner, expr.type)
+                return changed(expr, operand=_converted(inner, operand.type))
+        result = map_operands(expr, self.value)
+        if isinstance(expr, ir.Load) and isinstance(result, ir.Load):
+            return changed(result, type=element_of(result.base.type), intrinsic=self.storage.intrinsic(expr))
+        if is_address(expr) and self.storage.is_narrowed(expr):
+            result = changed(result, type=formats.narrowed(expr.type, self.storage.stored))
+            return changed(result, cast=None) if isinstance(result, ir.Convert) else result
+        return result
+
+    def refreshed(self, call: ir.Helper, value: Expr, element: Expr) -> Expr:
+        held, stored = self.value(value), self.natural(element)
+        if call.type == FLOAT:
+            return changed(call, arguments=(held, stored))
+        # The helper takes a float, so for a double this says what it would do.
+        rounded = _converted(copied(held), stored.type)
+        is_same = ir.binary("==", ir.converted(rounded, FLOAT), ir.converted(stored, FLOAT))
+        return ir.Select(is_same, held, _converted(copied(stored), call.type), type=call.type)
 
     def narrow_operation(self, expr: Expr) -> Expr:
         name, parts = operation_of(expr) or ("", [])
