@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 CODE := halfconv grammars kernels benchmarks tests
 BENCHMARKS := cpu_device saxpy_counts conversion_time host_conversion
+COUNT := 5000
+SEED := 0
 
 # What a machine with CuPy, PyTorch for CUDA 13, llvmlite, ml_dtypes, networkx and pytest still lacks.
 WHEELS := islpy lark libclang-ng nvidia-cuda-cccl nvidia-cuda-crt platformdirs pycparser
 WHEELS_PYTHON := 3.12
 WHEELS_PLATFORMS := manylinux2014_x86_64 manylinux_2_17_x86_64 manylinux_2_27_x86_64 manylinux_2_28_x86_64
 
-.PHONY: install test demo bench wheels gpu
+.PHONY: install test fuzz demo bench wheels gpu
 
 # pip byte-compiles what it copies, which leaves out an editable package.
 install: .venv/installed
@@ -30,6 +32,9 @@ test: install
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2
+
+fuzz: install
+	PYTHONPATH=tests $(BIN)/python -m fuzzing.campaign --count $(COUNT) --seed $(SEED) $(FUZZ_OPTIONS)
 
 demo: install
 	@if $(BIN)/python benchmarks/gpu/card.py >/dev/null 2>&1; then $(MAKE) -s .venv/installed-gpu; fi

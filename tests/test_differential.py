@@ -1,95 +1,62 @@
-"""Random kernels, run beside their conversions. Set HALFCONV_SEEDS=FIRST:LAST to try more."""
+"""Random kernels, run beside their conversions. `make fuzz` runs thousands more."""
 
-import os
-
-import numpy as np
 import pytest
-from harness import blocks, convert, entry, launch, original
-from random_kernels import MARGIN, random_kernel
+from fuzzing.comparison import AS_IT_IS, Format
+from fuzzing.rounds import Round
 
-from halfconv.analysis import lanes
-from halfconv.devices.nvrtc import compile_ptx
-from halfconv.validate import module
+from halfconv.analysis.lanes import Lanes, WarpLanes
+from halfconv.passes import packing
 
-SEEDS = range(*map(int, os.environ.get("HALFCONV_SEEDS", "0:30").split(":")))
-OPTIONS = [
-    {"arith": "half"},
-    {"arith": "auto"},
-    {"arith": "float"},
-    {"arith": "half"},
-    {"storage": "float", "arith": "float"},
-]
-# Elements, block, how far `x` starts from an aligned address, and whether `y` and `z` are one buffer.
-LAUNCHES = [(203, 32, 0, False), (77, 24, 0, True), (130, 40, 3, False), (5, 8, 0, False), (96, 12, 0, False)]
-
-
-@pytest.fixture(autouse=True)
-def without_contraction(monkeypatch):
-    def compile_unfused(source, options, **rest):
-        return compile_ptx(source, options=[*options, "--fmad=false"], **rest)
-
-    monkeypatch.setattr(module, "compile_ptx", compile_unfused)
-
-
-def results(result, source, seed, exact, may_alias=True):
-    random = np.random.default_rng(seed)
-    for n, block, offset, aliased in LAUNCHES:
-        data = (
-            random.integers(-9, 10, (3, n + 2 * MARGIN))
-            if exact
-            else random.uniform(-3, 3, (3, n + 2 * MARGIN))
-        )
-        x, y, z = (row.astype(np.float16).astype(np.float32) for row in data)
-        y, z = y[:n].copy(), z[:n].copy()
-        if "gridDim" in source:
-            grid = 2
-        else:
-            grid = (blocks(24, block), blocks(n, 24)) if "blockIdx.y" in source else blocks(n, block) + 1
-        keys, m = random.integers(0, 5, n).astype(np.int32), int(random.integers(0, 5))
-        x = np.concatenate([np.zeros(offset, np.float32), x])
-        launch(result, grid, block, x[offset:], y, y if aliased and may_alias else z, keys, 2.0, m, n)
-        yield np.stack([y, z])
+ROUNDS = {
+    "independent": Round(range(12), AS_IT_IS, ("independent",)),
+    "barriers": Round(range(100, 112), AS_IT_IS, ("barriers",)),
+    "warps": Round(range(200, 212), AS_IT_IS, ("warps",)),
+    "groups": Round(range(300, 308), Format("half", "auto"), ("groups",)),
+    "half": Round(range(400, 420), Format("half", "half")),
+    "half-auto": Round(range(500, 516), Format("half", "auto")),
+    "half-storage": Round(range(600, 612), Format("half", "float")),
+    "bfloat16": Round(range(700, 716), Format("bfloat16", "half")),
+}
+BUGS = {
+    # A variable that only some lanes set is taken to be the same in all.
+    "independent": (Lanes, "_set_apart", lambda self, stmt: set()),
+    # A barrier that only some lanes reach is repeated for each of them.
+    "barriers": (packing, "meets", lambda tree: False),
+    # A selector that differs between threads is taken to be the same in the whole warp.
+    "warps": (WarpLanes, "is_uniform", lambda self, expr: self.lanes.is_uniform(expr)),
+}
 
 
-def converted(source, **options):
-    result = convert(source, **options)
-    if "every buffer must stay float" in (entry(result)["reason"] or ""):
-        result = convert(source, **{**options, "storage": "float"})
-    assert entry(result)["status"] == "converted"
-    return result
+@pytest.mark.parametrize("name", ROUNDS)
+def test_every_entry_gives_the_same_bits(name):
+    round_ = ROUNDS[name]
+    findings = round_.findings()
+    for seed, finding in findings.items():
+        if finding.kind:
+            pytest.fail(round_.describe(seed, round_.shrunk(seed, finding)), pytrace=False)
+    assert sum(finding.ran_packed for finding in findings.values()) > len(findings) / 2
 
 
-def assert_same(first, second, source, seed, exact):
-    may_alias = len({"y", "z"} & set(entry(second)["narrowed"])) != 1  # One array has one format.
-    runs = (results(result, source, seed, exact, may_alias) for result in (first, second))
-    for a, b in zip(*runs, strict=True):
-        np.testing.assert_array_equal(a, b, err_msg=source)
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_packing_bug_is_caught(monkeypatch, name):
+    monkeypatch.setattr(*BUGS[name])
+    findings = ROUNDS[name].findings().values()
+    assert any(finding.kind == "differs" and "packed entry" in finding.detail for finding in findings)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("seed", SEEDS)
-def test_packing_changes_no_bits(seed):
-    source, options = random_kernel(seed, exact=False), OPTIONS[seed % len(OPTIONS)]
-    packed = converted(source, pack="always", **options)
-    assert entry(packed)["width"] > 1
-    assert_same(converted(source, pack="never", **options), packed, source, seed, exact=False)
+def test_a_seed_always_gives_the_same_case():
+    round_ = ROUNDS["half"]
+    assert round_.case(1) == round_.case(1) != round_.case(2)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_exact_arithmetic_gives_the_originals_bits(seed):
-    source = random_kernel(-seed - 1_000_000, exact=True)
-    result = converted(source, pack="always", **OPTIONS[seed % len(OPTIONS)])
-    assert_same(original(result), result, source, seed, exact=True)
+def test_a_failing_case_shrinks_to_one_statement_and_the_simplest_launch():
+    def fails(case):
+        return "__shfl_xor_sync" in case.body
 
-
-def test_a_planted_packing_bug_is_caught(monkeypatch):
-    monkeypatch.setattr(lanes.Lanes, "_set_apart", lambda self, stmt: set())
-    caught = 0
-    for seed in range(12):
-        source = random_kernel(seed, exact=True)
-        result = convert(source, pack="always", storage="float", arith="float")
-        pairs = zip(
-            results(original(result), source, seed, True), results(result, source, seed, True), strict=True
-        )
-        caught += any(not np.array_equal(a, b) for a, b in pairs)
-    assert caught
+    round_ = ROUNDS["warps"]
+    seed = next(seed for seed in round_.seeds if fails(round_.case(seed)))
+    smallest = round_.smallest(seed, fails)
+    assert fails(smallest)
+    assert smallest.body.count(";") <= 12 < round_.case(seed).body.count(";")
+    assert "__global__ void k0(" in repr(smallest)
+    assert "Setting(grid=(1, 1, 1), block=(32, 1, 1)" in repr(smallest)

@@ -1,0 +1,1 @@
+"""Random race-free kernels and launches, run beside their conversions."""
