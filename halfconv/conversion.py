@@ -150,7 +150,7 @@ class _Converter:
             from halfconv.host.program import HostCode
 
             try:
-                self.host = HostCode(self.units, self.narrow)
+                self.host = HostCode(self.units, self.options)
             except Exception as cause:
                 self._keep_host_code(as_refusal(cause, Span(self.units[0].text.name)).reason)
 
@@ -165,7 +165,7 @@ class _Converter:
         if self.host is None:
             return False
         try:
-            offers = [(a.kernel, a.planner, a.plan if a.emitted else None) for a in self.attempts]
+            offers = [(a.kernel, a.planner, a.plan if a.emitted else None, a.emitted) for a in self.attempts]
             self.settled = self.host.settle(offers)
         except Exception as cause:
             self._keep_host_code(as_refusal(cause, Span(self.units[0].text.name)).reason)
@@ -224,7 +224,9 @@ class _Converter:
         for unit in (unit for unit in self.units if changed & unit.texts.keys()):
             own = [emitted for a, emitted in converted if os.path.realpath(a.kernel.place.file) in unit.texts]
             transfers = {name for file in unit.texts for name in rewrite.helpers[file]} if rewrite else set()
-            tops.append(top_edit(unit, own, transfers, self.narrow))
+            inside = (edit for edit in edits if edit.place.file in unit.texts)
+            vectors = self.settled.vectors(inside, (one for _, one in converted)) if self.settled else ()
+            tops.append(top_edit(unit, own, transfers, self.narrow, vectors))
         return tops + edits
 
     def _fault_in_host_code(self) -> str | None:

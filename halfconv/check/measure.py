@@ -10,7 +10,7 @@ from halfconv.check.trace import Scan
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import SENTINEL
 
-FLOAT = np.dtype(np.float32)
+FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _LEAST_NORMAL = np.finfo(np.float32).smallest_normal
 _USUAL = 1e9  # Most other bytes, read as floats, are greater than this or less than its inverse.
 _FEWEST_FLOATS = 8  # So many may look like floats by chance.
@@ -124,7 +124,7 @@ def error_of_floats_in(expected: bytes, actual: bytes) -> float | None:
     if np.abs(steps).max(initial=0) <= 2:  # An image of one shade may look like floats.
         return None
     errors = []
-    for element in (FLOAT, np.dtype(np.float64)):
+    for element in (FLOAT, DOUBLE):
         for start in range(min(element.itemsize, len(expected))):
             want, got = (values_of(side[start:], element) for side in (expected, actual))
             with np.errstate(invalid="ignore"):

@@ -15,7 +15,7 @@ from halfconv.check.trace import Buffer, Scan
 
 Place = str | tuple[int, tuple[Frame, ...]]  # A variable's name, or a host thread and its calls.
 Places = dict[Place, list[Buffer]]  # The buffers that each place in a program allocates, in order.
-_NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16}
+_NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Block:
 
     @property
     def scale(self) -> int:
-        return 2 if self.format else 1
+        return _ratio(self.buffer, self.format) if self.buffer and self.format else 1
 
     @property
     def length(self) -> int:
@@ -49,7 +49,8 @@ class Pairing:
     A thread's places are paired in the order in which they first allocate, which no loop's length changes.
     """
 
-    def __init__(self, originals: Places | None) -> None:
+    def __init__(self, originals: Places | None, storage: str) -> None:
+        self._storage = storage
         self.places: Places = {}
         self._unpaired = dict(originals or {})
         self._paired: Places = {}
@@ -65,7 +66,8 @@ class Pairing:
         theirs = self._paired[place]
         buffer = theirs[len(known)] if len(known) < len(theirs) else new
         model = theirs[min(len(known), len(theirs) - 1)] if theirs else None
-        if model and model.size != new.size and (_is_halved(model, new) or model.is_planned_narrow):
+        if model and model.size != new.size and (self._is_narrowed(model, new) or model.is_planned_narrow):
+            buffer.is_planned_double = model.is_planned_double
             self._narrow.add(buffer)
         known.append(buffer)
         return buffer, buffer in self._narrow
@@ -79,12 +81,19 @@ class Pairing:
             if theirs[0].space == new.space and not isinstance(key, str)
         }
         alike = {key: first for key, first in alike.items() if key[0] == place[0]} or alike
-        fitting = (key for key, first in alike.items() if first.size == new.size or _is_halved(first, new))
+        fitting = (
+            key for key, first in alike.items() if first.size == new.size or self._is_narrowed(first, new)
+        )
         return self._unpaired.pop(next(fitting, next(iter(alike)))) if alike else []
 
+    def _is_narrowed(self, original: Buffer, new: Buffer) -> bool:
+        narrow = np.dtype(_NARROW[self._storage]).itemsize
+        return original.size // (narrow * _ratio(original, self._storage)) * narrow == new.size
 
-def _is_halved(original: Buffer, new: Buffer) -> bool:
-    return original.size // 4 * 2 == new.size
+
+def _ratio(buffer: Buffer, storage: str) -> int:
+    """How many times as large its elements are in the original."""
+    return (8 if buffer.is_planned_double else 4) // np.dtype(_NARROW[storage]).itemsize
 
 
 class Memory:
@@ -121,6 +130,10 @@ class Memory:
         raw = self._channel.read([(block.address + start // scale, size // scale) for start, size in ranges])
         if raw is None:
             return None
+        if block.format and block.buffer and block.buffer.is_planned_double:
+            narrow = np.dtype(_NARROW[block.format])
+            with np.errstate(invalid="ignore"):
+                return np.frombuffer(raw, narrow, len(raw) // narrow.itemsize).astype(np.float64).tobytes()
         if block.format:
             if block.format not in self._widened:  # A table is several times as fast as NumPy's conversion.
                 patterns = np.arange(1 << 16, dtype=np.uint16).view(_NARROW[block.format])
@@ -137,8 +150,8 @@ class Memory:
     def sample(self, block: Block) -> bytes | None:
         return self.read(block, store.windows(block.length))
 
-    def scan(self, block: Block) -> Scan:
-        return joined(map(scan_of, self.chunks(block, 0, block.length)))
+    def scan(self, block: Block, element: np.dtype) -> Scan:
+        return joined(scan_of(chunk, element) for chunk in self.chunks(block, 0, block.length))
 
     def _without_pointers(self, raw: bytes) -> bytes:
         """Addresses in a struct differ from run to run, and mean the same."""

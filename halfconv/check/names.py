@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfconv.check.frames import Frame
-from halfconv.check.measure import FLOAT
+from halfconv.check.measure import DOUBLE, FLOAT
 from halfconv.check.trace import Buffer
 from halfconv.host.buffers import Buffer as Planned
 
@@ -26,8 +26,9 @@ class Names:
     def describe(self, buffer: Buffer) -> None:
         """What its lines alone tell. A launch may yet show that it shares a line with floats, and is none."""
         if candidates := self._candidates(buffer):
-            buffer.element = FLOAT
-            buffer.is_planned_narrow = all(one.format != "float" for one in candidates)
+            buffer.is_planned_double = all(one.original == "double" for one in candidates)
+            buffer.element = DOUBLE if buffer.is_planned_double else FLOAT
+            buffer.is_planned_narrow = all(one.reason is None for one in candidates)
 
     def assign(self, buffers: Sequence[Buffer]) -> None:
         """Once the runs are over. Several allocations on one line are taken from left to right."""
@@ -37,7 +38,7 @@ class Names:
             if buffer.instruction:
                 calls[buffer.frames][buffer.instruction] = None
                 written = _written_name(buffer.frames, list(calls[buffer.frames]).index(buffer.instruction))
-            is_float = buffer.element is not None and buffer.element == FLOAT
+            is_float = buffer.floating is not None
             planned = max(
                 self._candidates(buffer) * is_float,
                 key=lambda one: (one.name == written, len(buffer.parameters.keys() & one.parameters)),

@@ -16,7 +16,7 @@ from halfconv.check.channel import Channel, Stop
 from halfconv.check.downloads import Downloads, Shape
 from halfconv.check.frames import Stack, Symbols, base_name
 from halfconv.check.kernels import Kernels, Signature
-from halfconv.check.measure import FLOAT
+from halfconv.check.measure import DOUBLE, FLOAT
 from halfconv.check.memory import Block, Memory, Pairing, Place, Places
 from halfconv.check.trace import Allocation, Buffer, Direction, Launch, Scan, Space, Trace, Transfer, Use
 
@@ -37,7 +37,7 @@ class Setting:
 class Recorder:
     def __init__(self, channel: Channel, symbols: Symbols, setting: Setting, folder: Path) -> None:
         self.trace = Trace()
-        self.pairing = Pairing(setting.originals)
+        self.pairing = Pairing(setting.originals, setting.storage)
         self.is_runaway = False
         self._channel, self._symbols, self._setting = channel, symbols, setting
         self._memory = Memory(channel)
@@ -84,7 +84,7 @@ class Recorder:
             self.trace.buffers.append(new)
         if is_narrow:
             block.format = block.buffer.format = self._setting.storage
-            block.buffer.element = FLOAT
+            block.buffer.element = DOUBLE if block.buffer.is_planned_double else FLOAT
 
     def _on_free(self, address: str) -> None:
         if (block := self._memory.blocks.get(int(address))) and block in self._unread | self._put_off:
@@ -246,11 +246,11 @@ class Recorder:
         return None if content is None else store.append(self._samples, content)
 
     def _scan(self, block: Block) -> Scan | None:
-        if block.buffer is None or block.buffer.element is None or block.buffer.element != FLOAT:
+        if block.buffer is None or (element := block.buffer.floating) is None:
             return None
         block.is_scanned = True
         self._scanned += max(block.length, store.SAMPLE)
-        return self._memory.scan(block)
+        return self._memory.scan(block, element)
 
 
 def _direction(source: Block | None, target: Block | None) -> Direction | None:

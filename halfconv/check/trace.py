@@ -1,4 +1,4 @@
-"""What one run of a program did. Offsets, lengths and values are as in float, even where narrowed."""
+"""What one run of a program did. Offsets, lengths and values are as in the original, even where narrowed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,10 +27,17 @@ class Buffer:
     format: str | None = None  # Of the converted program, if that narrows it.
     reason: str | None = None  # Why it stays float.
     is_planned_narrow: bool = False
+    is_planned_double: bool = False
     parameters: dict[tuple[str, str], None] = field(default_factory=dict)  # Of kernels, in order of use.
     planned_parameters: tuple[
         tuple[str, str], ...
     ] = ()  # The same from the source, down to a struct's member.
+
+    @property
+    def floating(self) -> np.dtype | None:
+        """Its element, if that is of a kind that may be narrowed."""
+        wide = np.dtype(np.float64 if self.is_planned_double else np.float32)
+        return wide if self.element is not None and self.element == wide else None
 
     @property
     def span(self) -> Span | None:

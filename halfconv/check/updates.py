@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from halfconv.check.measure import FLOAT, values_of
+from halfconv.check.measure import values_of
 from halfconv.check.store import SAMPLE, Blob
 from halfconv.check.trace import Buffer, Launch, Use
 from halfconv.validate.arrays import Array
@@ -102,7 +102,7 @@ class Ledger:
         distances = {
             other: _squared((want - before)[written & np.isfinite(want)])
             for other, (before, _) in {buffer: befores[buffer], **befores}.items()
-            if other.size == buffer.size
+            if other.size == buffer.size and other.floating == buffer.floating
         }
         source = min(distances, key=distances.__getitem__)
         is_close = distances[source] < _squared(want[written & np.isfinite(want)]) / 4
@@ -121,11 +121,14 @@ class Ledger:
 
 def _read(use: Use, ours: Blob | None, theirs: Blob | None) -> Pair | None:
     """None unless the samples are of floats, and as long as that buffer's first ones."""
-    is_float = use.buffer.element is not None and use.buffer.element == FLOAT
-    if not (is_float and ours and theirs and ours.size == theirs.size == min(use.buffer.size, SAMPLE)):
+    element = use.buffer.floating
+    if element is None or not (ours and theirs and ours.size == theirs.size == min(use.buffer.size, SAMPLE)):
         return None
     with np.errstate(invalid="ignore"):
-        return values_of(ours.read()).astype(np.float64), values_of(theirs.read()).astype(np.float64)
+        return (
+            values_of(ours.read(), element).astype(np.float64),
+            values_of(theirs.read(), element).astype(np.float64),
+        )
 
 
 def _squared(values: Array) -> float:

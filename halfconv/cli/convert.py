@@ -75,7 +75,7 @@ def _results(conversion: Conversion, output: str | None, is_folder: bool) -> lis
 def _host_summary(conversion: Conversion) -> list[str]:
     if not conversion.buffers:
         return []
-    names: dict[str, dict[str, None]] = {conversion.options.storage: {}, "float": {}}
+    names: dict[str, dict[str, None]] = {conversion.options.storage: {}, "float": {}, "double": {}}
     for buffer in conversion.buffers:
         names[buffer.format][buffer.name] = None
     parts = (f"{listed(list(group))} in {format_}" for format_, group in names.items() if group)

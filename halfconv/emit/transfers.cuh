@@ -293,3 +293,100 @@ cudaError_t from_symbol_$format(void *narrow, const Symbol &symbol, size_t bytes
     return cudaMemcpyFromSymbolAsync(to, symbol, bytes / 4 * 4, offset, cudaMemcpyDeviceToDevice, stream);
   });
 }
+
+//@ narrow_bytes_of_doubles:
+constexpr size_t narrow_bytes_of_doubles(size_t bytes) { return bytes / 8 * 2; }
+
+//@ narrow_bytes_of_doubles_as_float:
+constexpr size_t narrow_bytes_of_doubles_as_float(size_t bytes) { return bytes / 8 * 4; }
+
+//@ send_as_floats: warn_once
+template <class Send>
+cudaError_t send_as_floats(const void *host, size_t count, const char *name, Send send) {
+  if (!count || !host) return send(host);
+  cudaError_t status = cudaStreamSynchronize(0);  // Earlier work may still be writing `host`.
+  if (status != cudaSuccess) return status;
+  float *rounded = new float[count];
+  double largest = 0;  // Of those that are finite.
+  for (size_t index = 0; index < count; ++index) {
+    double value;
+    memcpy(&value, (const char *)host + 8 * index, 8);
+    rounded[index] = (float)value;
+    const double magnitude = value < 0 ? -value : value;
+    if (magnitude > largest && magnitude <= 1.7976931348623157e308) largest = magnitude;
+  }
+  if (largest >= 3.4028235677973366e38) warn_once(name, true, "has values that overflow float at upload");
+  if (largest && largest < 1.1e-44) warn_once(name, true, "is lost to underflow in float at upload");
+  status = send(rounded);
+  delete[] rounded;
+  return status;
+}
+
+//@ fetch_as_floats: report_download
+// Fetches into the upper half of `host`, and widens from there.
+template <class Fetch> cudaError_t fetch_as_floats(void *host, size_t count, const char *name, Fetch fetch) {
+  char *upper_half = host ? (char *)host + 4 * count : nullptr;
+  const cudaError_t status = fetch(upper_half);
+  unsigned largest = 0;
+  for (size_t index = 0; index < count && status == cudaSuccess; ++index) {
+    union { float value; unsigned wide_bits; } one_float;
+    memcpy(&one_float, upper_half + 4 * index, 4);
+    const double widened = one_float.value;
+    memcpy((char *)host + 8 * index, &widened, 8);
+    if ((one_float.wide_bits & 0x7fffffff) > largest) largest = one_float.wide_bits & 0x7fffffff;
+  }
+  report_download(name, largest);
+  return status;
+}
+
+//@ upload_of_doubles: send_as_floats upload
+inline cudaError_t upload_of_doubles_$format(void *device, const void *host, size_t bytes, const char *name) {
+  return send_as_floats(host, bytes / 8, name, [=](const void *from) {
+    return upload_$format(device, from, bytes / 8 * 4, name);
+  });
+}
+
+//@ download_of_doubles: fetch_as_floats download
+inline cudaError_t download_of_doubles_$format(void *host, const void *device, size_t bytes,
+    const char *name) {
+  return fetch_as_floats(host, bytes / 8, name, [=](void *to) {
+    return download_$format(to, device, bytes / 8 * 4, name);
+  });
+}
+
+//@ upload_of_doubles_as_float: send_as_floats
+inline cudaError_t upload_of_doubles_as_float(void *device, const void *host, size_t bytes,
+    const char *name) {
+  return send_as_floats(host, bytes / 8, name, [=](const void *from) {
+    const cudaError_t status = cudaMemcpy(device, from, bytes / 8 * 4, cudaMemcpyHostToDevice);
+    return status == cudaSuccess ? cudaStreamSynchronize(0) : status;  // As a copy from pinned memory waits.
+  });
+}
+
+//@ download_of_doubles_as_float: fetch_as_floats
+inline cudaError_t download_of_doubles_as_float(void *host, const void *device, size_t bytes,
+    const char *name) {
+  return fetch_as_floats(host, bytes / 8, name, [=](void *to) {
+    return cudaMemcpy(to, device, bytes / 8 * 4, cudaMemcpyDeviceToHost);
+  });
+}
+
+//@ set_attribute:
+// Sets it for the original kernel, and then for each entry that stands in for it.
+template <class Kernel, class... Entries>
+cudaError_t set_attribute(Kernel *original, cudaFuncAttribute attribute, int value, Entries *...entries) {
+  const void *kernels[] = {(const void *)original, (const void *)entries...};
+  for (const void *kernel : kernels)
+    if (const cudaError_t status = cudaFuncSetAttribute(kernel, attribute, value)) return status;
+  return cudaSuccess;
+}
+
+//@ set_cache_config:
+// Sets it for the original kernel, and then for each entry that stands in for it.
+template <class Kernel, class... Entries>
+cudaError_t set_cache_config(Kernel *original, cudaFuncCache preference, Entries *...entries) {
+  const void *kernels[] = {(const void *)original, (const void *)entries...};
+  for (const void *kernel : kernels)
+    if (const cudaError_t status = cudaFuncSetCacheConfig(kernel, preference)) return status;
+  return cudaSuccess;
+}

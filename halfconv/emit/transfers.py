@@ -30,13 +30,16 @@ def transfer_block(used: Iterable[str], narrow: Scalar) -> str:
     names = _with_needs(used)
     if not names:
         return ""
+    is_only_sizes = all(name.startswith("narrow_bytes") for name in names)
     copying = [CUDA.formats[narrow].header, "cuda_runtime_api.h", "stdio.h", "string.h"]
+    wide = "floats" + " or doubles" * any("doubles" in name for name in names)
+    stored = "float" if any(name.endswith("_as_float") for name in names) else narrow.name
     lines = [
-        *(f"#include <{header}>" for header in (["stddef.h"] if names == {"narrow_bytes"} else copying)),
+        *(f"#include <{header}>" for header in (["stddef.h"] if is_only_sizes else copying)),
         "",
         comment(
-            f"Copies for the device buffers that halfconv narrowed to {narrow.name}. Each takes the original "
-            "count of bytes, of floats, and returns what the call that it replaces would."
+            f"Copies for the device buffers that halfconv narrowed to {stored}. Each takes the original "
+            f"count of bytes, of {wide}, and returns what the call that it replaces would."
         ),
         "namespace halfconv {",
         *(_transfer(name, narrow) for name in _SECTIONS if name in names),

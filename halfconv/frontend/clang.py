@@ -47,7 +47,7 @@ _SCALARS: dict[str, Type] = {
     "FLOAT": FLOAT,
     "DOUBLE": DOUBLE,
 }
-_BASES = {"FLOAT": "float", "VOID": "void", "RECORD": "record", "FUNCTIONPROTO": "function"}
+_BASES = {"FLOAT": "float", "DOUBLE": "double", "VOID": "void", "RECORD": "record", "FUNCTIONPROTO": "function"}
 _TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
@@ -77,7 +77,7 @@ class Layers:
     """A type, under any reference, as the pointers and arrays around what is innermost."""
 
     around: str  # Outermost first: "[*" for an array of pointers.
-    base: str  # "float", "void", "record", "function" or "other".
+    base: str  # "float", "double", "void", "record", "function" or "other".
     is_const: bool  # Whether the base is.
     record: "Cursor | None"
 

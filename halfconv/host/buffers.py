@@ -25,8 +25,9 @@ class Buffer:
     """One allocation of floats, as one chain of calls reaches it."""
 
     name: str
+    original: str  # "float" or "double".
     format: str
-    reason: str | None  # Why it stays float.
+    reason: str | None  # Why it stays as it is.
     span: Span
     calls: tuple[Lines, ...]  # The allocation, then the calls that lead to it.
     parameters: tuple[tuple[str, str], ...]  # Each kernel that it is passed to, and as what.
@@ -53,7 +54,7 @@ class Names:
 
 def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffer], list[Diagnostic]]:
     names, buffers = Names(facts), list[Buffer]()
-    by_reason: dict[Reason, dict[str, None]] = defaultdict(dict)
+    by_reason: dict[tuple[Reason, str], dict[str, None]] = defaultdict(dict)
     for site in facts.sites:
         if isinstance(site, Allocation) and formats.has(site.cell, "float") and site.is_reached():
             cell, name = site.cell.root, names.of(site.cell, site.cursor.arguments[0], site)
@@ -69,26 +70,27 @@ def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffe
             buffers.append(
                 Buffer(
                     name,
-                    "float" if reason else storage,
+                    formats.original(cell),
+                    formats.original(cell) if reason else storage,
                     reason.text if reason else None,
                     site.cursor.span,
                     tuple(_lines(facts, call.cursor) for call in site.calls()),
                     tuple(dict.fromkeys(parameters)),
                 )
             )
-            if reason and storage != "float":
-                by_reason[reason][name] = None
+            if reason and storage != formats.original(cell):
+                by_reason[reason, formats.original(cell)][name] = None
     notes = [
-        Diagnostic("note", "buffer-stays-float", reason.span, _staying(list(kept), reason.text))
-        for reason, kept in by_reason.items()
+        Diagnostic("note", "buffer-stays-float", reason.span, _staying(list(kept), format_, reason.text))
+        for (reason, format_), kept in by_reason.items()
     ]
     return buffers, [*notes, *_unchanged_launches(formats), *_repeated_updates(formats, names, storage)]
 
 
-def _staying(names: list[str], reason: str) -> str:
+def _staying(names: list[str], format_: str, reason: str) -> str:
     if len(names) == 1:
-        return f"{names[0]} stays float: {reason}"
-    return f"{listed(names)} stay float: {re.sub('^it ', 'each ', reason)}"
+        return f"{names[0]} stays {format_}: {reason}"
+    return f"{listed(names)} stay {format_}: {re.sub('^it ', 'each ', reason)}"
 
 
 def _lines(facts: Facts, call: Cursor) -> Lines:

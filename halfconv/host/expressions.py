@@ -6,8 +6,8 @@ from typing import Any
 from halfconv.frontend.clang import Cursor
 from halfconv.host.cells import Cell
 from halfconv.host.facts import Facts, Instance, Mark, Measured, Site, TypeNamed
-from halfconv.host.shapes import RECORDS, Shape, Struct, is_storage
-from halfconv.ir.types import Scalar, innermost
+from halfconv.host.shapes import RECORDS, Shape, Struct
+from halfconv.ir.types import Array, Scalar, innermost
 
 CASTS = (
     "CSTYLE_CAST_EXPR",
@@ -18,6 +18,7 @@ CASTS = (
 )
 HOST_ALLOCATORS = ("malloc", "calloc", "aligned_alloc", "memalign", "valloc", "_mm_malloc")
 IN_HOST_MEMORY = "one pointer stands for it and for host memory"
+TOUCHED = "the host reads or writes its elements"
 UNEXPLAINED = "halfconv cannot follow this use of it"
 LONGEST_TABLE = 4000  # Bytes. A longer one is only searched for names, as skipped code is.
 _NULLS = ("CXX_NULL_PTR_LITERAL_EXPR", "GNU_NULL_EXPR")
@@ -54,6 +55,7 @@ def name_in(cursor: Cursor) -> str:
 class Expressions(ABC):
     def __init__(self, facts: Facts, instance: Instance | None) -> None:
         self.facts, self.instance, self.shape = facts, instance, facts.shapes.of
+        self.element, self.is_storage = facts.shapes.element, facts.shapes.is_storage
         self.depth = instance.depth if instance else 0
         self.loops = 0
 
@@ -73,8 +75,7 @@ class Expressions(ABC):
         if shape is None:
             return None
         cell = self.facts.fresh(shape.struct)
-        if shape.base == "float":
-            self.facts.marks.append((cell, "float"))
+        self.facts.mark_elements(cell, shape)
         return cell
 
     def foreign(self, cursor: Cursor, text: str, mark: Mark = "unknown") -> Cell | None:
@@ -114,7 +115,7 @@ class Expressions(ABC):
             return self.call(cursor)
         if kind == "LAMBDA_EXPR":
             return self.closure(cursor)
-        is_table = kind == "INIT_LIST_EXPR" and (is_storage(cursor) or not self.shape(cursor))
+        is_table = kind == "INIT_LIST_EXPR" and (self.is_storage(cursor) or not self.shape(cursor))
         if is_table and cursor.place.end - cursor.place.start > LONGEST_TABLE:
             return self.foreign(cursor, IN_HOST_MEMORY, "host")
         parts = cursor.expressions
@@ -123,6 +124,8 @@ class Expressions(ABC):
             if kind in CASTS and (cell or cursor.layers.around):
                 self.site(TypeNamed, cursor, cell)
             return cell
+        if kind == "CXX_THIS_EXPR" and self.element(cursor):
+            return self.foreign(cursor, IN_HOST_MEMORY, "host")
         if kind == "CXX_THIS_EXPR" or (kind == "UNEXPOSED_EXPR" and is_null(cursor)):
             return self.fresh(cursor)
         if kind == "MEMBER_REF_EXPR":
@@ -131,7 +134,7 @@ class Expressions(ABC):
             cell = self._subscripted(cursor)
             if self.shape(cursor):
                 return cell
-            self.escape(cell, "the host reads or writes its elements", cursor)
+            self.escape(cell, TOUCHED, cursor)
             return None
         if kind == "UNARY_OPERATOR" and parts:
             cell = self._address(parts[0], cursor) if cursor.unary_operator == "&" else self.value(parts[0])
@@ -176,11 +179,11 @@ class Expressions(ABC):
             return None
         if cell is None or before is None:
             return self.fresh(cursor) if is_null(operand) else self._reinterpreted(operand, cursor)
-        if cursor.kind in CASTS and is_storage(cursor):
+        if cursor.kind in CASTS and self.is_storage(cursor):
             self.escape(cell, "it is cast to rows of an array", cursor)
         if before.struct is after.struct and before.depth == after.depth:
-            if after.base == "float" and before.base == "void":
-                self.facts.marks.append((cell, "float"))
+            if after != before:
+                self.facts.mark_elements(cell, after)
             return cell
         is_between_classes = (
             before.struct and after.struct and not (before.struct.plain or after.struct.plain)
@@ -216,12 +219,20 @@ class Expressions(ABC):
     def _reinterpreted(self, operand: Cursor, cursor: Cursor) -> Cell | None:
         type_ = operand.type_spelling + " *" * bool(operand.layers.around)
         cell = self.foreign(cursor, f"it is cast from {type_}", "other type")
-        self._mark_as(cell if cursor.layers.base == "float" else None, operand)
+        self._mark_as(cell if self.element(cursor) else None, operand)
+        return cell
+
+    def owner(self, cursor: Cursor) -> Cell | None:
+        """What stands before `.` or `->`. A member of a vector is one of the buffer's elements."""
+        cell, shape = self.value(cursor), self.shape(cursor)
+        if shape and isinstance(shape.element, Array):
+            self.escape(cell, TOUCHED, cursor)
+            return None
         return cell
 
     def _member(self, cursor: Cursor) -> tuple[Cell | None, Cell | None]:
         """Its cell, and that of its object."""
-        owners = [self.value(part) for part in cursor.expressions]
+        owners = [self.owner(part) for part in cursor.expressions]
         member, owner = cursor.referenced, owners[0] if owners else None
         if member is None:
             for cell in owners:
@@ -236,7 +247,7 @@ class Expressions(ABC):
     def field(self, owner: Cell | None, member: Cursor, cursor: Cursor) -> Cell | None:
         if self.shape(cursor) is None:
             return None
-        if is_storage(member):
+        if self.is_storage(member):
             return self.foreign(cursor, IN_HOST_MEMORY, "host")
         parent = member.scopes[-1]
         struct = self.facts.shapes.struct(parent) if parent.kind in RECORDS else None
@@ -297,7 +308,7 @@ class Expressions(ABC):
 
     def _aggregate(self, cursor: Cursor) -> Cell | None:
         shape, parts = self.shape(cursor), cursor.expressions
-        if shape is None or is_storage(cursor):
+        if shape is None or self.is_storage(cursor):
             return self.unexplained(cursor)
         cell = self.fresh(cursor)
         assert cell

@@ -7,11 +7,14 @@ from typing import Literal
 from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.host.cells import Cell, Reason
-from halfconv.host.shapes import RECORDS, Shapes, Struct
+from halfconv.host.shapes import RECORDS, Shape, Shapes, Struct
 from halfconv.host.words import Words
+from halfconv.ir.types import DOUBLE, innermost
 
 Mark = Literal[
-    "float",
+    "float",  # It has floating-point elements,
+    "single",  # of this precision
+    "double",  # or of this.
     "other type",  # It is cast to or from anything else,
     "other data",  # or to or from a pointer to something other than bytes.
     "host",  # Where the pointer may come from.
@@ -138,6 +141,15 @@ class Launch(Site):
 
 
 @dataclass(eq=False)
+class Tuning(Site):
+    """A call that sets something for a kernel, which its converted entries need too."""
+
+    kernel: str
+    reference: Cursor  # The expression that names the kernel.
+    helper: Literal["set_attribute", "set_cache_config"]
+
+
+@dataclass(eq=False)
 class DeviceChosen(Site):
     number: int | float | None
 
@@ -159,6 +171,7 @@ class Facts:
     words: Words
     ambiguous: set[str]  # The identities that several files have a definition for.
     bases: set[str]  # Those of the structs that others derive from.
+    with_doubles: bool
     sites: list[Site] = field(default_factory=list)
     escapes: list[tuple[Cell, Reason]] = field(default_factory=list)
     marks: list[tuple[Cell, Mark]] = field(default_factory=list)
@@ -170,13 +183,17 @@ class Facts:
     forward: list[tuple[Struct, Cursor]] = field(default_factory=list)  # Declarations with no members.
     frozen: set[Struct] = field(default_factory=set)  # Plain structs whose definitions must not change.
     shared: dict[str, Cell] = field(default_factory=dict)  # Of globals and of other classes, by key.
-    tuned: dict[str, Span] = field(default_factory=dict)  # Kernels that the program sets attributes of.
+    # These four are about kernels, by key.
+    unchangeable: dict[str, Reason] = field(default_factory=dict)  # Their launches must keep the original.
+    resident: dict[str, Span] = field(default_factory=dict)  # It asks how many blocks can run at once.
+    pointed_to: set[str] = field(default_factory=set)
+    tuned_by_pointer: Span | None = None
     capture: Span | None = None  # Where it records a stream into a graph.
 
     device_code: list[Place] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.shapes = Shapes(self.key, self.bases)
+        self.shapes = Shapes(self.key, self.bases, self.with_doubles)
 
     def key(self, declaration: Cursor) -> str:
         """One for each thing. Clang's identity is the same for two files' statics, and for two mains."""
@@ -190,6 +207,10 @@ class Facts:
         definition = declaration.referenced or declaration
         is_ambiguous = declaration.is_internal or (identity in self.ambiguous and definition.is_definition)
         return f"{identity} at {self.words.real(definition.place).file}" if is_ambiguous else identity
+
+    def kernel_key(self, kernel: Cursor) -> str:
+        """The instantiations of a template share one, as they share one converted text."""
+        return self.key(kernel.template or kernel)
 
     def escape(self, cell: Cell | None, text: str, span: Span) -> None:
         if cell:
@@ -216,8 +237,12 @@ class Facts:
     def _link_members(self, cell: Cell, struct: Struct, above: tuple[Struct, ...]) -> None:
         for name, shape in struct.fields.items():
             cell.member(name).join(self.fresh(shape.struct, above))
-            if shape.base == "float":
-                self.marks.append((cell.member(name), "float"))
+            self.mark_elements(cell.member(name), shape)
+
+    def mark_elements(self, cell: Cell, shape: Shape) -> None:
+        if shape.element:
+            self.marks.append((cell, "float"))
+            self.marks.append((cell, "double" if innermost(shape.element) == DOUBLE else "single"))
 
     def is_device_code(self, place: Place) -> bool:
         return any(place in function for function in self.device_code)

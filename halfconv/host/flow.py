@@ -17,8 +17,8 @@ MOST_INSTANCES = 200  # Of one function. Further calls share one, whose buffers 
 MOST_DEPTH = 40
 
 
-def read_host_code(units: Sequence[Unit]) -> Facts:
-    return _Flow(units).read()
+def read_host_code(units: Sequence[Unit], with_doubles: bool) -> Facts:
+    return _Flow(units, with_doubles).read()
 
 
 def _is_device_function(cursor: Cursor) -> bool:
@@ -51,9 +51,9 @@ def _bases(units: Sequence[Unit]) -> set[str]:
 
 
 class _Flow:
-    def __init__(self, units: Sequence[Unit]) -> None:
+    def __init__(self, units: Sequence[Unit], with_doubles: bool) -> None:
         self.units, self.words = units, Words(units)
-        self.facts = Facts(self.words, _ambiguous(units, self.words), _bases(units))
+        self.facts = Facts(self.words, _ambiguous(units, self.words), _bases(units), with_doubles)
         self.definitions: dict[str, Cursor] = {}  # Of host functions, by key.
         self.prototypes: dict[str, list[Cursor]] = defaultdict(list)
         self.routines: dict[str, Routine] = {}

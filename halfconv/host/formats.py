@@ -4,10 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
 from halfconv.host.expressions import IN_HOST_MEMORY
 from halfconv.host.facts import Allocation, Copy, DeviceChosen, End, Facts, Launch, Mark
+from halfconv.host.launches import why_original
 from halfconv.plan import Plan
 from halfconv.planner import Planner
 
@@ -19,6 +21,7 @@ class Offer:
     kernel: Kernel
     planner: Planner | None
     plan: Plan | None  # None for a kept kernel.
+    emitted: Emitted | None
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,10 @@ class Formats:
         for site in facts.sites:
             if isinstance(site, Launch):
                 self.launches[site.kernel].append(site)
-                if span := facts.tuned.get(site.kernel):
-                    self.fixed[site] = Reason("the program sets attributes of the original", span)
+        for key, launches in self.launches.items():
+            offer = offers.get(key)
+            if offer and offer.planner and (objection := why_original(facts, key, offer.planner.function)):
+                self.fixed |= dict.fromkeys(launches, objection)
         self.bound = {
             launch: dict(self._bind(launch)) for group in self.launches.values() for launch in group
         }
@@ -62,6 +67,9 @@ class Formats:
         for blame in blames:
             if isinstance(blame.subject, Cell):
                 self._widen(blame.subject, blame.reason)
+        for site in (site for site in facts.sites if isinstance(site, Allocation)):
+            if self.has(site.cell, "single") and self.has(site.cell, "double"):
+                self._widen(site.cell, Reason("it is used as floats and as doubles", site.cursor.span))
         self._spread_pins()
         settled = -1
         while settled != len(self.wide):
@@ -74,6 +82,9 @@ class Formats:
 
     def has(self, cell: Cell, mark: Mark) -> bool:
         return (cell.root, mark) in self._marks
+
+    def original(self, cell: Cell) -> str:
+        return "double" if self.has(cell, "double") else "float"
 
     def is_narrow(self, cell: Cell | None) -> bool:
         return cell is not None and cell.root in self.narrow
@@ -160,7 +171,7 @@ class Formats:
         narrowed = planner.without(plan.narrowed, set(blocked))
         for launch in active:
             for path in (path for path in self.bound[launch] if path not in narrowed):
-                text = f"{name} takes {path} as float"
+                text = f"{name} takes {path} as {self.original(self.bound[launch][path])}"
                 if path in blocked:
                     text += f", since the launch at {blocked[path].cursor.span} passes a buffer that stays so"
                 self._widen(self.bound[launch][path], Reason(text, launch.cursor.span))
@@ -193,8 +204,10 @@ class Formats:
                 text = "halfconv cannot tell whether the other side of this copy is on the host or the device"
             elif direction not in (expected, "device") or not self._lies_as_said(other, direction):
                 text = "the direction of this copy is not what halfconv finds its pointers to be"
-            elif other and not self._holds_floats(other):
-                text = "it is copied to or from data that is not known to be float"
+            elif other and not self._holds_the_same(other, end):
+                text = f"it is copied to or from data that is not known to be {self.original(end.cell)}"
+            elif self.has(end.cell, "double") and not self._can_copy_doubles(copy):
+                text = "doubles are converted only in a synchronous copy to or from the host"
             elif direction == "device" and other and other.cell.root in self.wide and copy.repeats():
                 text = "it is copied repeatedly to or from a float buffer, so converting would not pay"
             elif other and other.cell.root in self.wide and self.has(other.cell, "managed"):
@@ -237,7 +250,16 @@ class Formats:
             return direction == "device" and not (other and self.has(other.cell, "host"))
         return other.cell.root not in self.allocated
 
-    def _holds_floats(self, end: End) -> bool:
+    def _can_copy_doubles(self, copy: Copy) -> bool:
+        if len(copy.ends) < 2:
+            return False
+        if self.direction(copy) == "device":  # Both sides are then narrowed, and only the count changes.
+            return all(end.cell.root in self.allocated - self.wide.keys() for end in copy.ends)
+        return "Async" not in copy.cursor.name
+
+    def _holds_the_same(self, end: End, buffer: End) -> bool:
+        if self.has(end.cell, "single" if self.has(buffer.cell, "double") else "double"):
+            return False
         is_traced = self.has(end.cell, "float") and not self.has(end.cell, "other type")
         is_plain = end.element == "float" and not self.has(end.cell, "other data")
         return is_plain or (end.element == "void" and is_traced)

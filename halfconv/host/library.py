@@ -3,9 +3,10 @@
 import re
 
 from halfconv.frontend.clang import Cursor
-from halfconv.host.cells import Cell
-from halfconv.host.expressions import HOST_ALLOCATORS, IN_HOST_MEMORY, Expressions, bare
-from halfconv.host.facts import Allocation, Copy, DeviceChosen, Direction, End, Sized
+from halfconv.host.cells import Cell, Reason
+from halfconv.host.expressions import CASTS, HOST_ALLOCATORS, IN_HOST_MEMORY, Expressions, bare
+from halfconv.host.facts import Allocation, Copy, DeviceChosen, Direction, End, Sized, Tuning
+from halfconv.ir.types import FLOAT, VOID, innermost
 
 ALLOCATORS = ("cudaMalloc", "cudaMallocAsync", "cudaMallocManaged", "cudaMallocFromPoolAsync")
 _PINNED = ("cudaMallocHost", "cudaHostAlloc", "posix_memalign")
@@ -20,6 +21,7 @@ _HOST_ONLY = ("free", "cudaFreeHost", "cudaHostRegister", "cudaHostUnregister")
 _PRINTS = ("printf", "fprintf", "snprintf", "sprintf")
 _DIRECTIONS: dict[object, Direction] = {0: "host", 1: "upload", 2: "download", 3: "device", 4: "inferred"}
 _ZERO_OR_NAN = (0, 0xFF)  # The bytes that mean the same in every format when repeated.
+_SHARED_MEMORY_ATTRIBUTES = (8, 9)  # The limit of dynamic shared memory, and the carve-out.
 _CONTAINERS = ("vector", "array", "valarray")
 _OBSTACLES = {
     "cudaMallocPitch|cudaMalloc3D": "its rows have a pitch in bytes",
@@ -69,8 +71,8 @@ class Library(Expressions):
             self.facts.capture = cursor.span
         if name == "cudaSetDevice":
             self.site(DeviceChosen, cursor, arguments[0].constant)
-        if name == "cudaFuncSetAttribute" and (kernel := bare(arguments[0], void_casts=True).referenced):
-            self.facts.tuned[self.facts.key(kernel)] = cursor.span
+        if name.startswith(("cudaFuncSet", "cudaOccupancy", "cudaGetFuncBySymbol", "cudaGetKernel")):
+            self._note_tuning(cursor, name, arguments)
         if name in ("cudaMemcpy", "cudaMemcpyAsync"):
             to, source = map(self._end, arguments[:2])
             self.site(Copy, cursor, to, source, self._direction(arguments[3]))
@@ -81,7 +83,7 @@ class Library(Expressions):
             direction = {"To": "upload", "From": "download"}[match[1]] if is_implied else None
             ends = (None, end) if match[1] == "To" else (end, None)
             self.site(Copy, cursor, *ends, direction or self._direction(arguments[4]))
-            if bare(symbol, void_casts=True).layers.base != "float":
+            if innermost(self.element(bare(symbol, void_casts=True)) or VOID) != FLOAT:
                 self.escape(end.cell, "it is copied to or from a variable of another type", cursor)
             rest = [symbol, *arguments[2:]]
         elif name in (*ALLOCATORS, *_PINNED) and self._makes_holder(arguments[0]):
@@ -111,6 +113,23 @@ class Library(Expressions):
             self.flow(argument, None)
         return True
 
+    def _note_tuning(self, cursor: Cursor, name: str, arguments: list[Cursor]) -> None:
+        reference = next(filter(None, map(_kernel_named, arguments)), None)
+        if reference is None or reference.referenced is None:
+            if name == "cudaFuncSetAttribute":
+                self.facts.tuned_by_pointer = cursor.span
+            return
+        key = self.facts.kernel_key(reference.referenced)
+        if name.startswith("cudaOccupancy"):
+            self.facts.resident[key] = cursor.span
+        elif name == "cudaFuncSetCacheConfig":
+            self.site(Tuning, cursor, key, reference, "set_cache_config")
+        elif name == "cudaFuncSetAttribute" and arguments[1].constant in _SHARED_MEMORY_ATTRIBUTES:
+            self.site(Tuning, cursor, key, reference, "set_attribute")
+        elif name != "cudaFuncSetSharedMemConfig":  # Which no supported GPU heeds.
+            text = f"the program may set attributes of the original through {name}"
+            self.facts.unchangeable[key] = Reason(text, cursor.span)
+
     def _makes_holder(self, result: Cursor) -> bool:
         """Whether the memory is for a struct or a table of pointers, whose size never changes."""
         shape = self.shape(bare(result, void_casts=True))
@@ -127,15 +146,24 @@ class Library(Expressions):
         return cell
 
     def _end(self, argument: Cursor) -> End:
-        layers = bare(argument, void_casts=True).layers
-        is_data = layers.around == "*" or layers.around.endswith("[")
-        element = layers.base if is_data and layers.base in ("float", "void") else "other"
-        return End(self._cell(argument), argument, element)
+        pointer = bare(argument, void_casts=True)
+        is_data = pointer.layers.around == "*" or pointer.layers.around.endswith("[")
+        base = "float" if self.element(pointer) else pointer.layers.base
+        return End(self._cell(argument), argument, base if is_data and base in ("float", "void") else "other")
 
     def _direction(self, kind: Cursor) -> Direction:
         """A direction that a wrapper is passed is worked out from the pointers. Its text is dropped."""
         is_variable = bare(kind).kind == "DECL_REF_EXPR"
         return _DIRECTIONS.get(kind.constant, "inferred" if is_variable else "computed")
+
+
+def _kernel_named(argument: Cursor) -> Cursor | None:
+    """Under any casts and `&`."""
+    inner = bare(argument)
+    if inner.kind in CASTS or (inner.kind == "UNARY_OPERATOR" and inner.unary_operator == "&"):
+        return _kernel_named(inner.expressions[-1]) if inner.expressions else None
+    is_kernel = inner.kind == "DECL_REF_EXPR" and inner.referenced and inner.referenced.has("CUDAGLOBAL_ATTR")
+    return inner if is_kernel else None
 
 
 def _called(callee: Cursor) -> str:

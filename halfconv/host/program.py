@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from halfconv.diagnostics import Diagnostic
 from halfconv.emit.edits import Edit
 from halfconv.emit.kernel import Emitted
+from halfconv.emit.vectors import element_name
 from halfconv.frontend.program import Kernel
 from halfconv.frontend.units import Unit
 from halfconv.host.buffers import Buffer, buffers_of
@@ -14,8 +15,8 @@ from halfconv.host.flow import read_host_code
 from halfconv.host.formats import Blame, Formats, Offer
 from halfconv.host.rewrite import Limits, Rewrite
 from halfconv.host.syntax import callee_of
-from halfconv.ir.types import Scalar
-from halfconv.plan import Plan
+from halfconv.ir.types import Array
+from halfconv.plan import Options, Plan
 from halfconv.planner import Planner
 
 
@@ -36,13 +37,19 @@ class Settled:
         declared = [Edit(place, f"\n{prototypes[key]}") for place, key in self.rewrite.prototypes.items()]
         return declared + self.rewrite.edits
 
+    def vectors(self, edits: Iterable[Edit], converted: Iterable[Emitted]) -> set[Array]:
+        """The narrowed vectors that these edits name, in host code or in the prototypes of launchers."""
+        text = " ".join(edit.text for edit in edits)
+        known = self.rewrite.types.vectors.union(*(emitted.vectors for emitted in converted))
+        return {vector for vector in known if element_name(vector) in text}
+
     def buffers(self, storage: str) -> tuple[list[Buffer], list[Diagnostic]]:
         return buffers_of(self.facts, self.formats, storage)
 
 
 class HostCode:
-    def __init__(self, units: Sequence[Unit], narrow: Scalar) -> None:
-        self.facts, self.narrow = read_host_code(units), narrow
+    def __init__(self, units: Sequence[Unit], options: Options) -> None:
+        self.facts, self.storage = read_host_code(units, options.narrow_double), options.storage
         self.limits = Limits(
             {file for unit in units for file in unit.read_only},
             {file for unit in units if not unit.is_cuda for file in unit.texts},
@@ -56,12 +63,14 @@ class HostCode:
         declarations = (callee_of(launch.cursor).declaration for launch in launches)
         return any(one and not one.is_definition for one in declarations)
 
-    def settle(self, kernels: Iterable[tuple[Kernel, Planner | None, Plan | None]]) -> Settled:
+    def settle(
+        self, kernels: Iterable[tuple[Kernel, Planner | None, Plan | None, Emitted | None]]
+    ) -> Settled:
         """Each kernel comes with the plan that it would have on its own; a kept one with none."""
         offers = {self.facts.key(one[0].cursor): Offer(*one) for one in kernels}
         while True:
             formats = Formats(self.facts, offers, self._blames)
-            rewrite = Rewrite(self.facts, formats, self.narrow, self.limits)
+            rewrite = Rewrite(self.facts, formats, self.storage, self.limits)
             if not rewrite.blames:
                 # Plans will follow these formats, and must not then be taken for the cause of them.
                 self._blames += [Blame(cell, reason) for cell, reason in formats.wide.items()]

@@ -10,7 +10,7 @@ from halfconv.host.cells import Cell
 from halfconv.host.expressions import IN_HOST_MEMORY, UNEXPLAINED, bare
 from halfconv.host.facts import Call, Declared, Facts, Instance, Launch, TypeNamed, Variable
 from halfconv.host.library import Library
-from halfconv.host.shapes import RECORDS, is_storage
+from halfconv.host.shapes import RECORDS
 
 FUNCTIONS = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "DESTRUCTOR", "CONVERSION_FUNCTION")
 _LOOPS = ("FOR_STMT", "WHILE_STMT", "DO_STMT", "CXX_FOR_RANGE_STMT")
@@ -127,7 +127,7 @@ class Reader(Library):
                 for default in field.expressions:
                     is_size = field.layers.around.startswith("[") and not default.layers.around
                     self.flow(default, None if is_size else cell)
-                if cell and not is_storage(field):
+                if cell and not self.is_storage(field):
                     self.facts.variables.append(Variable(cell, field, None))
                     self.facts.names.append((cell, -1, field.name))  # It stands for that of every object.
             self.site(Declared, declarators[0][0], declarators, True)
@@ -143,7 +143,7 @@ class Reader(Library):
 
     def _local(self, declaration: Cursor) -> Cell | None:
         self.facts.words.see(declaration)
-        is_array = is_storage(declaration)
+        is_array = self.is_storage(declaration)
         cell = self.foreign(declaration, IN_HOST_MEMORY, "host") if is_array else self.fresh(declaration)
         self.locals[declaration] = cell
         if cell and not is_array and self.instance:
@@ -158,6 +158,8 @@ class Reader(Library):
         declaration = cursor.referenced
         if declaration and declaration.kind in FUNCTIONS:
             self.context.note_use(declaration, is_called=False)
+            if declaration.has("CUDAGLOBAL_ATTR"):
+                self.facts.pointed_to.add(self.facts.kernel_key(declaration))
             return None
         if declaration in self.lambdas:
             self._expose(self.lambdas[declaration], cursor)
@@ -179,7 +181,7 @@ class Reader(Library):
             return None
         if any(map(declaration.has, _ON_DEVICE)):
             return self.foreign(use, f"it is stored in {declaration.name}, which device code can see")
-        if is_storage(declaration):
+        if self.is_storage(declaration):
             return self.foreign(use, IN_HOST_MEMORY, "host")
         if is_local or not declaration.is_users or declaration.template:
             return self.foreign(use, f"it is stored in {declaration.name}, which halfconv cannot rewrite")
@@ -246,7 +248,7 @@ class Reader(Library):
             self.site(
                 Launch,
                 cursor,
-                self.facts.key(callee.template or callee),
+                self.facts.kernel_key(callee),
                 [self.value(argument) for argument in arguments],
             )
             return None
@@ -287,7 +289,7 @@ class Reader(Library):
                 self.facts.words.see(inner)
                 for before in inner.expressions:
                     if inner.kind == "MEMBER_REF_EXPR" and before is inner.expressions[0]:
-                        owner = self.value(before)
+                        owner = self.owner(before)
                     else:
                         self.flow(before, None)
             else:

@@ -9,7 +9,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from halfconv.emit.edits import Edit
-from halfconv.emit.target import CUDA
 from halfconv.emit.transfers import NEEDS_NVCC
 from halfconv.frontend.clang import Place
 from halfconv.host.cells import Cell, Reason
@@ -19,7 +18,8 @@ from halfconv.host.formats import Blame, Formats
 from halfconv.host.sites import Sites
 from halfconv.host.structs import Types
 from halfconv.host.syntax import Uneditable, callee_of
-from halfconv.ir.types import Scalar
+from halfconv.ir.types import FORMATS
+from halfconv.plan import narrow_format
 
 
 @dataclass
@@ -41,14 +41,14 @@ class Limits:
 
 
 class Rewrite:
-    def __init__(self, facts: Facts, formats: Formats, narrow: Scalar, limits: Limits) -> None:
+    def __init__(self, facts: Facts, formats: Formats, storage: str, limits: Limits) -> None:
         self.words, self.limits = facts.words, limits
         self.blames: list[Blame] = []
         self.helpers: dict[str, set[str]] = defaultdict(set)  # By file.
         self.prototypes: dict[Place, str] = {}  # Where the launcher of each kernel must be declared.
-        self.types = Types(facts, formats, CUDA.formats[narrow].scalar, limits.read_only)
-        self._sites = Sites(facts, formats, self.types, narrow)
-        self._copies = Copies(facts.words, limits.read_only, narrow.name)
+        self.types = Types(facts, formats, FORMATS[storage], limits.read_only)
+        self._sites = Sites(facts, formats, self.types, narrow_format(storage))
+        self._copies = Copies(facts.words, limits.read_only, storage)
         self._in_instance: dict[Instance | None, list[Site]] = defaultdict(list)
         self._in_text: dict[Place, dict[Instance, None]] = defaultdict(dict)
         for site in (*facts.sites, *self.types.members()):

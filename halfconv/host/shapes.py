@@ -1,10 +1,15 @@
-"""The types whose values are followed: pointers to float or void, and the user's structs that hold any."""
+"""The types whose values are followed: pointers to float or void, and the user's structs that hold any.
+
+A vector of floats, such as `float4`, counts as float: its bytes halve and convert as theirs do.
+So does a double, if the user asks for those to be narrowed.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.records import Record, plain_record
+from halfconv.ir.types import DOUBLE, FLOAT, Array, Scalar, innermost
 
 RECORDS = ("STRUCT_DECL", "CLASS_DECL", "UNION_DECL")
 
@@ -31,6 +36,7 @@ class Shape:
     base: str  # "float", "void" or "record".
     depth: int  # How many subscripts lead to the base.
     struct: Struct | None = None
+    element: Scalar | Array | None = None  # What the base "float" stands for.
 
     @property
     def is_data(self) -> bool:
@@ -39,30 +45,32 @@ class Shape:
 
 
 class Shapes:
-    def __init__(self, key: Callable[[Cursor], str], bases: set[str]) -> None:
+    def __init__(self, key: Callable[[Cursor], str], bases: set[str], with_doubles: bool) -> None:
         self._key, self._bases = key, bases
+        self._formats = (FLOAT, DOUBLE) if with_doubles else (FLOAT,)
         self._structs: dict[str, Struct | None] = {}
 
     def of(self, cursor: Cursor) -> Shape | None:
-        layers = cursor.layers
-        if layers.record:
+        layers, element = cursor.layers, self.element(cursor)
+        if layers.record and not element:
             struct = self.struct(layers.record)
             return Shape("record", len(layers.around), struct) if struct else None
-        if layers.base not in ("float", "void") or not layers.around:
+        if not (element or layers.base == "void") or not layers.around:
             return None
-        return Shape(layers.base, 1 if layers.around.endswith("[") else len(layers.around))
+        depth = 1 if layers.around.endswith("[") else len(layers.around)
+        return Shape("float" if element else "void", depth, element=element)
 
     def struct(self, declaration: Cursor) -> Struct | None:
         key = self._key(declaration)
         if key not in self._structs:
             definition = declaration.referenced or declaration
-            if not definition.is_users or not definition.is_definition:
+            if not definition.is_users or not definition.is_definition or self.element(definition):
                 return None
             struct = self._structs[key] = Struct(
                 definition, None if definition.identity in self._bases else plain_record(definition)
             )
             for child in (definition.template or definition).children:
-                holds = child.kind == "FIELD_DECL" and not is_storage(child)
+                holds = child.kind == "FIELD_DECL" and not self.is_storage(child)
                 if (holds or child.kind in RECORDS) and (shape := self.of(child)):
                     struct.fields[child.name] = shape
                     if shape.struct and not shape.struct.plain and plain_record(shape.struct.definition):
@@ -73,9 +81,17 @@ class Shapes:
                 self._structs[key] = None
         return self._structs[key]
 
+    def element(self, cursor: Cursor) -> Scalar | Array | None:
+        """Its innermost type, if that is one whose buffers are followed."""
+        layers = cursor.layers
+        type_ = layers.record.type if layers.record else {"float": FLOAT, "double": DOUBLE}.get(layers.base)
+        is_plain = isinstance(type_, Scalar) or (isinstance(type_, Array) and type_.vector)
+        if isinstance(type_, Scalar | Array) and is_plain and innermost(type_) in self._formats:
+            return type_
+        return None
 
-def is_storage(cursor: Cursor) -> bool:
-    """Whether its floats are an array or rows of one, which no device allocation is."""
-    layers = cursor.layers
-    is_pointer = cursor.kind == "PARM_DECL" and layers.around == "[" and not cursor.is_reference
-    return layers.base == "float" and layers.around.endswith("[") and not is_pointer
+    def is_storage(self, cursor: Cursor) -> bool:
+        """Whether its floats are an array or rows of one, which no device allocation is."""
+        layers = cursor.layers
+        is_pointer = cursor.kind == "PARM_DECL" and layers.around == "[" and not cursor.is_reference
+        return layers.around.endswith("[") and not is_pointer and self.element(cursor) is not None

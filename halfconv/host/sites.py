@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from halfconv.diagnostics import listed
-from halfconv.emit.edits import Edit
+from halfconv.emit.edits import Edit, inserting
 from halfconv.emit.kernel import launcher_name
 from halfconv.emit.transfers import transfer_name
 from halfconv.frontend.clang import Place
@@ -13,11 +13,11 @@ from halfconv.frontend.text import decode
 from halfconv.host.buffers import Names
 from halfconv.host.cells import Cell
 from halfconv.host.declarators import recast, retyped
-from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, TypeNamed
+from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, Tuning, TypeNamed
 from halfconv.host.formats import Formats
 from halfconv.host.structs import Types
 from halfconv.host.syntax import Syntax, Uneditable, callee_of, configuration_of, wrapped
-from halfconv.ir.types import Scalar
+from halfconv.ir.types import FLOAT, Array, Scalar
 
 
 @dataclass
@@ -61,6 +61,9 @@ class Sites:
                 cells = [end.cell for end in site.ends]
             case TypeNamed() | Measured() | Sized():
                 cells = [site.cell]
+            case Tuning():
+                launches = self.formats.launches.get(site.kernel, ())
+                return [launch for launch in launches if launch in self.formats.converted]
             case _:
                 return [site] if isinstance(site, Launch) and site in self.formats.converted else []
         return [
@@ -77,27 +80,62 @@ class Sites:
             case TypeNamed() if type_ := self.types.of(site.cell, shape(site.cursor)):
                 return Change(recast(self.words, site.cursor, type_))
             case Measured():
-                return Change(self.syntax.size_of_float(site.cursor))
+                return Change(self.syntax.size_of(site.cursor, self._measured(site)))
             case Sized():
-                return self._halved(site, site.position)
+                return self._fewer_bytes(site, site.cell, site.position)
             case Copy():
                 return self._copy(site)
             case Launch():
                 kernel = self.formats.offers[site.kernel].kernel
                 return Change(self.syntax.launch(site.cursor, launcher_name(kernel), kernel.scope))
+            case Tuning():
+                try:
+                    return self._tuning(site)
+                except Uneditable:
+                    if site.helper == "set_attribute":  # The other is only a hint.
+                        raise
         return Change()
 
-    def _halved(self, site: Site, position: int) -> Change:
-        count = self.syntax.arguments(site.cursor)[position]
-        return Change(wrapped(count, transfer_name("narrow_bytes", self.narrow)), "narrow_bytes")
+    def _tuning(self, site: Tuning) -> Change:
+        offer, seen = self.formats.offers[site.kernel], site.reference.declaration
+        kernel, why = offer.kernel, "the program sets attributes of the original"
+        if not (seen and (seen.template or seen).is_definition):
+            raise Uneditable(f"{why} where only its prototype is seen")
+        others = (one.kernel for one in self.formats.offers.values() if one.plan and one is not offer)
+        if any((other.scope, other.name) == (kernel.scope, kernel.name) for other in others):
+            raise Uneditable(f"{why}, which is overloaded")
+        arguments = self.syntax.arguments(site.cursor)
+        assert offer.emitted
+        names = filter(None, (offer.emitted.scalar_name, offer.emitted.packed_name))
+        entries = "".join(f", {kernel.scope}{name}" for name in names)
+        renamed = self.syntax.renamed(site.cursor, transfer_name(site.helper, self.narrow))
+        return Change([renamed, inserting(arguments[-1].file, arguments[-1].end, entries)], site.helper)
+
+    def _measured(self, size: Measured) -> str:
+        """The original type of the element."""
+        element = self.facts.shapes.element(size.cursor.expressions[-1])
+        named = element.vector if isinstance(element, Array) else element
+        assert named
+        return named.name
+
+    def _helper(self, name: str, cell: Cell) -> str:
+        """The one that does for this buffer what `name` does for one of floats."""
+        if not self.formats.has(cell, "double"):
+            return name
+        return f"{name}_of_doubles" + "_as_float" * (self.types.stored == FLOAT)
+
+    def _fewer_bytes(self, site: Site, cell: Cell, position: int) -> Change:
+        count, helper = self.syntax.arguments(site.cursor)[position], self._helper("narrow_bytes", cell)
+        return Change(wrapped(count, transfer_name(helper, self.narrow)), helper)
 
     def _copy(self, copy: Copy) -> Change:
         to, source = (self._is_narrow(end) for end in (copy.to, copy.source))
         if to and source:
-            return self._halved(copy, 2)
+            return self._fewer_bytes(copy, copy.ends[0].cell, 2)
         arguments, direction = self.syntax.arguments(copy.cursor), self.formats.direction(copy)
         if direction != "device":
-            helper = direction + "_async" * ("Async" in copy.cursor.name)
+            device = copy.ends[0 if direction == "upload" else -1]
+            helper = self._helper(direction + "_async" * ("Async" in copy.cursor.name), device.cell)
             edit = Edit(arguments[3], self._label(copy, arguments[direction == "download"]))
         else:
             is_symbol = len(copy.ends) == 1

@@ -8,18 +8,22 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
+from halfconv.analysis.formats import narrowed
 from halfconv.emit.edits import Edit, inserting
 from halfconv.emit.records import Variant, needed
+from halfconv.emit.vectors import element_name
 from halfconv.host.cells import Cell, Reason
 from halfconv.host.facts import Declared, Facts
 from halfconv.host.formats import Formats
 from halfconv.host.shapes import Shape, Struct
+from halfconv.ir.types import Array, Scalar
 
 
 class Types:
-    def __init__(self, facts: Facts, formats: Formats, element: str, read_only: set[str]) -> None:
+    def __init__(self, facts: Facts, formats: Formats, stored: Scalar, read_only: set[str]) -> None:
         self._facts, self._read_only = facts, read_only
-        self.formats, self.element = formats, element
+        self.formats, self.stored = formats, stored
+        self.vectors: set[Array] = set()
         self.variants: set[Variant] = set()
         self._objects: dict[Struct, dict[Cell, None]] = defaultdict(dict)
         for cell, struct in facts.objects:
@@ -34,13 +38,17 @@ class Types:
         if cell is None or shape is None:
             return None
         if shape.struct is None:
-            return self.element if shape.base == "float" and self.formats.is_narrow(cell) else None
+            if shape.element is None or not self.formats.is_narrow(cell):
+                return None
+            element = narrowed(shape.element, self.stored)
+            self.vectors |= {element} if isinstance(element, Array) else set()
+            return element_name(element)
         record = shape.struct.plain
         if record is None or shape.struct in self._in_place:
             return None
-        narrowed = frozenset(path for path in record.buffers if self.formats.is_narrow(cell.member(path)))
-        self.variants |= {variant := Variant(record, narrowed)}
-        return variant.name if narrowed else None
+        paths = frozenset(path for path in record.buffers if self.formats.is_narrow(cell.member(path)))
+        self.variants |= {variant := Variant(record, paths)}
+        return variant.name if paths else None
 
     def _member_types(self, struct: Struct) -> set[tuple[str | None, ...]]:
         fields = struct.fields.items()

@@ -154,17 +154,17 @@ class Syntax:
         )
         return Edit(place, new + "".join(one + ("\n" if one.startswith("//") else " ") for one in comments))
 
-    def size_of_float(self, size: Cursor) -> list[Edit]:
+    def size_of(self, size: Cursor, element: str) -> list[Edit]:
         at = self.words.real(size.spelled_at)
         code, after = self.code(at), at.start + len(b"sizeof")
         if not code.startswith(b"sizeof", at.start):
             raise Uneditable("the alignment of its elements is asked for")
         if operand := _OPERAND.match(code, after):
-            return [replacing(at.file, after, operand.end(), "(float)")]
+            return [replacing(at.file, after, operand.end(), f"({element})")]
         found = self.bracketed(at.file, after, rb"\(", 1)
         if code[found.end + 1 :].lstrip().startswith((b"[", b".", b"->")):
             raise Uneditable("halfconv cannot tell where this sizeof ends")
-        return [Edit(found.items[0], "float")]
+        return [Edit(found.items[0], element)]
 
 
 def wrapped(item: Place, function: str) -> list[Edit]:

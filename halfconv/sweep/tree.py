@@ -69,7 +69,7 @@ class Tree:
         """The one that is nearest in the tree. Between two that are as near, there is no telling."""
         ending, by_nearness = os.sep + os.path.normpath(name), defaultdict(list)
         for path in self._by_name[os.path.basename(name)]:
-            if path.endswith(ending):
+            if path.endswith(ending) and os.path.isfile(path):
                 shared = os.path.commonpath([os.path.abspath(path), os.path.abspath(includer)])
                 by_nearness[len(shared)].append(path.removesuffix(ending))
         nearest = by_nearness[max(by_nearness, default=0)]
