@@ -1,9 +1,9 @@
 """The Python interface."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Diagnostic, Error
@@ -12,7 +12,8 @@ from halfconv.plan import Options
 from halfconv.project import sources_of
 from halfconv.report import report_of
 
-Geometry = int | Sequence[int]
+if TYPE_CHECKING:
+    from halfconv.loaded import LoadedKernel
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,11 @@ def convert(
     return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)
 
 
-def load(
-    result: Result, name: str, device: str = "auto"
-) -> Callable[[Geometry, Geometry, Sequence[Any]], None]:
+def load(result: Result, name: str, device: str = "auto") -> "LoadedKernel":
     """Compiles one kernel, to be called as `kernel(grid, block, arguments)` with the original's geometry.
 
     NumPy arrays are converted on the way in, and those that the kernel writes are updated in place.
-    A kernel that was kept runs as it is.
+    A kernel that was kept runs as it is. `shared_mem=` gives the bytes of dynamic shared memory.
     """
     from halfconv.loaded import LoadedKernel
 

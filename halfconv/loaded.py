@@ -88,9 +88,16 @@ class LoadedKernel:
             ) from None
 
     def __call__(
-        self, grid: int | Sequence[int], block: int | Sequence[int], arguments: Sequence[Any]
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        arguments: Sequence[Any],
+        shared_mem: int = 0,
     ) -> None:
-        self.run(grid, block, arguments)
+        """`shared_mem` is the original's dynamic shared memory, in bytes."""
+        if operator.index(shared_mem) < 0:
+            raise ValueError(f"shared_mem is a number of bytes, which {shared_mem} is not")
+        self.run(grid, block, arguments, shared_bytes=operator.index(shared_mem))
 
     def run(
         self, grid: int | Sequence[int], block: int | Sequence[int], arguments: Sequence[Any], **settings: Any

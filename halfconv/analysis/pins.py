@@ -249,7 +249,7 @@ class Pins:
         self._pin_unchanged(test, pin)
 
     def _pin_unchanged(self, user: Expr, pin: Pin) -> None:
-        for expr in copied(self.flow, operands(user)):
+        for expr in copied(self.flow, self.flow.float_inputs(user)):
             if isinstance(expr, ir.Load) and is_floating(expr.type):
                 self._pin_buffers(expr.base, pin)
 
