@@ -5,7 +5,6 @@ and is what a failing kernel shrinks to. In an exact kernel every value is a sma
 format and every order of rounding must give the original's bits.
 """
 
-import operator
 import re
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -35,6 +34,12 @@ def _below(count):
     return st.integers(0, count - 1)
 
 
+@st.composite
+def _optional(draw, odds, write):
+    """A strategy keeps the choices of `write` together, so that shrinking can drop or move them as one."""
+    return write() if draw(_below(odds)) else ""
+
+
 class Chooser:
     def __init__(self, draw):
         self.draw = draw
@@ -60,9 +65,9 @@ class Chooser:
 
         return re.sub(r"\$(\w+)", fill, template)
 
-    def unit(self, write):
-        """Keeps the choices of `write` together, so that shrinking can drop or move them as one."""
-        return self.draw(st.just(write).map(operator.call))
+    def optional(self, odds, write):
+        """Nothing once in `odds` times."""
+        return self.draw(_optional(odds, write))
 
 
 class Expressions(Chooser):

@@ -16,15 +16,13 @@ class Statements(Expressions):
         self.row_owner = "thread"  # How the elements of `w` are shared out: a kernel has only one way.
 
     def sequence(self, write, odds=(20, 2, 3)):
-        """Each of `odds` gives one statement, and the first of that many choices leaves it out."""
+        """Up to one statement for each of `odds`."""
 
-        def optional(count):
-            if self.room <= 0 or self.below(count) == 0:
-                return ""
+        def line():
             self.room -= 1
             return write() + "\n"
 
-        return "".join(self.unit(lambda count=count: optional(count)) for count in odds)
+        return "".join(self.optional(count, line) for count in odds if self.room > 0)
 
     def braced(self, write, **changes):
         with self.within(depth=self.scope.depth - 1, **changes):
