@@ -9,7 +9,7 @@ from halfconv.frontend.program import Kernel, Program
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import contains, find
-from halfconv.ir.types import is_floating
+from halfconv.ir.types import DOUBLE, innermost, is_floating, vector_of
 
 
 def constants_relied_on(program: Program, function: Function) -> list[str]:
@@ -28,12 +28,13 @@ def constants_relied_on(program: Program, function: Function) -> list[str]:
 
 def element_checks(kernel: Kernel, narrowed: Collection[str]) -> str:
     """Host code that converts floats would take doubles for pairs of them."""
-    spellings = (buffer.spelling for buffer in kernel.inputs if buffer.name in narrowed)
+    buffers = (buffer for buffer in kernel.inputs if buffer.name in narrowed and not vector_of(buffer.type))
+    spellings = ((one.spelling, "double" if innermost(one.type) == DOUBLE else "float") for one in buffers)
     advice = json.dumps("convert the program again with this build's macros")
     return "".join(
-        f"\nstatic_assert(sizeof({name}) == sizeof(float), {advice});"
-        for name in dict.fromkeys(spellings)
-        if name and name != "float"
+        f"\nstatic_assert(sizeof({name}) == sizeof({original}), {advice});"
+        for name, original in dict.fromkeys(spellings)
+        if name and name != original
     )
 
 
