@@ -51,7 +51,11 @@ class Shared(Declarations):
         return _VARIABLES.setdefault(self.unit, {})
 
     def _declared(self, declaration: Cursor, is_own: bool) -> ir.Declare:
-        type_ = declaration.unqualified_type
+        type_, initialiser = declaration.unqualified_type, declaration.initialiser
+        if initialiser and (
+            declaration.layers.base != "record" or initialiser.kind != "CALL_EXPR" or initialiser.arguments
+        ):
+            raise refusal(declaration, "an initialiser for a shared variable")
         if not isinstance(innermost(type_), Scalar):
             checked_type(declaration)
         if not isinstance(type_, Array) or type_.vector:
@@ -106,7 +110,11 @@ class Shared(Declarations):
 
 
 def _is_shared(declaration: Cursor) -> bool:
-    return declaration.kind == "VAR_DECL" and declaration.has("CUDASHARED_ATTR")
+    """One that has a constructor is only marked; see `constructed_shared.h`."""
+    return declaration.kind == "VAR_DECL" and any(
+        child.kind == "CUDASHARED_ATTR" or (child.kind == "ANNOTATE_ATTR" and child.name == "__shared__")
+        for child in declaration.children
+    )
 
 
 def _name_of(type_: Type) -> str:

@@ -17,6 +17,13 @@ from halfconv.frontend.clang import OWN_HEADERS, Cursor, Place, bound, span_of
 
 _RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
 _RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
+# nvcc accepts these, and clang's tree is whole in spite of them.
+_HARMLESS = (
+    "invalid % escape in inline assembly",
+    "cannot jump from switch statement to this case label",
+    "expected a for, while, or do-while loop to follow '#pragma unroll'",
+)
+_CONSTRUCTS_SHARED = "initialization is not supported for __shared__ variables"
 
 
 class _RangeList(ctypes.Structure):
@@ -38,6 +45,15 @@ class TranslationUnit:
     """One parsed file. `texts` are used in place of the files of those names."""
 
     def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
+        self._parse(path, texts, arch, arguments)
+        if lines := {one.location.line for one in self._errors() if _CONSTRUCTS_SHARED in one.spelling}:
+            self._parse(path, texts, arch, [*arguments, *_without_constructors(lines)])
+
+    def _errors(self) -> list[Any]:
+        errors = (one for one in self._raw.diagnostics if one.severity >= cindex.Diagnostic.Error)
+        return [one for one in errors if not one.spelling.startswith(_HARMLESS)]
+
+    def _parse(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
         # A precompiled header is good only for the dialect that it was parsed in.
         common = [*_arguments(arch), *(word for word in arguments if word.startswith(("-std=", "-f", "-O")))]
         header = cache_path("headers", *common, str(cindex.__file__), (OWN_HEADERS / "prelude.h").read_text())
@@ -66,15 +82,14 @@ class TranslationUnit:
     @cached_property
     def problems(self) -> list[Problem]:
         found = []
-        for diagnostic in self._raw.diagnostics:
-            if diagnostic.severity >= cindex.Diagnostic.Error:
-                at = diagnostic.location
-                if at.file is None:
-                    raise Error("bad-option", None, f"{diagnostic.spelling}; check --arch and --extra-arg")
-                span = span_of(at)
-                is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
-                place = Place(span.file, at.offset, at.offset)
-                found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
+        for diagnostic in self._errors():
+            at = diagnostic.location
+            if at.file is None:
+                raise Error("bad-option", None, f"{diagnostic.spelling}; check --arch and --extra-arg")
+            span = span_of(at)
+            is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
+            place = Place(span.file, at.offset, at.offset)
+            found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
         return found
 
     @cached_property
@@ -111,6 +126,12 @@ def _arguments(arch: str) -> list[str]:
         # Unless `-isystem` is a word of its own, the bindings add a second C++ library beside the host's.
         *(word for folder in folders for word in ("-isystem", str(folder))),
     ]
+
+
+def _without_constructors(lines: set[int]) -> list[str]:
+    """nvcc skips the constructor of a shared variable, where clang drops each statement that names it."""
+    definitions = (f"-DHALFCONV_CONSTRUCTED_{line}=HALFCONV_MARKED" for line in sorted(lines))
+    return [*definitions, "-include", str(OWN_HEADERS / "constructed_shared.h")]
 
 
 def _precompile(arguments: list[str], header: Path) -> bool:

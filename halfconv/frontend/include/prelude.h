@@ -9,6 +9,10 @@ template <class A, class B> __host__ auto min(A a, B b) -> decltype(a + b);
 template <class A, class B> __host__ auto max(A a, B b) -> decltype(a + b);
 template <class Element, class Value> __device__ void __stcs(Element *, Value);
 template <class Element, class Value> __device__ void __stcg(Element *, Value);
+template <class Element, class Value> __device__ void __stwb(Element *, Value);
+template <class Element> __device__ Element __ldca(const Element *);
+template <class Element> __device__ Element __ldlu(const Element *);
+__device__ float __tanhf(float);
 
 cudaError_t cudaThreadSynchronize();
 cudaError_t cudaThreadExit();
