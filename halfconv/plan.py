@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
 from halfconv.diagnostics import Error, listed
 from halfconv.ir.types import DOUBLE, FLOAT, FORMATS, HALF, Scalar
@@ -67,7 +68,8 @@ class Plan:
     arith: str
     width: int  # Logical threads per thread of the packed entry; 1 for no packed entry.
     least_threads: int = 0  # A smaller launch takes the scalar entry.
-    multiples: tuple[str, ...] = ()  # Integer parameters that the packed entry takes for multiples of its width.
+    lanes: Literal["threads", "iterations"] = "threads"  # What the packed entry takes `width` of at a time.
+    multiples: tuple[str, ...] = ()  # Integer parameters that it takes for multiples of the width.
 
     @property
     def narrow(self) -> Scalar:

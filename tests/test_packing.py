@@ -104,7 +104,7 @@ def test_an_atomic_runs_once_for_each_active_lane():
 @pytest.mark.parametrize(
     ("body", "pack", "cause"),
     [
-        ("for (int k = 0; k < n; ++k) y[i] += x[i * n + k];", "auto", "neighbouring elements of x"),
+        ("for (int k = 0; k < n; k += 2) y[i] += x[i * n + k];", "auto", "neighbouring elements of x"),
         ("y[i] = y[i + 1] + x[i];", "always", "its neighbour writes"),
         ("y[atomicAdd((int *)x, 1)] = 1;", "always", "through an atomic"),
     ],
@@ -123,3 +123,32 @@ def test_many_variables_make_a_narrower_pack():
         + ";"
     )
     assert entry(convert(elementwise(body)))["width"] == 4
+
+
+ROWS = """__global__ void k(const float *x, float *y, float *total, int n) {
+  const float *row = x + threadIdx.x * n;
+  for (int j = 0; j < n; j++) total[threadIdx.x] += row[j];
+  for (int j = 0; j <= n - 1; ++j) { int at = threadIdx.x * n + j; y[at] = row[j] * 0.5f + y[at]; }
+}"""
+
+
+@pytest.mark.parametrize("n", [5, 29, 64])
+def test_a_thread_that_walks_a_row_packs_its_iterations(n):
+    packed, scalar = convert(ROWS), convert(ROWS, pack="never")
+    arguments = 1, 7, uniform(7 * n), uniform(7 * n, seed=1), np.zeros(7, np.float32), n
+    for ours, theirs in zip(run(packed, *arguments), run(scalar, *arguments), strict=True):
+        assert ours.tobytes() == theirs.tobytes()
+    counts = launch(packed, *arguments, count=True).counts
+    assert counts.threads == 7
+    assert n % 8 or counts.global_accesses == 7 * (4 * n // 8 + 2)
+
+
+@pytest.mark.parametrize("shift", [0, 1, 7, 8, -1, -8])
+def test_packed_iterations_keep_their_order_when_buffers_overlap(shift):
+    results = []
+    for pack in ("auto", "never"):
+        memory = uniform(100)
+        x, y = memory[16:56], memory[16 + shift : 56 + shift]
+        launch(convert(ROWS, pack=pack), 1, 1, x, y, memory[30:31], 40)
+        results.append(memory.tobytes())
+    assert results[0] == results[1]

@@ -51,6 +51,9 @@ IN_BLOCKS = {
         __syncthreads(); s[t] += left; __syncthreads();
       }
       v = s[t];""",
+    "volatile": """volatile float *w = s; s[t] = v; __syncthreads();
+      for (int step = 8; step > 0; step >>= 1) { if (t < step) w[t] += w[t + step]; __syncthreads(); }
+      v = w[0];""",
     "reversal": "s[t] = v; __syncthreads(); v = s[blockDim.x - 1 - t];",
     "early_return": "if (t >= 13) return; s[t] = v; __syncthreads(); v = s[12 - t];",
     "return_in_loop": """for (int k = 0; k < 5; ++k) {
@@ -182,6 +185,10 @@ def test_tiles_of_cooperative_groups_reduce_in_their_own_order():
     ("body", "cause"),
     [
         ("volatile float *w = s; w[t] = v; w[t] += w[t ^ 1]; v = w[t];", "volatile"),
+        (
+            "volatile float *w = s; s[t] = v; __syncwarp(); for (int d = 16; d; d /= 2) w[t] += w[t + d];",
+            "volatile",
+        ),
         ("s[t] = v; v = s[t + 1];", "its neighbour writes"),
         ("v = __shfl_sync(__activemask(), v, 0);", "__activemask"),
         ("v = __shfl_xor_sync(3u << (t & 30), v, 1);", "different warp operations"),

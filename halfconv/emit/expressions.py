@@ -38,6 +38,7 @@ _SUFFIXES = {
     "long long": "ll",
     "unsigned long long": "ull",
 }
+_TAKE_CONSTANT = ("shifted", "threads_of", "shuffled", "gathered", "apart", "apart_or_same")
 _TAKE_WIDTH = ("load", "load_any", "load_masked", "load_members")
 
 
@@ -227,7 +228,7 @@ class ExpressionPrinter:
                     [*chosen, self.type(call.type.element)],
                     [self.assigned(call.arguments[0])],
                 )
-        elif call.name in ("shifted", "threads_of", "shuffled", "gathered"):
+        elif call.name in _TAKE_CONSTANT:
             chosen = [arguments.pop(0)]
         template = f"<{', '.join(chosen)}>" if chosen else ""
         return f"halfconv::{helper_name(call.name, self.narrow)}{template}({', '.join(arguments)})"

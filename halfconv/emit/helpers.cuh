@@ -261,6 +261,19 @@ __device__ inline bool between(const Element *element, const Element *one_end, c
   return (element >= one_end && element <= other_end) || (element <= one_end && element >= other_end);
 }
 
+//@ apart:
+// Whether the packs that start at these elements share no byte.
+template <int Width, class First, class Second> __device__ inline bool apart(First *first, Second *second) {
+  const size_t one = reinterpret_cast<size_t>(first), other = reinterpret_cast<size_t>(second);
+  return one + Width * sizeof(First) <= other || other + Width * sizeof(Second) <= one;
+}
+
+//@ apart_or_same: apart
+template <int Width, class First, class Second> __device__ inline bool apart_or_same(First *first, Second *second) {
+  const bool is_same = reinterpret_cast<size_t>(first) == reinterpret_cast<size_t>(second);
+  return (is_same && sizeof(First) == sizeof(Second)) || halfconv::apart<Width>(first, second);
+}
+
 //@ fits:
 // Whether rounding to half costs no more than the last digit.
 __host__ __device__ inline bool fits(float value) {

@@ -1,7 +1,7 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -12,6 +12,7 @@ from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.types import HALF, bits_of, innermost
+from halfconv.passes.coordinates import Shrunk
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -24,7 +25,7 @@ _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 class Launcher:
     width: int
     block_multiple: int  # Of `block.x`. With 1, only the threads along x need be a multiple of the width.
-    shrinks_block: bool  # Or else the grid.
+    shrinks: Shrunk
     least_threads: int
     aligned: tuple[Symbol, ...]
     multiples: tuple[ir.Literal, ...]  # Macros that rows are aligned by. They hold in this build.
@@ -34,7 +35,7 @@ class Launcher:
     @property
     def least_block(self) -> int:
         """A shrunk block should still fill a warp."""
-        return ir.WARP * self.width if self.shrinks_block and self.least_threads else 0
+        return ir.WARP * self.width if self.shrinks == "block" and self.least_threads else 0
 
     def accepts(
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
@@ -45,7 +46,9 @@ class Launcher:
             prod(grid) * prod(block) >= self.least_threads and prod(block) >= self.least_block
         )
         whole = threads % self.width == 0 and block[0] % self.block_multiple == 0 and threads <= MOST_THREADS
-        whole = whole and all(arguments[divisor.name] % self.width == 0 for divisor in self.divisors)
+        whole = (whole or self.shrinks == "nothing") and all(
+            arguments[divisor.name] % self.width == 0 for divisor in self.divisors
+        )
         aligned = all(
             arguments[buffer.name] % min(16, self.width * bits_of(innermost(buffer.type)) // 8) == 0
             for buffer in self.aligned
@@ -54,7 +57,9 @@ class Launcher:
 
     def packed(self, grid: Dim3, block: Dim3) -> tuple[Dim3, Dim3, tuple[int, ...]]:
         """The packed entry's grid and block, and the unsigned arguments that it adds."""
-        if self.shrinks_block:
+        if self.shrinks == "nothing":
+            return grid, block, ()
+        if self.shrinks == "block":
             return grid, (block[0] // self.width, block[1], block[2]), ()
         return (-(-grid[0] // self.width), grid[1], grid[2]), block, (grid[0] * block[0],)
 
@@ -68,7 +73,7 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     return Launcher(
         plan.width,
         packed.block_multiple,
-        packed.shrinks_block,
+        packed.shrinks,
         plan.least_threads,
         aligned,
         tuple(macros),
@@ -129,42 +134,45 @@ def launcher_text(
     if launcher is None or packed is None:
         lines.append(one + launch(scalar))
     else:
-        width, expressions = launcher.width, printer.expressions
-        tests = [
-            f"{block}.x % {launcher.block_multiple} == 0"
-            if launcher.block_multiple > 1
-            else f"{threads} % {width} == 0",
-            f"{threads} <= {MOST_THREADS:#x}",
-        ]
-        if launcher.least_threads:
-            tests.append(
-                f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
-            )
-        if launcher.least_block:
-            tests.append(f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}")
-        multiples = [*launcher.multiples, *map(ir.read, launcher.divisors)]
-        tests += [
-            f"{expressions.text(ir.binary('%', one, ir.number(width, one.type)))} == 0" for one in multiples
-        ]
-        tests += [f"halfconv::aligned<{width}>({buffer.name})" for buffer in launcher.aligned]
-        tests += [f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards]
-        expressions.helpers |= {"aligned"} if launcher.aligned else set()
-        if launcher.shrinks_block:
-            shrinking, added = f"{block}.x /= {width};", []
-            physical = f"dim3({block}.x / {width}, {block}.y, {block}.z)"
-        else:
-            shrinking, added = f"{grid}.x = ({grid}.x + {width - 1}) / {width};", [f"unsigned({threads})"]
-            physical = block
-        if not launcher.shrinks_block or MOST_IN_BLOCK // width > ALWAYS_FITS:
-            tests.append(f"halfconv::takes_block({address or packed}, {physical})")
-            expressions.helpers.add("takes_block")
+        width, names = launcher.width, (grid, block, threads)
+        shrinking = {
+            "grid": [
+                f"{grid}.x = ({grid}.x + {width - 1}) / {width};",
+                launch(packed, f"unsigned({threads})"),
+            ],
+            "block": [f"{block}.x /= {width};", launch(packed)],
+            "nothing": [launch(packed)],
+        }[launcher.shrinks]
+        if launcher.shrinks != "nothing":
+            lines.append(f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;")
         lines += [
-            f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;",
-            f"{one}if ({' && '.join(tests)}) {{",
-            two + shrinking,
-            two + launch(packed, *added),
+            f"{one}if ({' && '.join(_tests(launcher, printer, names, address or packed))}) {{",
+            *(two + line for line in shrinking),
             f"{one}}} else {{",
             two + launch(scalar),
             f"{one}}}",
         ]
     return "\n".join([*(part for line in lines for part in wrapped(line)), "}"])
+
+
+def _tests(launcher: Launcher, printer: Printer, names: tuple[str, str, str], entry: str) -> Iterator[str]:
+    """Those of `Launcher.accepts`, and one for registers."""
+    (grid, block, threads), width, expressions = names, launcher.width, printer.expressions
+    if launcher.shrinks != "nothing":
+        multiple = launcher.block_multiple
+        yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {width} == 0"
+        yield f"{threads} <= {MOST_THREADS:#x}"
+    if launcher.least_threads:
+        yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
+    if launcher.least_block:
+        yield f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}"
+    for value in (*launcher.multiples, *map(ir.read, launcher.divisors)):
+        yield f"{expressions.text(ir.binary('%', value, ir.number(width)))} == 0"
+    for buffer in launcher.aligned:
+        expressions.helpers.add("aligned")
+        yield f"halfconv::aligned<{width}>({buffer.name})"
+    yield from (f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards)
+    if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
+        expressions.helpers.add("takes_block")
+        shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
+        yield f"halfconv::takes_block({entry}, {shrunk})"

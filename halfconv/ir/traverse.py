@@ -8,16 +8,21 @@ from halfconv.ir.nodes import (
     AddressOf,
     Assign,
     Atomic,
+    Barrier,
     Body,
+    Collective,
     Declare,
     Expr,
     Function,
+    Load,
     Loop,
     Node,
     Read,
     Stmt,
     Symbol,
+    short_circuits,
 )
+from halfconv.limits import STEPS_TO_ANALYSE, spend
 
 N = TypeVar("N", bound=Node)
 Tree = Node | Iterable[Node]
@@ -48,17 +53,21 @@ def children(node: Node) -> list[Node]:
 
 
 def operands(node: Node) -> list[Expr]:
+    spend(STEPS_TO_ANALYSE)
     return [child for child in children(node) if isinstance(child, Expr)]
 
 
 def walk(tree: Tree, into_loops: bool = True) -> Iterator[Node]:
     """Every node, parents first, in source order."""
     stack = [tree] if isinstance(tree, Node) else list(tree)[::-1]
+    visited = 0
     while stack:
         node = stack.pop()
         yield node
+        visited += 1
         if into_loops or not isinstance(node, Loop):
             stack += reversed(children(node))
+    spend(visited)
 
 
 def find(tree: Tree, kind: type[N]) -> Iterator[N]:
@@ -67,6 +76,19 @@ def find(tree: Tree, kind: type[N]) -> Iterator[N]:
 
 def contains(tree: Tree, *kinds: type[Node], into_loops: bool = True) -> bool:
     return any(isinstance(node, kinds) for node in walk(tree, into_loops))
+
+
+def meets(tree: Tree) -> bool:
+    """Whether threads wait for each other in it."""
+    return contains(tree, Barrier, Collective)
+
+
+def surely_loaded(node: Node) -> Iterator[Load]:
+    """The loads in its own operands that no `&&`, `||` or `?:` guards, inner ones first."""
+    for part in operands(node)[: 1 if isinstance(node, Expr) and short_circuits(node) else None]:
+        yield from surely_loaded(part)
+    if isinstance(node, Load):
+        yield node
 
 
 def reads(tree: Tree) -> set[Symbol]:
@@ -110,6 +132,7 @@ def _identical(old: object, new: object) -> bool:
 
 def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
     """Changes the expressions directly under `node`."""
+    spend(STEPS_TO_ANALYSE)
     changes: dict[str, object] = {}
     for name in _field_names(node):
         value = getattr(node, name)
@@ -122,6 +145,7 @@ def map_operands(node: N, change: Callable[[Expr], Expr]) -> N:
 
 def map_bodies(stmt: Stmt, change: Callable[[Body], Body]) -> Stmt:
     """Changes the statement lists directly under `stmt`."""
+    spend(STEPS_TO_ANALYSE)
     values = ((name, getattr(stmt, name)) for name in _field_names(stmt))
     bodies = {name: v for name, v in values if isinstance(v, tuple) and v and isinstance(v[0], Stmt)}
     return changed(stmt, **{name: change(body) for name, body in bodies.items()})

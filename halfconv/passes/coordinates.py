@@ -12,6 +12,7 @@ Either way, a logical warp becomes `32 / width` neighbouring threads of one phys
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from halfconv.analysis.lanes import COUNT, Shape
 from halfconv.analysis.polynomial import local_form
@@ -19,6 +20,8 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import ALL_AXES, Body, Expr, Function, Stmt, Symbol, binary, coordinate, read
 from halfconv.ir.traverse import contains, declared, map_bodies, map_operands, reads
 from halfconv.ir.types import UNSIGNED, is_integer
+
+Shrunk = Literal["grid", "block", "nothing"]
 
 _POSITION = binary("+", binary("*", coordinate("blockIdx"), coordinate("blockDim")), coordinate("threadIdx"))
 _EXTENT = binary("*", coordinate("gridDim"), coordinate("blockDim"))
@@ -30,7 +33,7 @@ class Mapping:
     prologue: Body
     shapes: dict[Symbol | ir.Coordinate, Shape]
     block_multiple: int  # What `block.x` must be a multiple of.
-    shrinks_block: bool  # Or else the grid, and the function has one more parameter.
+    shrinks: Shrunk  # With the grid, the function has one more parameter.
 
 
 def shares_a_block(function: Function) -> bool:
@@ -55,17 +58,18 @@ def _by_block(function: Function, width: int) -> Mapping:
     logical = coordinate_shapes(width)
     names = {"thread_x": coordinate("threadIdx"), "thread_rank": coordinate("threadIdx", ALL_AXES)}
     names |= {"block_size": coordinate("blockDim"), "block_threads": coordinate("blockDim", ALL_AXES)}
-    symbols: dict[Expr, Symbol] = {at: Symbol(name, UNSIGNED, const=True) for name, at in names.items()}
+    symbols = {at: Symbol(name, UNSIGNED, const=True) for name, at in names.items()}
 
     def expression(expr: Expr) -> Expr:
-        is_mapped = isinstance(expr, ir.Coordinate) and expr in symbols
-        return read(symbols[expr]) if is_mapped else map_operands(expr, expression)
+        if isinstance(expr, ir.Coordinate) and expr in symbols:
+            return read(symbols[expr])
+        return map_operands(expr, expression)
 
     body = _mapped(function.body, expression)
     used = {at: symbols[at] for at in names.values() if symbols[at] in reads(body)}
     prologue = tuple(ir.Declare(symbol, _times(at, width)) for at, symbol in used.items())
-    shapes = {symbol: logical[at] for at, symbol in used.items()}
-    return Mapping(replace(function, body=body), prologue, {**shapes}, width, shrinks_block=True)  # type: ignore[dict-item]
+    shapes: dict[Symbol | ir.Coordinate, Shape] = {symbol: logical[at] for at, symbol in used.items()}
+    return Mapping(replace(function, body=body), prologue, shapes, width, "block")
 
 
 def _by_grid(function: Function, width: int) -> Mapping:
@@ -106,12 +110,12 @@ def _by_grid(function: Function, width: int) -> Mapping:
     logical = coordinate_shapes(width)
     stepping, multiple = logical[coordinate("threadIdx")], logical[coordinate("blockDim")]
     shapes: dict[Symbol | ir.Coordinate, Shape] = {block: COUNT, grid: COUNT}
-    shapes |= dict.fromkeys((first, thread, rank), stepping) | dict.fromkeys((threads, size), multiple)
+    shapes |= {first: stepping, thread: stepping, rank: stepping, threads: multiple, size: multiple}
     if used:
         shapes[coordinate("blockDim", ALL_AXES)] = multiple
     mapped = replace(function, parameters=(*function.parameters, threads), body=body)
     block_multiple = ir.WARP if contains(body, ir.Collective) else width if used else 1
-    return Mapping(mapped, tuple(prologue), shapes, block_multiple, shrinks_block=False)
+    return Mapping(mapped, tuple(prologue), shapes, block_multiple, "grid")
 
 
 def _mapped(body: Body, change: Callable[[Expr], Expr]) -> Body:

@@ -23,13 +23,12 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of, without_breaks, without_continues, without_returns
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
-    Tree,
     assigned,
     contains,
     declared,
     map_bodies,
     map_operands,
-    operands,
+    meets,
     reads,
     rewrite_body,
     substitution,
@@ -38,7 +37,7 @@ from halfconv.ir.traverse import (
 from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Scalar, innermost, is_narrow
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
-from halfconv.passes.coordinates import map_coordinates
+from halfconv.passes.coordinates import Shrunk, map_coordinates
 from halfconv.passes.fusion import fused
 from halfconv.passes.vectors import row_of, stores_of_vector
 from halfconv.passes.warps import without_groups
@@ -49,10 +48,10 @@ from halfconv.plan import Plan
 @dataclass(frozen=True)
 class Packed:
     function: Function
-    block_multiple: int
-    shrinks_block: bool
-    premises: frozenset[Premise]
-    remarks: tuple[Diagnostic, ...]
+    shrinks: Shrunk
+    block_multiple: int = 1
+    premises: frozenset[Premise] = frozenset()
+    remarks: tuple[Diagnostic, ...] = ()
 
 
 def pack_threads(function: Function, plan: Plan) -> Packed:
@@ -63,7 +62,7 @@ def pack_threads(function: Function, plan: Plan) -> Packed:
     body = fused(packer.body(mapping.function.body, None), packer.lane)
     packed = replace(mapping.function, body=mapping.prologue + body)
     premises = frozenset(packer.premises | lanes.required)
-    return Packed(packed, mapping.block_multiple, mapping.shrinks_block, premises, tuple(packer.remarks))
+    return Packed(packed, mapping.shrinks, mapping.block_multiple, premises, tuple(packer.remarks))
 
 
 def structured(function: Function) -> Function:
@@ -75,11 +74,6 @@ def structured(function: Function) -> Function:
 
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
     return {symbol: Shape(0, plan.width) for symbol in function.parameters if symbol.name in plan.multiples}
-
-
-def meets(tree: Tree) -> bool:
-    """Whether threads wait for each other in it."""
-    return contains(tree, ir.Barrier, ir.Collective)
 
 
 def _without_breaks_from_meetings(body: Body) -> Body:
@@ -132,7 +126,7 @@ class _Packer(Collectives):
 
     def store_vector(self, stores: list[ir.Store]) -> None:
         first = stores[0]
-        self.fetch(operands(first))
+        self.fetch(first)
         shape = self.lanes.vector(first)
         if shape and shape.stride == 1 and self.mask is None and can_be_wide(first, self.buffers):
             members = ir.Aggregate(
@@ -153,7 +147,7 @@ class _Packer(Collectives):
 
     def statement(self, stmt: Stmt) -> None:
         if not isinstance(stmt, ir.Loop | ir.Atomic | ir.Report | ir.Evaluate):
-            self.fetch(operands(stmt))
+            self.fetch(stmt)
         match stmt:
             case ir.Evaluate(ir.Collective() as call):
                 self.output.append(replace(stmt, call=self.collective(call)))

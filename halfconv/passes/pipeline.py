@@ -10,6 +10,7 @@ from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
+from halfconv.passes.loops import pack_loops, walked_accesses
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.vectors import merge_members
@@ -38,10 +39,18 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
         inlined = _narrow(verify(inline_calls(function), "inlining"), plan, stated)
         narrowed = max(narrowed, inlined, key=lambda choice: _narrow_results(choice.fast))
     # Packing comes last: it changes no bits, so both entries share every decision about precision.
-    packed = pack_threads(narrowed.fast, plan) if plan.width > 1 else None
+    packed = _pack(narrowed.fast, plan) if plan.width > 1 else None
     if packed:
         packed = replace(packed, function=verify(merge_members(packed.function), "packing"))
     return Entries(merge_members(narrowed.safe), packed, narrowed.guards)
+
+
+def _pack(function: Function, plan: Plan) -> Packed | None:
+    if plan.lanes == "threads":
+        return pack_threads(function, plan)
+    return (
+        Packed(pack_loops(function, plan.width), "nothing") if walked_accesses(function, plan.width) else None
+    )
 
 
 def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:

@@ -9,12 +9,25 @@ NVIDIA's compiler does this by itself for floats and integers, and not for 16-bi
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from halfconv.analysis.buffers import Buffers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
-from halfconv.ir.traverse import contains, defined, map_bodies, map_operands, operands, reads, rewrite, walk
+from halfconv.ir.traverse import (
+    contains,
+    defined,
+    map_bodies,
+    map_operands,
+    operands,
+    reads,
+    rewrite,
+    surely_loaded,
+    walk,
+)
 from halfconv.ir.types import VOID, Pack, Pointer, element_of, is_narrow, vector_of
+
+PAST_CACHE = ("__ldcv", "__ldcg", "__stwt", "__stcg")  # Blocks may talk to each other through these.
 
 
 def row_of(base: Expr, index: Expr) -> ir.Row:
@@ -74,11 +87,11 @@ class _Merger:
                 whole = ir.Aggregate(values, type=Pack(values[0].type, len(values)))
                 stmt = ir.Evaluate(ir.Helper("store", (stores[0].base, whole), type=VOID), span=stmt.span)
             if not isinstance(stmt, ir.Loop):
-                for row in (row for part in operands(stmt) for row in self.surely_read(part)):
+                for row in self.surely_read(stmt):
                     if row not in loaded:
                         result.append(declaration := self.load(row))
                         loaded[row] = declaration.symbol
-                stmt = map_operands(stmt, lambda part, loaded=loaded: _from_packs(part, loaded))  # type: ignore[misc]
+                stmt = map_operands(stmt, partial(_from_packs, loaded=loaded))
             result.append(map_bodies(stmt, self.body))
             stores_in = (node for node in walk(stmt) if isinstance(node, ir.Store))
             writes = any(not isinstance(store.base.type, Pack) for store in stores_in)
@@ -91,14 +104,11 @@ class _Merger:
             loaded = {row: pack for row, pack in loaded.items() if not reads(row) & defined(stmt)}
         return tuple(result)
 
-    def surely_read(self, expr: Expr) -> Iterator[ir.Row]:
-        for part in operands(expr)[: 1 if ir.short_circuits(expr) else None]:
-            yield from self.surely_read(part)
-        is_plain = (
-            isinstance(expr, ir.Load) and _is_member(expr) and expr.intrinsic not in ("__ldcv", "__ldcg")
-        )
-        if is_plain and isinstance(row := operands(expr)[0], ir.Row) and self.is_whole(row):
-            yield row
+    def surely_read(self, stmt: Stmt) -> Iterator[ir.Row]:
+        for load in surely_loaded(stmt):
+            is_plain = _is_member(load) and load.intrinsic not in PAST_CACHE
+            if is_plain and isinstance(load.base, ir.Row) and self.is_whole(load.base):
+                yield load.base
 
     def load(self, row: ir.Row) -> ir.Declare:
         name = min(buffer.name for buffer in self.buffers.of(row))

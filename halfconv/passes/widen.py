@@ -18,14 +18,13 @@ from halfconv.ir.traverse import (
     map_operands,
     operands,
     reads,
+    surely_loaded,
     walk,
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
-from halfconv.passes.vectors import row_of, vector_members
+from halfconv.passes.vectors import PAST_CACHE, row_of, vector_members
 
 Place = tuple[Expr, Polynomial]
-
-_PAST_CACHE = ("__ldcv", "__ldcg", "__stwt", "__stcg")  # Blocks may talk to each other through these.
 
 
 class Widener:
@@ -77,14 +76,9 @@ class Widener:
 
     def for_each_lane(self, body: Body, masked: bool = True, unrolled: bool = True) -> None:
         """A pack stays in registers only if the loops that index it are unrolled."""
-        lane = ir.read(self.lane)
         if masked and self.mask:
             body = (ir.If(self.element(self.mask), body),)
-        step = ir.Assign(self.lane, ir.binary("+", lane, ir.number(1)), sugar="++x")
-        start, test = ir.Declare(self.lane, ir.number(0)), ir.binary("<", lane, ir.number(self.width))
-        self.output.append(
-            ir.Loop((start,), test, body, (step,), pragma="unroll" if unrolled else "unroll 1")
-        )
+        self.output.append(over_lanes(self.lane, self.width, body, unrolled))
 
     def stepped(self, first: Expr, stride: int, lane: Expr) -> Expr:
         """The value in `lane`, from the value in lane 0."""
@@ -115,20 +109,14 @@ class Widener:
         self.premises |= shape.premises
         return self.helper(verb, type_, address, *value)
 
-    def fetch(self, exprs: list[Expr]) -> None:
-        """Loads what `exprs` surely read, a stencil's centres before their neighbours."""
-
-        def certain(expr: Expr) -> Iterator[ir.Load]:
-            for part in operands(expr)[: 1 if ir.short_circuits(expr) else None]:
-                yield from certain(part)
-            if isinstance(expr, ir.Load) and self.is_contiguous(expr):
-                yield expr
+    def fetch(self, stmt: Stmt) -> None:
+        """Loads what `stmt` surely reads, a stencil's centres before their neighbours."""
 
         def distance(load: ir.Load) -> tuple[bool, int]:
             offset = abs(local_form(load.index).offset)
             return not self.lanes.is_aligned(self.lanes.address(load.base, load.index)), offset
 
-        for load in sorted((load for expr in exprs for load in certain(expr)), key=distance):
+        for load in sorted(filter(self.is_contiguous, surely_loaded(stmt)), key=distance):
             self._load(load)
 
     def _load(self, load: ir.Load) -> Symbol:
@@ -277,13 +265,19 @@ class Widener:
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
 
+def over_lanes(lane: Symbol, width: int, body: Body, unrolled: bool = True) -> ir.Loop:
+    step = ir.Assign(lane, ir.binary("+", ir.read(lane), ir.number(1)), sugar="++x")
+    start, test = ir.Declare(lane, ir.number(0)), ir.binary("<", ir.read(lane), ir.number(width))
+    return ir.Loop((start,), test, body, (step,), pragma="unroll" if unrolled else "unroll 1")
+
+
 def can_be_wide(access: ir.Load | ir.Store, buffers: Buffers) -> bool:
     """Whether its memory, its type and its spelling allow that, whatever its address."""
     in_memory = buffers.of(access.base) and all(
         buffer.space in ("parameter", "shared") and not buffer.volatile for buffer in buffers.of(access.base)
     )
     pointer = access.base.type
-    is_coherent = access.intrinsic in _PAST_CACHE or (isinstance(pointer, Pointer) and pointer.volatile)
+    is_coherent = access.intrinsic in PAST_CACHE or (isinstance(pointer, Pointer) and pointer.volatile)
     return bool(in_memory) and not is_coherent and isinstance(element_of(pointer), Scalar)
 
 
