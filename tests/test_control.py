@@ -137,11 +137,12 @@ def test_it_reads_as_structured_code():
 
 
 def test_statement_expressions():
-    """NVRTC does not read the original."""
+    """NVRTC does not read the original, so the converted kernel runs alone."""
     above = "#define SQUARE(value) ({ float once = (value); once * once; })"
     body = "float v = x[i]; ({ v += 1; }); y[i] = i & 1 ? SQUARE(v++) : SQUARE(SQUARE(v)); y[i] += v;"
     x = np.arange(8, dtype=np.float32)
-    _, y = run(unchanged(elementwise(body, above=above)), 1, 8, x, np.zeros(8, np.float32), 8)
+    added = unchanged(elementwise(body, above=above)).source.split("void k_half")[1].split("\n}\n")[0]
+    _, y = run(original(unchanged(f"__global__ void k{added}}}")), 1, 8, x, np.zeros(8, np.float32), 8)
     assert (y == np.where(x % 2, (x + 1) ** 2 + x + 2, (x + 1) ** 4 + x + 1)).all()
 
 
