@@ -10,7 +10,7 @@ from halfconv.analysis.sensitivity import Gain, Sensitivity
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
-from halfconv.ir.traverse import assigned, contains, map_operands, operands
+from halfconv.ir.traverse import assigned, contains, find, map_operands, operands
 from halfconv.ir.types import BOOL, DOUBLE, HALF, Scalar, is_floating, is_narrow
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
@@ -71,6 +71,9 @@ class Rounding:
         stored = dict.fromkeys(narrowed, Interval(-self.limits.greatest, self.limits.greatest))
         self.flow = Values(function, stored | dict(declared))
         self._changing, self._kept = assigned(function.body), kept
+        # A guard has a second copy of the code behind it, which would repeat shared arrays and labels.
+        self._may_guard = not any(stmt.symbol.space == "shared" for stmt in find(function.body, ir.Declare))
+        self._may_guard &= not any(map(ir.has_effects, find(function.body, ir.Foreign)))
         self._exact: dict[int, bool] = {}
         self._sensitivity = Sensitivity(self.flow, self.is_narrow_load, self.stores_narrow)
         loads = (expr for expr in self.flow.nodes.values() if isinstance(expr, ir.Load))
@@ -94,7 +97,7 @@ class Rounding:
     def can_round(self, expr: Expr) -> bool:
         if self.is_exact(expr):
             return True
-        if id(expr) in self.pinned:
+        if id(expr) in self.pinned or (not self._may_guard and self.guard_for(expr) is not None):
             return False
         if not self.proven:
             return self._is_fair_risk(expr)

@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from halfconv.analysis.formats import narrowed
 from halfconv.diagnostics import listed
 from halfconv.emit.layout import MARK, comment
-from halfconv.emit.target import CUDA
+from halfconv.emit.vectors import element_name
 from halfconv.frontend.clang import Place
 from halfconv.frontend.program import Program
 from halfconv.frontend.records import Declaration, Member, Record
@@ -120,7 +121,11 @@ def _statements(variant: Variant, declaration: Declaration, narrow: Scalar) -> l
     for member, declarator in declaration.declarators:
         specifier = declaration.specifier
         if variant.narrowed.intersection(member.buffers):
-            type_ = variant.of_member(member).name if member.record else CUDA.formats[narrow].scalar
+            type_ = (
+                variant.of_member(member).name
+                if member.record
+                else element_name(narrowed(member.type, narrow))
+            )
             specifier = type_.join(declaration.around)
         if specifier == previous and "*" not in specifier:
             statements[-1] += f", {declarator}"

@@ -21,6 +21,7 @@ from halfconv.ir.types import BOOL, DOUBLE, FLOAT, Type, is_floating
 from halfconv.passes.inline import inline_calls
 
 _OVERLOADED = ("min", "max", "abs")  # The others have a float form that ends in `f`.
+_OF_DOUBLES = ("bits", "convert", "rounded", "nextafter")  # What these mean depends on the format.
 
 
 def demote_doubles(function: Function, narrowed: Set[Symbol], ranges: Mapping[Symbol, Interval]) -> Function:
@@ -97,8 +98,9 @@ class _Demoter:
                 return _as(self._natural(operand), FLOAT)
             case ir.Binary() | ir.Unary() | ir.Select() if is_demoted:
                 return changed(map_operands(expr, self._in_float), type=FLOAT)
-            case ir.Call(name, _, str(op), None) if is_demoted and op not in ("bits", "convert", "rounded"):
-                single = name if name in _OVERLOADED else f"{name}f"
+            case ir.Call(name, _, str(op), None) if is_demoted and op not in _OF_DOUBLES:
+                plain = name.rpartition("::")[2]
+                single = plain if plain in _OVERLOADED else f"{plain}f"
                 return changed(map_operands(expr, self._in_float), name=single, type=FLOAT)
             case ir.Binary(_, left) if expr.type == BOOL and left.type == DOUBLE:
                 return self._comparison(expr)

@@ -90,7 +90,8 @@ def _variables(rounding: Rounding) -> set[Symbol]:
         if isinstance(node, ir.Declare | ir.Assign | ir.Atomic) and node.symbol and node.symbol.type == FLOAT:
             value = getattr(node, "value", None)
             fits = value is None or (rounding.can_round(value) and rounding.guard_for(value) is None)
-            fits = fits and node.symbol.space == "local" and not isinstance(node, ir.Atomic)
+            is_direct = isinstance(node, ir.Atomic) or (value is not None and ir.has_effects(value))
+            fits = fits and node.symbol.space == "local" and not is_direct  # No conversion can wrap those.
             allowed[node.symbol] = allowed.get(node.symbol, True) and fits
     return {symbol for symbol, fits in allowed.items() if fits}
 
