@@ -50,7 +50,7 @@ class _Files:
             skipped = (f"{path} was skipped, as {why}" for path, why in tree.skipped.items())
             message = f"there is no CUDA source here; {next(skipped, 'name a folder with .cu files')}"
             raise Error("empty-input", Span(request.paths[0]), message)
-        host = [path for path in tree.files if path.endswith(HOST_SUFFIXES) and os.path.isfile(path)]
+        host = [path for path in tree.files if path.endswith(HOST_SUFFIXES) and tree.scan(path).is_text]
         self.sources: dict[str, Source] = {}
         self.headers: dict[str, set[str]] = {}
         self.folders: set[str] = set()  # Those that were searched for headers with no -I.
@@ -188,6 +188,11 @@ def convert_tree(request: Request, output: str | None, diff: bool) -> bool:
     targets = {path: os.path.realpath(path) for path in written} | {path: _location(path) for path in copies}
     for path in (path for path, target in targets.items() if target in originals):
         raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")
+    changed = {os.path.realpath(text.name) for _, text, content in results if content != text.content}
+    for path in first.unusable:
+        for header in sorted(files.headers.get(path, set()) & changed)[:1]:
+            message = f"it is left as it is, and may not build with the converted {os.path.basename(header)}"
+            print(Diagnostic("warning", "does-not-compile", Span(path), message), file=sys.stderr)
     check_report_path(request.report, *written, *copies)
     for destination, path in copies.items():
         _copy(path, destination)

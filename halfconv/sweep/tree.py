@@ -25,6 +25,7 @@ _MOST_SCANNED = 1 << 24  # Bytes of one file.
 
 @dataclass(frozen=True)
 class _Scan:
+    is_text: bool
     has_kernels: bool
     mentions_cuda: bool
     is_generated: bool
@@ -130,7 +131,8 @@ def _scan(path: str) -> _Scan:
         with suppress(OSError), open(path, "rb") as file:
             content = file.read(_MOST_SCANNED)
     includes = tuple((mark == b'"', os.fsdecode(name)) for mark, name in _INCLUDE.findall(content))
-    return _Scan(b"__global__" in content, b"cuda" in content, bool(_GENERATED.search(content)), includes)
+    is_text, is_generated = bool(content) and b"\0" not in content, bool(_GENERATED.search(content))
+    return _Scan(is_text, b"__global__" in content, b"cuda" in content, is_generated, includes)
 
 
 def _found(name: str, folders: Sequence[str]) -> str | None:
