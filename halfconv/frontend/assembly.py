@@ -101,7 +101,8 @@ def _statements(code: str) -> Iterator[_Statement]:
             elif token.startswith('"'):
                 sections[-1].append(name + token)
                 name = ""
-        template, outputs, inputs, clobbers, *_ = *sections, [], [], []
+        sections += [[], [], []]
+        template, outputs, inputs, clobbers = sections[:4]
         yield _Statement(keywords, "".join(template), outputs, inputs, clobbers)
 
 

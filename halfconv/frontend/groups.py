@@ -15,6 +15,7 @@ from halfconv.frontend import ranks
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.cooperation import Cooperation, holes
 from halfconv.frontend.expressions import refusal
+from halfconv.frontend.macros import Macros
 from halfconv.frontend.ranks import NAMESPACE, Group, group_named, plain_name
 from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
@@ -33,7 +34,9 @@ class Groups(Cooperation):
         function = super().function()
         if not self.is_kernel:
             return function
-        return replace(function, body=_without_unused(ranks.with_parents_known(function.body)))
+        return replace(
+            function, body=_without_unused(ranks.with_parents_known(function.body), self.unit.macros)
+        )
 
     def declare(self, declaration: Cursor) -> None:
         initialiser = declaration.initialiser if declaration.kind == "VAR_DECL" else None
@@ -215,7 +218,7 @@ def _owner(call: Cursor) -> Cursor | None:
     return _unwrapped(method.expressions[0])
 
 
-def _without_unused(body: Body) -> Body:
+def _without_unused(body: Body, macros: Macros) -> Body:
     """Compilers warn of groups that nothing names."""
 
     def without(body: Body, unused: set[Symbol]) -> Body:
@@ -231,7 +234,8 @@ def _without_unused(body: Body) -> Body:
         }
         if not inert:
             return body
-        spelled = {word for expr in find(body, Expr) if expr.macro for word in identifiers(expr.macro)}
+        code = " ".join(expr.macro for expr in find(body, Expr) if expr.macro)
+        spelled = set(identifiers(" ".join([code, *(macro.body for macro in macros.used_by(code))])))
         unused = {
             one for one in inert - reads(body) - assigned(body) if not one.authored or one.name not in spelled
         }

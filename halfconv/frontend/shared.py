@@ -19,6 +19,7 @@ from halfconv.ir.types import Array, Opaque, Scalar, Type, innermost
 
 WIDEST_ACCESS = 16  # In bytes.
 
+_SCOPES = ("TRANSLATION_UNIT", "NAMESPACE", "LINKAGE_SPEC")
 _VARIABLES: WeakKeyDictionary[Unit, dict[Cursor, ir.Declare]] = WeakKeyDictionary()
 
 
@@ -147,10 +148,11 @@ def _check_unseen(variables: set[Cursor], kernel: Cursor, body: Body) -> None:
     carried = {word for node in find(body, ir.Foreign) for word in re.findall(r"\w+", node.text)}
     if not variables or not carried:
         return
-    for function in _reached(kernel):
-        if function.name in carried and (seen := variables & {function, *_reached(function)}):
+    for named in _reached(kernel):
+        is_local = named.kind in ("VAR_DECL", "PARM_DECL") and named.lexical_parent.kind not in _SCOPES
+        if named.name in carried and not is_local and (seen := variables & {named, *_reached(named)}):
             name = min(variable.name for variable in seen)
-            raise refusal(function, f"the shared variable {name} in {function.name}, which cannot be inlined")
+            raise refusal(named, f"the shared variable {name} through {named.name}, which cannot be inlined")
 
 
 def _reached(function: Cursor) -> set[Cursor]:
