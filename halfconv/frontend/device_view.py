@@ -11,14 +11,20 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 
-from halfconv.frontend.clang import Cursor
+from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.records import Record, plain_record
 from halfconv.frontend.text import Directive, Text, decode
+from halfconv.frontend.view_contents import FUNCTIONS, Contents
 
-_HEADERS_FOR_NVRTC = re.compile(r'[<"](cuda_(fp16|bf16)\.h|math_constants\.h|cuda/std/.*)[>"]')
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef", "else", "endif")
-_ALWAYS = ("USING_DIRECTIVE",)
+_CLASSES = (
+    "STRUCT_DECL",
+    "CLASS_DECL",
+    "UNION_DECL",
+    "CLASS_TEMPLATE",
+    "CLASS_TEMPLATE_PARTIAL_SPECIALIZATION",
+)
 
 
 def device_view(
@@ -32,18 +38,11 @@ def device_view(
 
     `structs` has the name and the definition of each struct to put after a record.
     """
-    needed = set().union(*(program.dependencies(kernel.cursor) for kernel in kernels))
-    names = {cursor.name for cursor in needed if cursor.kind in ("FUNCTION_DECL", "FUNCTION_TEMPLATE")}
-    places = defaultdict(list)
-    for cursor in needed:
-        places[cursor.place.file].append(cursor.place)
+    contents = Contents(program, [kernel.cursor for kernel in kernels])
     after = {kernels[position].cursor: text for position, text in additions.items()}
     chosen: dict[str, list[Cursor]] = defaultdict(list)
-    for cursor in program.declarations:
-        is_prototype = cursor.name in names and not cursor.is_definition and cursor.has("CUDADEVICE_ATTR")
-        holds_needed = cursor in needed or any(place in cursor.place for place in places[cursor.place.file])
-        if holds_needed or is_prototype or cursor.kind in _ALWAYS:
-            chosen[cursor.place.file].append(cursor)
+    for cursor in contents.declarations:
+        chosen[cursor.place.file].append(cursor)
     present = {cursor.qualified_name for cursors in chosen.values() for cursor in cursors}
     ends = {}
     for cursor in (cursor for cursors in chosen.values() for cursor in cursors if cursor.is_definition):
@@ -54,20 +53,24 @@ def device_view(
             added = (text for original, name, text in structs if original == record and name not in present)
             after[cursor] = "\n".join([layout, *added])
     prelude = files("halfconv.frontend").joinpath("include/nvrtc_prelude.h").read_text()
-    view = _View(program, chosen, after, ends)
-    return "\n".join([prelude, *view.lines(DEFINITIONS), preamble, *view.lines(program.path), ""])
+    view = _View(contents, chosen, after, ends)
+    text = "\n".join([*view.lines(DEFINITIONS), preamble, *view.lines(program.path), ""])
+    text = "\n".join([*contents.library_lines(text, prelude), text])
+    has_library = re.search(r'(?m)^#include [<"](cuda/|cub/|cooperative_groups|cuda_pipeline|cuda_awb)', text)
+    return "\n".join([*["#define HALFCONV_LIBRARY_INTEGERS"] * bool(has_library), prelude, text])
 
 
 class _View:
     def __init__(
         self,
-        program: Program,
+        contents: Contents,
         chosen: dict[str, list[Cursor]],
         after: dict[Cursor, str],
         ends: dict[Cursor, int],
     ) -> None:
-        self.program, self.chosen, self.after, self.ends = program, chosen, after, ends
-        self.users_files = {cursor.place.file for cursor in program.unit.cursors}
+        self.contents, self.chosen, self.after, self.ends = contents, chosen, after, ends
+        self.program = contents.program
+        self.users_files = {cursor.place.file for cursor in self.program.unit.cursors}
 
     def lines(self, file: str, inside: tuple[str, ...] = ()) -> Iterator[str]:
         text, position = self.program.text_of(file), 0
@@ -91,15 +94,46 @@ class _View:
 
     def declaration(self, text: Text, start: int, end: int, cursors: list[Cursor]) -> Iterator[str]:
         namespaces = [scope for scope in cursors[0].scopes if scope.kind == "NAMESPACE"]
-        if cursors[0].kind in _ALWAYS:
-            yield "".join(f"namespace {part.name} {{}}" for part in cursors[0].children[:1])
+        if cursors[0].kind == "USING_DIRECTIVE":
+            used = (part.referenced for part in cursors[0].children[-1:])
+            yield from (
+                f"namespace {one.qualified_name} {{}}" for one in used if one and one.kind == "NAMESPACE"
+            )
         yield "".join(
             f"namespace {scope.name if scope.name.isidentifier() else ''} {{" for scope in namespaces
         )
         yield f"#line {text.span(start).line} {json.dumps(text.name)}"
-        yield decode(text.content[start:end]) + ";"
+        content = bytearray(text.content[start:end])
+        edits = {edit for cursor in cursors for edit in self.host_edits(cursor, text)}
+        for first, last, replacement in sorted(edits, reverse=True):
+            content[first - start : last - start] = replacement
+        yield decode(bytes(content)) + ";"
         yield from (self.after[cursor] for cursor in cursors if cursor in self.after)
         yield "}" * len(namespaces)
+
+    def host_edits(self, cursor: Cursor, text: Text) -> Iterator[tuple[int, int, bytes]]:
+        """Drops a class's host functions, and marks its `constexpr` ones as the device's."""
+        if cursor.kind in _CLASSES:
+            for member in cursor.children:
+                yield from self.host_edits(member, text)
+        if cursor.kind == "VAR_DECL" and cursor.holds_const and isinstance(cursor.constant, float):
+            # To NVRTC, one `const float` is no constant in another's initialiser.
+            start = cursor.place.start
+            is_plain = re.match(rb"(static\s+)?const\b", text.code[start : start + 80]) and not any(
+                "ATTR" in one.kind for one in cursor.children
+            )
+            yield from [(start, start, b"constexpr ")] * bool(
+                is_plain and b"constexpr" not in text.code[start : cursor.name_offset]
+            )
+        if cursor.kind not in FUNCTIONS or cursor.has("CUDADEVICE_ATTR") or cursor.has("CUDAGLOBAL_ATTR"):
+            return
+        at, name = cursor.place, cursor.name_offset
+        if cursor.spelled_at != Place(text.name, name, name) or cursor.is_defaulted:  # It is in a macro.
+            return
+        if re.search(rb"\bconstexpr\b", text.code[at.start : name]):
+            yield from [(name, name, b"__device__ ")] * (not text.code[:name].endswith(b"::"))
+        elif not text.directives_in(at.start, at.end):
+            yield at.start, at.end, b"\n" * text.content.count(b"\n", at.start, at.end)
 
     def directive(self, text: Text, line: Directive, inside: tuple[str, ...]) -> Iterator[str]:
         is_layout = line.word == "pragma" and re.match(r"pack\b", line.rest)
@@ -109,7 +143,7 @@ class _View:
             header = self.program.unit.entered.get((text.name, text.span(line.start).line))
             if header in self.users_files and header not in inside:
                 yield from self.lines(header, (*inside, text.name))
-            elif _HEADERS_FOR_NVRTC.fullmatch(line.rest):
+            elif self.contents.takes_header(line.rest[1:-1]):
                 yield f"#include {line.rest}"
             elif line.rest in ("<assert.h>", "<cassert>"):  # NVRTC defined its own before it saw NDEBUG.
                 yield "#ifdef NDEBUG\n#undef assert\n#define assert(...) ((void)0)\n#endif"

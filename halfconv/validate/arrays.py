@@ -25,6 +25,10 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
     )
 
 
+def holds_floats(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
 def as_argument(values: Array) -> np.generic:
     """An array that is passed by value, as one inside a struct is."""
     return np.void(values.tobytes())

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 from halfconv.devices.interface import Device, DeviceError
@@ -76,7 +77,8 @@ class Batch:
 
     def _source(self, group: Sequence[Candidate], converted: bool = True) -> ModuleSource:
         kernels = [(one.kernel, one.emitted if converted else None) for one in group]
-        return module_source(self.program, kernels, group[0].plan.narrow)
+        source = module_source(self.program, kernels, group[0].plan.narrow)
+        return replace(source, options=(*source.options, "-DHALFCONV_GENERATED_TEXTURES"))
 
     def _compile(self, source: ModuleSource) -> Compiled | CompileError:
         try:

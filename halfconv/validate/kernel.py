@@ -1,47 +1,38 @@
 """Runs one kernel and its conversion on the same generated inputs."""
 
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import TypeVar
+import re
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
+from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.formats import LIMITS
-from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
+from halfconv.devices.interface import Device, DeviceError, KernelFault, Launch
 from halfconv.devices.nvrtc import Compiled
 from halfconv.diagnostics import as_refusal
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
-from halfconv.ir.types import FLOAT, Pointer, innermost, is_floating
+from halfconv.ir.types import BFLOAT16, FLOAT, HALF, Pointer, Scalar
 from halfconv.passes.inline import inline_calls
 from halfconv.plan import Plan
 from halfconv.planner import Planner
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
+from halfconv.validate.launches import launches_of
 from halfconv.validate.module import as_packed, grouped, qualified, uninitialised_variables
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
+from halfconv.validate.trials import LARGE, Results, Trial, Trials, room_for
 from halfconv.validate.verdict import Verdict
-from halfconv.validate.workloads import FRACTIONS, POSITIVE, SIGNED, Generator, Scheme, Workload
+from halfconv.validate.workloads import Generator, Workload
 
 # The compiler may fuse float products and sums differently in the two entries. This many last digits
 # of the stored format cover that; a lane that is misplaced or missed is off by far more.
 ENTRY_SLACK = 4
-
-LARGE = 4_000_000  # Elements. Such a kernel gets one launch, and runs alone, to stay under a gigabyte.
-_ONE_LARGE_KERNEL = threading.Lock()
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Trial:
-    sizes: Sizes
-    scheme: Scheme
-    workload: Workload
-    expected: dict[str, Array]
+_DIGITS = {
+    "float16": LIMITS[HALF].digits,
+    "bfloat16": LIMITS[BFLOAT16].digits,
+}  # Of the author's own buffers.
 
 
 class _Failure(Exception):
@@ -56,19 +47,20 @@ class Validator:
         self, program: Program, kernel: Kernel, planner: Planner, device: Device, tolerance: float
     ) -> None:
         self.kernel, self.device, self.tolerance = kernel, device, tolerance
-        self.sizer = Sizer(planner.function, kernel.hints)
+        self.sizer = Sizer(planner.function, kernel.hints, launches_of(program, kernel))
         self.generator = Generator(
             self.sizer, inline_calls(planner.function), uninitialised_variables(program, kernel)
         )
         self.read = {buffer.name for buffer in planner.buffers.read}
-        self._trials: list[_Trial] = []
+        self._search = Trials(self.generator, self._run_original, self.read, tolerance)
+        self._trials: list[Trial] = []
 
     def check(self, module: Compiled, plan: Plan, emitted: Emitted) -> Verdict:
         self.module, self.plan, self.emitted = module, plan, emitted
         try:
-            is_large = any(sizes.total > LARGE for sizes, _ in self._launches)
-            with _ONE_LARGE_KERNEL if is_large else nullcontext():
-                self._trials = self._trials or self._run_original()
+            self.sizer.bound = _launch_bound(module, self._entry(converted=False))
+            self._trials = self._trials or self._search.pair()
+            with room_for(max((trial.sizes for trial in self._trials), key=lambda sizes: sizes.total)):
                 verdict = self._judge()
         except Underivable as cause:
             verdict = Verdict("skipped", reason=str(cause))
@@ -82,50 +74,26 @@ class Validator:
             self._trials = []
         return replace(verdict, device=self.device.kind)
 
+    def _entry(self, converted: bool) -> str:
+        return qualified(self.kernel, self.emitted.scalar_name if converted else self.kernel.name)
+
     def _launch(self, workload: Workload, converted: bool) -> Launch:
-        name = self.emitted.scalar_name if converted else self.kernel.name
         parameters = self.emitted.inputs if converted else self.kernel.inputs
-        return workload.launch(self.module.ptx, self.module.names, qualified(self.kernel, name), parameters)
+        return workload.launch(self.module.ptx, self.module.names, self._entry(converted), parameters)
 
-    def _run(self, launch: Launch) -> dict[str, Array]:
+    def _run(self, launch: Launch) -> Results:
         names = (symbol.name for symbol in self.kernel.inputs if isinstance(symbol.type, Pointer))
-        pairs = zip(launch.buffers, self.device.run(grouped(launch, self.kernel)).buffers, strict=True)
+        outcome = self.device.run(grouped(launch, self.kernel))
         # An input that came back unchanged need not be held twice.
-        return dict(zip(names, (new if changed(old, new).any() else old for old, new in pairs), strict=True))
+        kept = (
+            new if changed(old, new).any() else old
+            for old, new in zip(launch.buffers, outcome.buffers, strict=True)
+        )
+        return self.generator.scalars_of(dict(zip(names, kept, strict=True)))
 
-    @cached_property
-    def _launches(self) -> list[tuple[Sizes, Scheme]]:
-        def sized(ragged: bool, scheme: Scheme) -> tuple[Sizes, Scheme]:
-            return self.sizer.find(ragged), scheme
-
-        launches = _those_derivable([partial(sized, True, SIGNED), partial(sized, False, POSITIVE)])
-        return launches[:1] if launches[0][0].total > LARGE else launches
-
-    def _run_original(self) -> list[_Trial]:
-        return _those_derivable([partial(self._usable_trial, *launch) for launch in self._launches])
-
-    def _usable_trial(self, sizes: Sizes, first_choice: Scheme) -> _Trial:
-        floats = [
-            b.name
-            for b in self.sizer.function.buffers
-            if is_floating(innermost(b.type)) and b.name in self.read
-        ]
-        clauses = " ".join(f"range({name}, LOW, HIGH)" for name in floats[:3] or ["NAME"])
-        ranges = f"add `#pragma halfconv {clauses}` above it"
-        for scheme in dict.fromkeys((first_choice, POSITIVE, FRACTIONS)):
-            workload = self.generator.generate(sizes, scheme)
-            try:
-                expected = self._run(self._launch(workload, converted=False))
-            except KernelFault as fault:
-                advice = "reduce its sizes with -D, or " * ("runaway" in str(fault)) + self.sizer.advice()
-                raise Underivable(f"the original fails on generated inputs ({fault}); {advice}") from None
-            written = [values[changed(workload.buffers[name], values)] for name, values in expected.items()]
-            if not any(np.isnan(values).any() for values in written) and any(
-                np.isfinite(values).any() for values in written
-            ):
-                return _Trial(sizes, scheme, workload, expected)
-        outcome = "gives NaN or infinity" if any(values.size for values in written) else "changes nothing"
-        raise Underivable(f"the original {outcome} on generated inputs; {ranges}")
+    def _run_original(self, workload: Workload, backwards: bool) -> Results:
+        """A GPU cannot be told to run backwards, but it has no fixed order, so a second run may differ."""
+        return self._run(replace(self._launch(workload, converted=False), contrary=backwards))
 
     def _judge(self) -> Verdict:
         worst: dict[str, Comparison] = {}
@@ -146,7 +114,7 @@ class Validator:
                     one,
                     key=lambda c: (bool(c.problem(self.tolerance)), c.relative_l2),
                 )
-            runs.append((trial.workload, launch, actual))
+            runs.append((trial, launch, actual))
         problems = {name: problem for name, one in worst.items() if (problem := one.problem(self.tolerance))}
         if problems:
             return Verdict(
@@ -161,18 +129,19 @@ class Validator:
             self._check_packing(runs)
         return Verdict("passed", buffers=tuple(worst.values()), crossings=crossed)
 
-    def _compare(self, trial: _Trial, actual: dict[str, Array]) -> tuple[list[Comparison], int]:
-        before = trial.workload.buffers
-        uploaded = {s.name: trial.workload.stored(s) for s in self.emitted.inputs if s.name in before}
+    def _compare(self, trial: Trial, actual: dict[str, Array]) -> tuple[list[Comparison], int]:
+        buffers = trial.workload.buffers
+        stored = {s.name: trial.workload.stored(s) for s in self.emitted.inputs if s.name in buffers}
+        before, uploaded = map(self.generator.scalars_of, (buffers, stored))
 
         def against(name: str, expected: Array) -> Comparison | None:
             return compare(name, before[name], expected, uploaded[name], actual[name], name in self.read)
 
-        found = {name: one for name in before if (one := against(name, trial.expected[name]))}
+        found = {name: one for name in trial.expected if (one := against(name, trial.expected[name]))}
         failing = [name for name, one in found.items() if one.problem(self.tolerance)]
         crossed = 0
         if failing:
-            rounded = {name: uploaded[name].astype(values.dtype) for name, values in before.items()}
+            rounded = {name: stored[name].astype(values.dtype) for name, values in buffers.items()}
             on_rounded = self._run(self._launch(replace(trial.workload, buffers=rounded), converted=False))
             for name in failing:
                 jumps = crossings(trial.expected[name], on_rounded[name], found[name].elements)
@@ -183,51 +152,67 @@ class Validator:
                     crossed += int(jumps.sum())
         return list(found.values()), crossed
 
-    def _check_packing(self, runs: list[tuple[Workload, Launch, dict[str, Array]]]) -> None:
+    def _check_packing(self, runs: list[tuple[Trial, Launch, Results]]) -> None:
         launcher, name = self.emitted.launcher, self.emitted.packed_name
         assert launcher and name
 
         def failure(reason: str) -> _Failure:
             return _Failure(Verdict("failed", reason=f"{name} {reason}", blames="packing"))
 
-        trial = self._trials[0]
+        def accepts(sizes: Sizes) -> bool:
+            scalars = {
+                s.name: self.generator.scalar(s, sizes)
+                for s in self.kernel.inputs
+                if isinstance(s.type, Scalar)
+            }
+            starts = {
+                s.name: sizes.elements[s.name][0] * element_bytes(s.type)
+                for s in self.emitted.inputs
+                if isinstance(s.type, Pointer)
+            }
+            return launcher.accepts(sizes.grid, sizes.setting.block, scalars | starts, any_size=True)
+
+        runs = [(trial, launch, scalar) for trial, launch, scalar in runs if accepts(trial.sizes)]
+        if not runs:
+            try:
+                trial = self._search.search(False, accepts)
+                launch = self._launch(trial.workload, converted=True)
+                runs = [(trial, launch, self._run(launch))]
+            except (Underivable, KernelFault):
+                raise failure("cannot take the launches that were tried") from None
+        trial = runs[0][0]
         if trial.sizes.total <= LARGE:
             wide = self.generator.generate(trial.sizes, trial.scheme, widened=self.plan.narrowed)
             launch = self._launch(wide, converted=True)
             with suppress(KernelFault):  # Data outside the kernel's domain shows nothing about packing.
-                runs = [*runs, (wide, launch, self._run(launch))]
-        digits = LIMITS[self.plan.narrow if self.plan.narrowed else FLOAT].digits
-        slack = ENTRY_SLACK * 2.0 ** -min(digits, 16)
-        tested = False
-        for workload, launch, scalar in runs:
-            pointers = zip(self.kernel.inputs, launch.arguments, strict=True)
-            arguments = workload.scalars | {
-                s.name: at.offset for s, at in pointers if isinstance(at, Address)
-            }
-            if not launcher.accepts(launch.grid, launch.block, arguments, any_size=True):
-                continue
-            tested = True
+                runs.append((trial, launch, self._run(launch)))
+        digits = min(LIMITS[self.plan.narrow if self.plan.narrowed else FLOAT].digits, 16)
+        for trial, launch, scalar in runs:
             try:
-                packed = self._run(
-                    as_packed(launch, self.module.names[qualified(self.kernel, name)], launcher)
+                packed = self._run_packed(
+                    launch, as_packed(launch, self.module.names[qualified(self.kernel, name)], launcher)
                 )
             except KernelFault as fault:
                 raise failure(f"fails: {fault}") from None
-            for buffer, values in scalar.items():
-                if (at := first_disagreement(values, packed[buffer], slack)) is not None:
+            for buffer in trial.expected:
+                slack = ENTRY_SLACK * 2.0 ** -min(digits, _DIGITS.get(scalar[buffer].dtype.name, digits))
+                if (at := first_disagreement(scalar[buffer], packed[buffer], slack)) is not None:
                     raise failure(f"and {self.emitted.scalar_name} disagree at {buffer}[{at}]")
-        if not tested:
-            raise failure("cannot take the launches that were tried")
 
-
-def _those_derivable(attempts: Sequence[Callable[[], T]]) -> list[T]:
-    """Raises the first one's cause if none is."""
-    results, causes = [], []
-    for attempt in attempts:
+    def _run_packed(self, scalar: Launch, packed: Launch) -> Results:
+        """It may involve a lane outside a mask only if the author's code does."""
         try:
-            results.append(attempt())
-        except Underivable as cause:
-            causes.append(cause)
-    if not results:
-        raise causes[0]
-    return results
+            return self._run(replace(packed, strict_masks=True))
+        except KernelFault as fault:
+            if not str(fault).startswith("mask"):
+                raise
+            try:
+                self._run(replace(scalar, strict_masks=True))
+            except KernelFault:
+                return self._run(packed)
+            raise
+
+
+def _launch_bound(module: Compiled, entry: str) -> int | None:
+    found = re.search(rf"\.entry\s+{re.escape(module.names[entry])}\([^{{]*?\.maxntid\s+(\d+)", module.ptx)
+    return int(found[1]) if found else None

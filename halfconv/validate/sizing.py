@@ -5,23 +5,30 @@ and says whether every store happens and keeps clear of other threads.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from halfconv.analysis.accesses import FROM_FLOAT, Access, find_accesses
+from halfconv.analysis.accesses import FROM_FLOAT, Access, element_bytes
+from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.relations import Dim3, Relations, Setting, TooHard
+from halfconv.diagnostics import Error
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.types import Array, count_of
+from halfconv.ir.traverse import declared, find
+from halfconv.ir.types import Array, count_of, element_of, vector_of
+from halfconv.validate.blocks import blocks
 from halfconv.validate.guesses import Guess, guesses
-from halfconv.validate.usage import Usage
+from halfconv.validate.launches import Launched
+from halfconv.validate.usage import Usage, vector_length
 
 MOST_ELEMENTS = 20_000_000  # In all buffers together.
 MOST_ITERATIONS = 1 << 22  # Of the busiest access, in all threads together.
 MOST_THREADS = 1 << 16
-MOST_GUESSES = 16
+MOST_COOPERATING_THREADS, MOST_COOPERATING_ELEMENTS = 1 << 14, 4_000_000
+MOST_SHARED_BYTES = 48 << 10  # A GPU gives no more unless it is asked.
+MOST_GUESSES = 20
 GENEROUS_SIZE = 1 << 20
 
 Footprints = Mapping[Access, tuple[float, float]]
@@ -36,8 +43,11 @@ class Sizes:
     setting: Setting
     grid: Dim3
     extent: int
+    ragged: bool  # Whether that was asked for.
     elements: dict[str, tuple[int, int]]  # For each buffer: how many lie before its pointer, and from it on.
-    flaws: tuple[bool, ...]  # The ways in which the author would not launch it so, worst first.
+    shared_bytes: int
+    flaws: tuple[bool, ...] = ()  # The ways in which the author would not launch it so, worst first.
+    is_race_free: bool = False  # As far as isl can tell.
 
     @property
     def total(self) -> int:
@@ -45,26 +55,52 @@ class Sizes:
 
 
 class Sizer:
-    def __init__(self, function: Function, hints: Hints) -> None:
-        self.function, self.hints = function, hints
-        self.usage = Usage(function, find_accesses(function, local_arrays=True))
-        self.stores = [one for one in self.usage.accesses if one.writes and one.buffer.space != "local"]
+    def __init__(self, function: Function, hints: Hints, launched: Launched | None = None) -> None:
+        self.function, self.hints, self.launched = function, hints, launched or Launched()
+        self.bound: int | None = None  # The most threads that a block may have.
+        self.usage = usage = Usage(function)
+        self.stores = [one for one in usage.accesses if one.writes and one.buffer.space != "local"]
+        buffers = Buffers(function)
+        handed = (argument for node in find(function.body, ir.Foreign) for argument in node.arguments)
+        self._unseen = set[Symbol]().union(*map(buffers.of, handed))  # No index says how far these are used.
+        self._sized = usage.accesses + [one for one in usage.shared if _is_dynamic(one.buffer)]
+        if usage.cooperates:
+            self._sized = _extremes(self._sized)
+            self.stores = [one for one in self._sized if one in self.stores]
+        self._preferred: list[Dim3] = []
+        self._is_too_hard = False
+
+    def prefer(self, block: Dim3) -> None:
+        """It has worked once."""
+        self._preferred = [block]
 
     def find(self, ragged: bool) -> Sizes:
-        found, failures = [], []
-        for guess in islice(guesses(self.usage, self.hints, ragged), MOST_GUESSES):
+        return next(self.candidates(ragged))
+
+    def candidates(self, ragged: bool) -> Iterator[Sizes]:
+        """The best first. Raises Underivable if there are none."""
+        shapes = list(
+            dict.fromkeys([*self._preferred, *blocks(self.usage, self.launched.blocks, self.bound)])
+        )
+        every = guesses(self.usage, self.hints, ragged, shapes, dict(self.launched.values))
+        ordered = _last(
+            every, lambda guess: self.usage.breaks_assertion(replace(guess.setting, grid=(1, 1, 1)))
+        )
+        flawed, failures, is_any = [], [], False
+        for guess in islice(ordered, MOST_GUESSES):
             try:
-                found.append(self._measure(guess))
+                sizes = self._measure(guess)
             except Underivable as failure:
                 failures.append(failure)
-            except TooHard:
-                failures.append(Underivable(f"its indices are too involved to size; {self.advice()}"))
-                break
-            if found and not any(found[-1].flaws):
-                break
-        if not found:
+                continue
+            is_any = True
+            if any(sizes.flaws):
+                flawed.append(sizes)
+            else:
+                yield sizes
+        if not is_any:
             raise failures[0]
-        return min(found, key=lambda sizes: sizes.flaws)
+        yield from sorted(flawed, key=lambda sizes: sizes.flaws)
 
     def advice(self, buffers: Sequence[Symbol] = ()) -> str:
         clauses = [f"size({buffer.name}, ELEMENTS)" for buffer in buffers or self.function.buffers[:1]]
@@ -75,54 +111,110 @@ class Sizer:
         return f"add `#pragma halfconv {' '.join(clauses)}` above it"
 
     def _measure(self, guess: Guess) -> Sizes:
-        grid = guess.setting.grid or self._covering_grid(guess)
+        if not self._is_too_hard:
+            try:
+                return self._measure_exactly(guess)
+            except TooHard:
+                self._is_too_hard = True
+        grid = guess.setting.grid or self._affordable(self._plain_grid(guess), guess.setting.block)
+        elements = {buffer.name: self._elements(buffer, None, guess) for buffer in self.function.buffers}
+        return Sizes(
+            replace(guess.setting, grid=grid),
+            grid,
+            guess.extent,
+            guess.ragged,
+            elements,
+            self._shared_bytes(None, guess),
+        )
+
+    def _measure_exactly(self, guess: Guess) -> Sizes:
+        grid = guess.setting.grid or self._affordable(self._covering_grid(guess), guess.setting.block)
         while True:
-            relations = Relations(self.usage.accesses, replace(guess.setting, grid=grid))
-            spans = {one: span for one in self.usage.accesses if (span := relations.footprint(one))}
-            if not any(store in spans for store in self.stores):
+            relations = Relations(self._sized, replace(guess.setting, grid=grid))
+            spans = {one: span for one in self._sized if (span := relations.footprint(one))}
+            if not any(store in spans for store in self.stores) and not self._unseen:
                 raise Underivable(f"it stores nothing at the sizes tried; {self.advice()}")
             elements = {buffer.name: self._elements(buffer, spans, guess) for buffer in self.function.buffers}
             total = sum(map(sum, elements.values()))
-            work = max(math.prod(count or 1 for count in relations.extents(one)) for one in spans)
-            if guess.setting.grid or max(grid) == 1 or (work <= MOST_ITERATIONS and total <= MOST_ELEMENTS):
+            work = max((self._work(one, relations) for one in self._busiest(spans)), default=0)
+            most = MOST_COOPERATING_ELEMENTS if self.usage.cooperates else MOST_ELEMENTS
+            if guess.setting.grid or max(grid) == 1 or (work <= MOST_ITERATIONS and total <= most):
                 break
             grid = max(grid[0] // 4, 1), max(grid[1] // 4, 1), max(grid[2] // 4, 1)
         if total > MOST_ELEMENTS:
             raise Underivable(f"it needs {total:,} elements; reduce its sizes with -D, or {self.advice()}")
+        sizes = Sizes(
+            relations.setting, grid, guess.extent, guess.ragged, elements, self._shared_bytes(spans, guess)
+        )
+        if self.usage.cooperates:  # The device judges these better and sooner than isl.
+            return sizes
+        races = any(self._races(store, spans, relations) for store in self.stores if store in spans)
         flaws = (
             any(_overruns_array(one, span) for one, span in spans.items()),
-            any(self._races(store, spans, relations) for store in self.stores if store in spans),
+            races,
             any(before for before, _ in elements.values()),
             any(store not in spans for store in self.stores),
         )
-        return Sizes(relations.setting, grid, guess.extent, elements, flaws)
+        written = {store.buffer for store in self.stores}
+        is_known = all(
+            one.exact and not isinstance(one.node, ir.Atomic) for one in spans if one.buffer in written
+        )
+        is_foreign = any(map(ir.has_effects, find(self.function.body, ir.Foreign)))
+        return replace(sizes, flaws=flaws, is_race_free=is_known and not races and not is_foreign)
+
+    def _busiest(self, spans: Footprints) -> list[Access]:
+        """One access for each set of loops."""
+        return list({one.counters: one for one in spans}.values() if self.usage.cooperates else spans)
+
+    def _work(self, access: Access, relations: Relations) -> int:
+        return math.prod(count or 1 for count in relations.extents(access))
+
+    def _affordable(self, grid: Dim3, block: Dim3) -> Dim3:
+        """Threads that wait for each other are slow on the CPU."""
+        extents = list(grid)
+        while self.usage.cooperates and math.prod(extents) * math.prod(block) > MOST_COOPERATING_THREADS:
+            extents[extents.index(max(extents))] //= 2
+        return extents[0], extents[1], extents[2]
+
+    def _plain_grid(self, guess: Guess) -> Dim3:
+        usage, block = self.usage, guess.setting.block
+        x, y, z = (
+            math.ceil(guess.extent / (usage.jump(axis, block) if usage.cooperates else size))
+            if usage.reads("blockIdx", axis)
+            else 1
+            for axis, size in zip("xyz", block, strict=True)
+        )
+        return x, y, z
 
     def _covering_grid(self, guess: Guess) -> Dim3:
         """Every thread that stores, and one block more."""
         usage, block = self.usage, guess.setting.block
         most = round(MOST_THREADS ** (1 / max(len(usage.axes), 1)))
-        plain = [math.ceil(guess.extent / size) for size in block]
+        plain = self._plain_grid(guess)
         x, y, z = (
             max(most // size, blocks + 1) if usage.reads("blockIdx", axis) else 1
             for axis, size, blocks in zip("xyz", block, plain, strict=True)
         )
-        relations = Relations(usage.accesses, replace(guess.setting, grid=(x, y, z)))
+        relations = Relations(self._sized, replace(guess.setting, grid=(x, y, z)))
         reaches = [relations.extents(store) for store in self.stores if relations.footprint(store)]
 
         def along(position: int, axis: str, ample: int) -> int:
             if not usage.reads("blockIdx", axis):
                 return 1
-            needed = max((reach[position] or 1 for reach in reaches), default=1)
+            needed = max((reach[position] or 1 for reach in reaches), default=ample if self._unseen else 1)
             blocks = needed + 1 if needed < ample else plain[position]  # Or nothing bounds it.
             strides_the_grid = usage.reads("gridDim", axis) and usage.loops
             return max(blocks // 3, 1) if strides_the_grid else blocks
 
         return along(0, "x", x), along(1, "y", y), along(2, "z", z)
 
-    def _elements(self, buffer: Symbol, spans: Footprints, guess: Guess) -> tuple[int, int]:
+    def _elements(self, buffer: Symbol, spans: Footprints | None, guess: Guess) -> tuple[int, int]:
+        """With no `spans`, nothing is known."""
+        each = count_of(element_of(buffer.type))
         if buffer.name in self.hints.sizes:
-            return 0, max(int(self.hints.evaluate(self.hints.sizes[buffer.name], guess.setting.values)), 1)
-        own = {access: span for access, span in spans.items() if access.buffer is buffer}
+            stated = int(self.hints.evaluate(self.hints.sizes[buffer.name], guess.setting.values))
+            return 0, max(stated, 1) * (each if vector_of(buffer.type) else 1)
+        own = {access: span for access, span in (spans or {}).items() if access.buffer is buffer}
         unbounded = [access for access, (_, high) in own.items() if high == math.inf]
         if any(atom.detail == FROM_FLOAT for access in unbounded for atom in access.index.all_atoms):
             cause = f"float data decides which elements of {buffer.name} it reaches"
@@ -130,7 +222,30 @@ class Sizer:
         # The original runs first, and faults if a generous size is still too small.
         ends = [0, *(int(end) for span in own.values() for end in span if math.isfinite(end))]
         before = math.ceil(-min(ends) / 16) * 16  # Whole accesses, so that the pointer stays aligned.
-        return before, max(max(ends) + 1, GENEROUS_SIZE if unbounded else 0)
+        is_open = unbounded or spans is None or buffer in self._unseen
+        after = max(max(ends) + 1, GENEROUS_SIZE * 4 // max(element_bytes(buffer.type), 4) if is_open else 0)
+        # The compiler may load all of a vector for the sake of one member.
+        whole = math.lcm(1, *(vector_length(one) * one.reach for one in own))
+        return before, math.ceil(after / whole) * whole
+
+    def _shared_bytes(self, spans: Footprints | None, guess: Guess) -> int:
+        if self.hints.shared:
+            stated = int(self.hints.evaluate(self.hints.shared, guess.setting.values))
+            if stated < 0:
+                raise Error("bad-hint", self.hints.shared.span, f"{stated} is not a possible count of bytes")
+            return stated
+        arrays = [one for one in declared(self.function.body) if one.space == "shared"]
+        room = max(MOST_SHARED_BYTES - sum(count_of(one.type) * element_bytes(one.type) for one in arrays), 0)
+        if not any(map(_is_dynamic, arrays)):
+            return 0
+        if spans is None or any(map(_is_dynamic, self._unseen)):
+            return room
+        ends = (
+            (high + vector_length(one)) * one.element_bytes
+            for one, (_, high) in spans.items()
+            if _is_dynamic(one.buffer)
+        )
+        return int(min(max(ends, default=0), room))
 
     def _races(self, store: Access, spans: Footprints, relations: Relations) -> bool:
         if not isinstance(store.node, ir.Store) or not store.exact:
@@ -147,3 +262,27 @@ def _overruns_array(access: Access, span: tuple[float, float]) -> bool:
     return is_array and any(
         math.isfinite(end) and not 0 <= end < count_of(access.buffer.type) for end in span
     )
+
+
+def _is_dynamic(buffer: Symbol) -> bool:
+    return buffer.space == "shared" and isinstance(buffer.type, Array) and buffer.type.length < 0
+
+
+def _extremes(accesses: Sequence[Access]) -> list[Access]:
+    """Of those that differ by a constant, as in unrolled code, the first and the last."""
+    groups: dict[object, list[Access]] = {}
+    for one in accesses:
+        varying = tuple(term for term in one.index.terms if term[0])
+        groups.setdefault((one.buffer, one.writes, one.reach, varying, one.conditions), []).append(one)
+    ends = (end(group, key=lambda one: one.index.offset) for group in groups.values() for end in (min, max))
+    return list(dict.fromkeys(ends))
+
+
+def _last(guessed: Iterable[Guess], is_unlikely: Callable[[Guess], bool]) -> Iterator[Guess]:
+    unlikely = []
+    for guess in guessed:
+        if is_unlikely(guess):
+            unlikely.append(guess)
+        else:
+            yield guess
+    yield from unlikely

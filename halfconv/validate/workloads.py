@@ -1,18 +1,21 @@
 """Generated inputs. They depend on the original kernel and the user's hints, never on a conversion."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.values import Values
 from halfconv.devices.interface import Address, Dim3, Launch
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, Pointer, Type, count_of, innermost, is_floating, is_integer
-from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
+from halfconv.ir.types import BOOL, FLOAT, Pointer, Scalar, Type, count_of, is_floating, is_integer
+from halfconv.validate.arrays import Array, as_argument, dtype_of, holds_floats, stored_as
+from halfconv.validate.fields import Fields, struct_size
 from halfconv.validate.sizing import Sizer, Sizes
 
 INSTRUCTION_LIMIT = 1 << 30
@@ -34,7 +37,10 @@ class Workload:
     buffers: dict[str, Array]
     starts: dict[str, int]  # The element that each pointer points at.
     variables: dict[str, Array]  # The module's own.
-    tables: dict[str, Array] = field(default_factory=dict)  # The arrays inside struct parameters.
+    tables: dict[str, Array] = field(
+        default_factory=dict
+    )  # The arrays inside struct parameters, and opaque ones.
+    shared_bytes: int = 0
     _stored: dict[tuple[str, Type], Array] = field(default_factory=dict, init=False)
 
     def stored(self, parameter: Symbol) -> Array:
@@ -51,8 +57,10 @@ class Workload:
         for symbol in parameters:
             if isinstance(symbol.type, Pointer):
                 buffers.append(self.stored(symbol))
-                arguments.append(Address(len(buffers) - 1, self.starts[symbol.name] * buffers[-1].itemsize))
-            elif symbol.space == "table":
+                arguments.append(
+                    Address(len(buffers) - 1, self.starts[symbol.name] * element_bytes(symbol.type))
+                )
+            elif symbol.name in self.tables:
                 arguments.append(as_argument(self.tables[symbol.name]))
             else:
                 arguments.append(np.array([self.scalars[symbol.name]]).astype(dtype_of(symbol.type))[0])
@@ -65,6 +73,7 @@ class Workload:
             tuple(arguments),
             tuple(buffers),
             symbols,
+            self.shared_bytes,
             instruction_limit=INSTRUCTION_LIMIT,
         )
 
@@ -74,6 +83,12 @@ class Generator:
         """`whole` is the kernel with its calls inlined."""
         self.sizer, self.hints, self.uninitialised = sizer, sizer.hints, uninitialised
         self.delicate = _delicate_buffers(whole)
+        self.fields = Fields(sizer.function)
+
+    def scalars_of(self, buffers: Mapping[str, Array]) -> dict[str, Array]:
+        """The same buffers, with those of structs taken apart."""
+        symbols = self.sizer.function.buffers
+        return dict(part for symbol in symbols for part in self.fields.split(symbol, buffers[symbol.name]))
 
     def generate(self, sizes: Sizes, scheme: Scheme, widened: Sequence[str] = ()) -> Workload:
         """The buffers named in `widened` get the WIDE scheme."""
@@ -85,18 +100,20 @@ class Generator:
                 buffers[symbol.name] = self._values(
                     symbol, count, sizes, WIDE if symbol.name in widened else scheme
                 )
-            elif symbol.space == "table":
+            elif symbol.space == "table" or struct_size(symbol.type):
                 tables[symbol.name] = self._values(symbol, count_of(symbol.type), sizes, scheme)
             else:
-                scalars[symbol.name] = self._scalar(symbol, sizes)
+                scalars[symbol.name] = self.scalar(symbol, sizes)
         for symbol in self.uninitialised:
-            is_scalar = innermost(symbol.type) == symbol.type
-            one = np.array([self._scalar(symbol, sizes)]).astype(dtype_of(symbol.type)) if is_scalar else None
+            is_scalar = isinstance(symbol.type, Scalar)
+            one = np.array([self.scalar(symbol, sizes)]).astype(dtype_of(symbol.type)) if is_scalar else None
             variables[symbol.name] = (
                 one if one is not None else self._values(symbol, count_of(symbol.type), sizes, scheme)
             )
         starts = {name: before for name, (before, _) in sizes.elements.items()}
-        return Workload(sizes.grid, sizes.setting.block, scalars, buffers, starts, variables, tables)
+        return Workload(
+            sizes.grid, sizes.setting.block, scalars, buffers, starts, variables, tables, sizes.shared_bytes
+        )
 
     def _random(self, symbol: Symbol, sizes: Sizes) -> np.random.Generator:
         return np.random.default_rng([zlib.crc32(symbol.name.encode()), sizes.extent])
@@ -104,21 +121,41 @@ class Generator:
     def _range(self, symbol: Symbol, sizes: Sizes, otherwise: tuple[float, float]) -> tuple[float, float]:
         return self.hints.range_of(symbol.name, sizes.setting.values) or otherwise
 
-    def _scalar(self, symbol: Symbol, sizes: Sizes) -> float:
+    def scalar(self, symbol: Symbol, sizes: Sizes) -> float:
         if is_integer(symbol.type):
             return sizes.setting.values[symbol.name]
         if symbol.name in self.hints.values:
             return self.hints.evaluate(self.hints.values[symbol.name], sizes.setting.values)
         if symbol.type == BOOL:
-            return sizes.extent % 2
+            return sizes.ragged
         return float(np.float32(self._random(symbol, sizes).uniform(*self._range(symbol, sizes, (0.3, 0.9)))))
 
     def _values(self, symbol: Symbol, count: int, sizes: Sizes, scheme: Scheme) -> Array:
-        random, dtype = self._random(symbol, sizes), dtype_of(symbol.type)
-        if dtype.kind == "f":
+        random, size = self._random(symbol, sizes), struct_size(symbol.type)
+        if not size:
+            return self._numbers(symbol, dtype_of(symbol.type), count, random, sizes, scheme)
+        # Members that the kernel does not name may still be copied, so they get floats' bytes.
+        filling = self._numbers(symbol, dtype_of(FLOAT), -(-count * size // 4), random, sizes, scheme)
+        structs = filling.view(np.uint8)[: count * size].reshape(count, size)
+        for member in self.fields.of(symbol):
+            view = member.of(structs)
+            view[:] = self._numbers(symbol, view.dtype, view.size, random, sizes, scheme).reshape(view.shape)
+        return structs.ravel()
+
+    def _numbers(
+        self,
+        symbol: Symbol,
+        dtype: np.dtype[Any],
+        count: int,
+        random: np.random.Generator,
+        sizes: Sizes,
+        scheme: Scheme,
+    ) -> Array:
+        if holds_floats(dtype):
             low, high = self._range(symbol, sizes, scheme[symbol in self.delicate])
-            values = random.random(min(count, PERIOD), dtype=dtype)
-            return np.resize(values * dtype.type(high) + (1 - values) * dtype.type(low), count)
+            wide = dtype if dtype.itemsize > 2 else np.dtype(np.float32)
+            values = random.random(min(count, PERIOD), dtype=wide)
+            return np.resize((values * wide.type(high) + (1 - values) * wide.type(low)).astype(dtype), count)
         low, high = sizes.setting.contents.get(symbol.name, (0, 1))
         if self.sizer.usage.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
             return np.sort(random.integers(low, high + 1, count)).astype(dtype)

@@ -5,10 +5,14 @@ typedef signed short int16_t;
 typedef unsigned short uint16_t;
 typedef signed int int32_t;
 typedef unsigned int uint32_t;
+#ifdef HALFCONV_LIBRARY_INTEGERS  // NVIDIA's C++ library declares these itself under NVRTC, as `long long`.
+#include <cuda/std/cstdint>
+#else
 typedef signed long int64_t;
 typedef unsigned long uint64_t;
 typedef long intptr_t;
 typedef unsigned long uintptr_t;
+#endif
 typedef long ssize_t;
 typedef unsigned short ushort;
 typedef unsigned int uint;
@@ -76,3 +80,46 @@ using ::printf;
 // Validation fills in variables by their addresses, and a managed one's is no constant.
 #undef __managed__
 #define __managed__ __device__
+
+// Validation binds no textures. In both kernels, a fetch gives a smooth function of its handle and coordinates.
+#ifdef HALFCONV_GENERATED_TEXTURES
+namespace halfconv_textures {
+template <class T> __device__ auto part(T *texel, int) -> decltype(&texel->x);
+template <class T> __device__ T *part(T *texel, long);
+
+template <class T, class... Coordinates>
+__device__ T fetch(unsigned long long handle, Coordinates... coordinates) {
+  float phase = handle % 1024, pace = 0.9f;
+  const float each[] = {float(coordinates)...};
+  for (float coordinate : each) {
+    phase = __fmaf_rn(pace, coordinate, phase);
+    pace += 0.7f;
+  }
+  T texel;
+  auto parts = reinterpret_cast<decltype(part(&texel, 0))>(&texel);
+  parts[0] = 0.5f;
+  const float most = parts[0] ? 1 : sizeof(*parts) == 1 ? 127 : 7;  // A wider integer may be an index.
+  for (unsigned k = 0; k < sizeof(T) / sizeof(*parts); k++)
+    parts[k] = __fmul_rn(most, __fmaf_rn(0.45f, __sinf(__fadd_rn(phase, k)), 0.55f));
+  return texel;
+}
+
+template <class T, class... Coordinates>
+__device__ void fetch(T *texel, unsigned long long handle, Coordinates... coordinates) {
+  *texel = fetch<T>(handle, coordinates...);
+}
+}  // namespace halfconv_textures
+
+#define tex1Dfetch halfconv_textures::fetch
+#define tex1D halfconv_textures::fetch
+#define tex2D halfconv_textures::fetch
+#define tex3D halfconv_textures::fetch
+#define tex1DLayered halfconv_textures::fetch
+#define tex2DLayered halfconv_textures::fetch
+#define texCubemap halfconv_textures::fetch
+#define texCubemapLayered halfconv_textures::fetch
+#define tex1DLod halfconv_textures::fetch
+#define tex2DLod halfconv_textures::fetch
+#define tex3DLod halfconv_textures::fetch
+#define tex2Dgather halfconv_textures::fetch
+#endif

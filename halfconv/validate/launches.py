@@ -1,0 +1,61 @@
+"""The constants in a file's own launches of a kernel. They are guesses: a variable may change before then."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from halfconv.analysis.relations import Dim3
+from halfconv.frontend.clang import Cursor
+from halfconv.frontend.program import Kernel, Program
+
+_CONFIGURATION = "__cudaPushCallConfiguration"
+_MOST_STEPS = 12  # From an argument to the constant behind it.
+
+
+@dataclass(frozen=True)
+class Launched:
+    blocks: tuple[Dim3, ...] = ()
+    values: tuple[tuple[str, int], ...] = ()
+
+
+def launches_of(program: Program, kernel: Kernel) -> Launched:
+    written = re.compile(rf"\b{re.escape(kernel.cursor.name)}\s*(<[^;()]*>\s*)?<<".encode())
+    blocks, values = list[Dim3](), dict[str, int]()
+    for function in program.declarations:
+        at = function.place
+        if not at.file or not written.search(program.text_of(at.file).code, at.start, at.end):
+            continue
+        for call in function.walk():
+            if call.kind != "CALL_EXPR" or call.name != kernel.cursor.name:
+                continue
+            configurations = (one.arguments for one in call.children if one.name == _CONFIGURATION)
+            blocks += filter(None, (_block(arguments[1]) for arguments in configurations if arguments))
+            for parameter, argument in zip(kernel.parameters, call.arguments, strict=False):
+                if (value := _integer(argument)) is not None:
+                    values.setdefault(parameter.name, value)
+    return Launched(tuple(dict.fromkeys(blocks)), tuple(values.items()))
+
+
+def _source(expression: Cursor) -> Cursor | None:
+    """The expression that this one takes its value from."""
+    if expression.kind == "DECL_REF_EXPR":
+        variable = expression.referenced
+        return variable.initialiser if variable and variable.kind == "VAR_DECL" else None
+    is_wrapper = expression.kind in ("UNEXPOSED_EXPR", "PAREN_EXPR", "CXX_FUNCTIONAL_CAST_EXPR")
+    is_copy = expression.kind == "CALL_EXPR" and expression.name == "dim3"
+    return expression.expressions[0] if (is_wrapper or is_copy) and expression.expressions else None
+
+
+def _integer(expression: Cursor, steps: int = _MOST_STEPS) -> int | None:
+    if isinstance(value := expression.constant, int):
+        return value
+    source = _source(expression)
+    return _integer(source, steps - 1) if source and steps else None
+
+
+def _block(expression: Cursor, steps: int = _MOST_STEPS) -> Dim3 | None:
+    if expression.kind == "CALL_EXPR" and expression.name == "dim3" and len(expression.arguments) == 3:
+        x, y, z = (_integer(argument) or 0 for argument in expression.arguments)
+        return (x, y, z) if min(x, y, z) > 0 and 1 < math.prod((x, y, z)) <= 1024 else None
+    source = _source(expression)
+    return _block(source, steps - 1) if source and steps else None
