@@ -194,18 +194,30 @@ class Pins:
             is_function = isinstance(user, ir.Call) and user.op not in (*COPIES, "fma", "floor", "ceil")
             return is_function or _divisor_of(user) is not None or self._is_small(user)
 
-        changing = assigned(flow.function.body)
+        changing, converted = assigned(flow.function.body), set(map(id, made))
 
-        def counts(node: Expr) -> bool:
+        def counts(expr: Expr) -> bool:
             """Whether it is a position or a count, and not a size that was passed in."""
-            inner = flow.closure(operands(node), flow.inputs)
-            is_position = any(isinstance(e, ir.Coordinate) and "Idx" in e.name for e in inner)
-            changes = any(isinstance(e, ir.Read) and e.symbol in changing for e in inner)
-            return is_position or changes or any(isinstance(e, ir.Load) for e in inner)
+            is_position = isinstance(expr, ir.Coordinate) and "Idx" in expr.name
+            return is_position or (isinstance(expr, ir.Read) and expr.symbol in changing)
 
-        growing = self._downstream(
-            [node for node in made if isinstance(node, ir.Convert) and counts(node)], stops_growing
-        )
+        def is_scaled(source: Expr, user: Expr) -> bool:
+            """Integer data times a float that is no constant is a measurement like any other."""
+            factors = operands(user) if getattr(user, "op", None) == "*" else []
+            scales = (one for one in factors if one is not source and flow.range(one).point is None)
+            return stops_growing(source, user) or any(
+                converted.isdisjoint(map(id, copied(flow, [scale]))) for scale in scales
+            )
+
+        growing = []
+        for node in (node for node in made if isinstance(node, ir.Convert)):
+            inner = flow.closure(
+                [node], lambda e: flow.contents(e) if isinstance(e, ir.Load) else flow.inputs(e)
+            )
+            if any(map(counts, inner)):
+                growing += self._downstream([node], stops_growing)
+            elif any(isinstance(expr, ir.Load) for expr in inner):
+                growing += self._downstream([node], is_scaled)
         reason = f"it receives integers that may pass {1 << self.limits.digits}; declare its range if not"
         small = {buffer for buffer, known in flow.known.items() if known.greatest <= 1 << self.limits.digits}
         self._pin_where_stored(growing, reason, sparing=small)
