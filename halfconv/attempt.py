@@ -9,6 +9,7 @@ from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_ref
 from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
+from halfconv.limits import budget
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options, Plan
 from halfconv.planner import Planner
@@ -41,7 +42,8 @@ class Attempt:
     @contextmanager
     def kept_on_refusal(self) -> Iterator[None]:
         try:
-            yield
+            with budget(self.kernel.span):
+                yield
         except Exception as cause:
             self.emitted, self.refusal = None, as_refusal(cause, self.kernel.span)
 
@@ -95,6 +97,8 @@ def apply(attempt: Attempt, plan: Plan) -> None:
     assert attempt.planner
     attempt.tried.append(plan)
     entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
+    if plan.width > 1 and not entries.packed:  # Its loops could be packed only as the author wrote them.
+        attempt.tried.append(plan := replace(plan, width=1))
     attempt.emitted = emit_kernel(
         attempt.program, attempt.kernel, plan, entries, exported=attempt.is_exported
     )

@@ -19,6 +19,7 @@ from halfconv.frontend.program import Kernel, Program, parse, read_source
 from halfconv.frontend.text import Text
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.frontend.units import Unit
+from halfconv.limits import RECURSION_LIMIT
 from halfconv.plan import DEFAULT_ARCH, Options, narrow_format
 from halfconv.project import Source
 
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from halfconv.host.buffers import Buffer
     from halfconv.host.program import HostCode, Settled
     from halfconv.validate.batch import Batch
-
-RECURSION_LIMIT = 20_000  # Enough for the deepest expression that the front end accepts.
 
 
 @dataclass

@@ -9,8 +9,7 @@ from typing import Any, Literal
 from halfconv.ir import nodes as ir
 from halfconv.ir.traverse import reads, walk
 from halfconv.ir.types import bits_of, is_integer
-
-MAX_TERMS = 200
+from halfconv.limits import MAX_TERMS
 
 
 @dataclass(frozen=True, order=True)

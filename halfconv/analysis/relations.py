@@ -16,10 +16,10 @@ import islpy as isl
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.conditions import Condition, Operation
 from halfconv.analysis.polynomial import Atom, Monomial, Polynomial
+from halfconv.limits import MAX_OPERATIONS, STEPS_TO_ASK, spend
 
 SECTOR_BYTES, WARP = 32, 32
 TYPICAL_BLOCK = (32, 4, 2)  # For questions that are asked before any launch is known.
-MAX_OPERATIONS = 400_000  # Of isl's, for one question. Real kernels need under a tenth of this.
 THREAD = [Atom(f"{name}.{axis}", "coordinate") for name in ("blockIdx", "threadIdx") for axis in "xyz"]
 _ISL_WORDS = {"and", "or", "not", "mod", "min", "max", "floor", "ceil", "exists", "true", "false", "rat"}
 
@@ -85,6 +85,7 @@ class Relations:
         self._context.set_max_operations(MAX_OPERATIONS)
 
     def ask(self, question: Any, *arguments: Any) -> Any:
+        spend(STEPS_TO_ASK)
         self._context.reset_operations()
         try:
             return question(*arguments)

@@ -19,8 +19,7 @@ from halfconv.ir.inline import as_expression, expand, is_one_expression, is_smal
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import assigned, contains, declared, reads
 from halfconv.ir.types import Pointer, Scalar, is_integer
-
-MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
+from halfconv.limits import MAX_SIZE
 
 
 class Calls(Members):

@@ -26,6 +26,7 @@ from halfconv.ir.types import (
     Scalar,
     Type,
 )
+from halfconv.limits import STEPS_TO_ANALYSE, spend
 
 OWN_HEADERS = Path(__file__).parent / "include"
 
@@ -47,7 +48,13 @@ _SCALARS: dict[str, Type] = {
     "FLOAT": FLOAT,
     "DOUBLE": DOUBLE,
 }
-_BASES = {"FLOAT": "float", "DOUBLE": "double", "VOID": "void", "RECORD": "record", "FUNCTIONPROTO": "function"}
+_BASES = {
+    "FLOAT": "float",
+    "DOUBLE": "double",
+    "VOID": "void",
+    "RECORD": "record",
+    "FUNCTIONPROTO": "function",
+}
 _TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
@@ -97,6 +104,8 @@ class Cursor:
 
     @cached_property
     def children(self) -> list["Cursor"]:
+        _check_stack()
+        spend(STEPS_TO_ANALYSE)
         return [Cursor(child) for child in self._raw.get_children()]
 
     @property
@@ -257,6 +266,31 @@ class Cursor:
         return spellings
 
     @property
+    def template_values(self) -> list[int | str | None]:
+        """Its template arguments: a number, a type that any function can name, or else None."""
+        ask = bound("Cursor_getTemplateArgumentKind", ctypes.c_int, cindex.Cursor, ctypes.c_uint)
+        values: list[int | str | None] = []
+        for position in range(self._raw.get_num_template_arguments()):
+            kind, value = ask(self._raw, position), None
+            if kind == _INTEGER_ARGUMENT:
+                value = self._raw.get_template_argument_value(position)
+            elif kind == _TYPE_ARGUMENT:
+                type_ = self._raw.get_template_argument_type(position)
+                declaration = Cursor(type_.get_declaration())
+                scopes = declaration.scopes if declaration.kind != "NO_DECL_FOUND" else []
+                if not any(scope.kind in ("FUNCTION_DECL", "CXX_METHOD") for scope in scopes):
+                    value = type_.spelling.replace("(anonymous namespace)::", "")
+            values.append(value)
+        return values
+
+    @property
+    def parameter_types(self) -> tuple[str, ...]:
+        """Those that tell a function from its overloads, with typedefs resolved."""
+        function = self._raw.type.get_canonical()
+        types = function.argument_types() if _kind(function) == "FUNCTIONPROTO" else ()
+        return tuple(type_.spelling.replace("(anonymous namespace)::", "") for type_ in types)
+
+    @property
     def is_virtual(self) -> bool:
         return self.kind == "CXX_METHOD" and bool(self._raw.is_virtual_method())
 
@@ -412,6 +446,12 @@ class Cursor:
         size, unit = ctypes.c_size_t(), self._raw.translation_unit
         read = bound("getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p)
         return ctypes.string_at(read(unit, self._raw.location.file, ctypes.byref(size)), size.value)
+
+
+def _check_stack(frames: int = 8) -> None:
+    """A RecursionError in one of libclang's callbacks would be swallowed, and children would go missing."""
+    if frames:
+        _check_stack(frames - 1)
 
 
 @cache

@@ -27,8 +27,7 @@ from halfconv.ir.types import (
     innermost,
     is_integer,
 )
-
-MAX_DEPTH = 400
+from halfconv.limits import MAX_DEPTH
 
 _CASTS = ("CSTYLE_CAST_EXPR", "CXX_FUNCTIONAL_CAST_EXPR", "CXX_STATIC_CAST_EXPR")
 _CASTS_OF_POINTERS = ("CXX_REINTERPRET_CAST_EXPR", "CXX_CONST_CAST_EXPR")
@@ -64,6 +63,7 @@ class Unit(Protocol):
     def text_of(self, file: str) -> Text: ...
     def function(self, definition: Cursor) -> ir.Function: ...
     def module_variable(self, declaration: Cursor) -> Symbol: ...
+    def constant_name(self, use: Cursor) -> str | None: ...
 
 
 def refusal(cursor: Cursor, what: str | None = None) -> Unsupported:
@@ -258,7 +258,7 @@ class Expressions(ABC):
         if declaration is None or declaration.kind not in ("VAR_DECL", "ENUM_CONSTANT_DECL"):
             if (constant := cursor.constant) is None:
                 raise refusal(cursor, f"{cursor.name} as a value")
-            return ir.Literal(constant, type=checked_type(cursor), span=span)
+            return ir.Literal(constant, self.unit.constant_name(cursor), type=checked_type(cursor), span=span)
         in_memory = declaration.has("CUDACONSTANT_ATTR") and not declaration.holds_const
         is_enumerator = declaration.kind == "ENUM_CONSTANT_DECL"
         if is_enumerator or (declaration.holds_const and isinstance(cursor.type, Scalar) and not in_memory):

@@ -3,53 +3,88 @@
 import math
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 
 from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
+from halfconv.frontend.constants import Constants, key_of
 from halfconv.frontend.declarations import symbol_for
 from halfconv.frontend.expressions import checked_type
+from halfconv.frontend.extent import check_extent
+from halfconv.frontend.guesses import guesses_for, with_guesses
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
+from halfconv.frontend.instances import groups_of
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.members import flattened, record_held
+from halfconv.frontend.problems import check_compiles, warnings_for
 from halfconv.frontend.records import Record
 from halfconv.frontend.statements import lower_function
+from halfconv.frontend.templates import Template, bracketed
 from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
-from halfconv.frontend.translation_unit import Problem, TranslationUnit
+from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.nodes import Function, Symbol
+from halfconv.ir.types import DOUBLE, FLOAT, Pointer, innermost
 from halfconv.ir.verify import verify
+from halfconv.limits import MAX_FILE_BYTES
 
 # `-D` options become this header, so that their macros have a place like any other.
 DEFINITIONS = "/halfconv/command-line.h"
-_STRICTER_MESSAGES = r"__shared__ variables|relocatable device code|inline assembly|variable-sized object"
-_STRICTER_LINES = rb"<<\s+<|>>\s+>\s*\(|\basm\b"
 _SPACED_LAUNCH = re.compile(rb"(?<!operator)<<([ \t]+)<([^;]*?)>>([ \t]*)>(?=\s*\()")
 _AS_NVCC = ("-D__NVCC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0")
+_FUNCTIONS = ("FUNCTION_DECL", "FUNCTION_TEMPLATE")
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
 _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
 
 
 @dataclass
 class Kernel:
-    cursor: Cursor
+    """A kernel, or those instantiations of a kernel template that one converted text serves."""
+
+    cursor: Cursor  # The definition that is lowered. For a template, that is one instantiation.
     parameters: tuple[Symbol, ...]  # As declared.
-    place: Place  # With any `extern "C"` of its own.
+    place: Place  # With any `extern "C"` or `template <...>` of its own.
     records: dict[Symbol, Record]  # For the parameters that are plain structs.
     inputs: tuple[Symbol, ...]  # The parameters, with the members of those structs in their place.
+    template: Template | None = None
     function: Function | None = None
     refusal: Unsupported | None = None  # Why there is no `function`.
     hints: Hints = field(default_factory=Hints)
     pragmas: list[Directive] = field(default_factory=list)
+    is_overloaded: bool = False  # Another function, or another template, has its name.
+    has_siblings: bool = False  # Another `Kernel` stands for other instantiations of its template.
 
     def __post_init__(self) -> None:
         # Asked once, because validation runs in threads and libclang is not safe there.
         self.name, self.span = self.cursor.name, self.cursor.span
         self.scope = self.cursor.qualified_name.removesuffix(self.name)  # Such as "outer::inner::".
+        self.declaration = _as_written(self.cursor)  # The one of `Program.declarations`.
+        self.types = self.cursor.parameter_types
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        """Every definition that it stands for: what a launch refers to is one of these."""
+        return list(self.template.instances) if self.template else [self.cursor]
+
+    def explicit_arguments(self, instance: Cursor | None = None) -> str:
+        """What follows the name of an entry or of the launcher, for one of `cursors`: `<float, 16>` or ""."""
+        if self.template is None or not self.template.arguments:
+            return ""
+        return bracketed(self.template.instances[instance] if instance else self.template.arguments)
+
+    @property
+    def label(self) -> str:
+        """Its name, with what tells it from the other kernels of that name."""
+        arguments = self.explicit_arguments() * self.has_siblings
+        return self.name + arguments + f"({', '.join(self.types)})" * self.is_overloaded
+
+    @property
+    def has_float_buffer(self) -> bool:
+        return any(isinstance(one.type, Pointer) and innermost(one.type) == FLOAT for one in self.inputs)
 
 
 class Program:
@@ -67,17 +102,46 @@ class Program:
         _check_is_text(path, content)
         self.path = path
         self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
-        self.unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
+        unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
         self._texts = {path: Text(path, content), DEFINITIONS: Text(DEFINITIONS, definitions)}
-        self.macros = Macros(self.unit.cursors, self.text_of)
-        self.diagnostics: list[Diagnostic] = []
+        self._adopt(unit)
         self.module_variables: dict[Cursor, Symbol] = {}
         self._functions: dict[Cursor, Function | None] = {}
         self._tests: dict[str, list[Conditional]] = {}
-        self._dependencies: dict[Cursor, set[Cursor]] = {}
-        self.kernels = list(self._find_kernels())
-        self._report_problems()
+        self._constants: Constants | None = None
+        own = {one.identity for instances in self._templates.values() for one in instances}
+        guesses = {
+            template: guesses_for(self, template, instances)
+            for template, instances in self._templates.items()
+            if template.is_definition and not self._is_converted(template)
+        }
+        again = partial(parse, path, content, arch, include_dirs, defines, extra_args)
+        guessed = with_guesses(unit, guesses, self.dependencies, lambda appended: again(appended)[0])
+        if guessed is not unit:
+            self._adopt(guessed)
+        self.kernels = list(self._find_kernels(own))
+        tell_apart(self.kernels)
+        self.diagnostics: list[Diagnostic] = warnings_for(self, self.kernels)
         self._attach_hints()
+
+    def _adopt(self, unit: TranslationUnit) -> None:
+        self.unit, self.macros = unit, Macros(unit.cursors, self.text_of)
+        self._dependencies: dict[Cursor, set[Cursor]] = {}
+        self.declarations = list(_at_namespace_scope(unit.cursors))  # The user's, in order.
+        self.declared_names = {cursor.qualified_name for cursor in self.declarations}
+        self._templates: dict[Cursor, list[Cursor]] = {
+            one: [] for one in self.declarations if one.kind == "FUNCTION_TEMPLATE" and _defines_kernel(one)
+        }
+        # libclang lists every function that is instantiated, for whatever reason, at the top level.
+        for cursor in dict.fromkeys([*unit.cursors, *self.declarations]):
+            if cursor.kind == "FUNCTION_DECL" and cursor.has("CUDAGLOBAL_ATTR") and cursor.template:
+                self._templates.setdefault(cursor.template, []).append(cursor)
+
+    def _is_converted(self, template: Cursor) -> bool:
+        """Whether it is an original, an entry or a helper in a file that halfconv wrote."""
+        scope, name = template.qualified_name.removesuffix(template.name), template.name
+        launchers = {f"{scope}halfconv_launch_{one}" for one in (name, re.sub(r"_half(_x\d)?$", "", name))}
+        return scope.startswith("halfconv::") or bool(launchers & self.declared_names)
 
     @property
     def text(self) -> Text:
@@ -90,23 +154,6 @@ class Program:
             self._texts[file] = Text(file, self.text.content if is_main else Path(file).read_bytes())
         return self._texts[file]
 
-    @cached_property
-    def declarations(self) -> list[Cursor]:
-        """The user's declarations at namespace scope, in order."""
-
-        def inside(cursors: list[Cursor]) -> Iterator[Cursor]:
-            for cursor in cursors:
-                if cursor.kind in _SCOPES:
-                    yield from inside(cursor.children)
-                elif cursor.kind not in _PREPROCESSOR and not cursor.is_implicit_instantiation:
-                    yield cursor
-
-        return list(inside(self.unit.cursors))
-
-    @cached_property
-    def declared_names(self) -> set[str]:
-        return {cursor.qualified_name for cursor in self.declarations}
-
     def dependencies(self, declaration: Cursor) -> set[Cursor]:
         """The user's declarations that this one needs, at any depth, and itself."""
         found, pending = {declaration}, [declaration]
@@ -114,11 +161,19 @@ class Program:
             cursor = pending.pop()
             if cursor not in self._dependencies:
                 named = (inner.referenced for inner in cursor.walk() if "REF" in inner.kind)
-                outside = (target for target in named if target and target.place not in cursor.place)
+                outside = (one for one in named if one and _is_apart(one, cursor))
                 self._dependencies[cursor] = set(filter(_is_declared_by_user, outside))
+                self._dependencies[cursor] |= self._named_by_arguments(cursor)
             pending += self._dependencies[cursor] - found
             found |= self._dependencies[cursor]
         return found
+
+    def _named_by_arguments(self, kernel: Cursor) -> set[Cursor]:
+        """Clang's tree need not show a type that is a template argument."""
+        if kernel.kind != "FUNCTION_DECL" or not kernel.has("CUDAGLOBAL_ATTR"):
+            return set()
+        words = {word for one in kernel.template_values if isinstance(one, str) for word in identifiers(one)}
+        return {one for one in self.declarations if one.name in words and "FUNCTION" not in one.kind}
 
     def conditionals(self, kernel: Kernel) -> list[Conditional]:
         """Those in the kernel, in or around the functions that it calls, and around the macros they use."""
@@ -149,6 +204,7 @@ class Program:
             if function is None:
                 raise Unsupported(f"{definition.name} is recursive", definition.span)
             return function
+        check_extent(definition, sum(function is None for function in self._functions.values()))
         self._functions[definition] = None
         try:
             self._functions[definition] = function = lower_function(self, definition)
@@ -165,97 +221,79 @@ class Program:
             self.module_variables[declaration] = symbol
         return self.module_variables[declaration]
 
-    def _find_kernels(self) -> Iterator[Kernel]:
-        cursors = [
-            cursor
-            for cursor in self.declarations
-            if cursor.kind in ("FUNCTION_DECL", "FUNCTION_TEMPLATE")
-            and cursor.is_definition
-            and cursor.has("CUDAGLOBAL_ATTR")
-        ]
-        uses = Counter(cursor.qualified_name for cursor in cursors)
-        for cursor in cursors:
-            kernel = self._kernel(cursor)
-            try:
-                self._check_compiles(cursor)
-                if cursor.kind == "FUNCTION_TEMPLATE" or cursor.is_instantiation:
-                    raise Unsupported("it is a template, which halfconv does not convert", cursor.span)
-                if uses[cursor.qualified_name] > 1 or cursor.is_out_of_line:
-                    raise Unsupported("it is overloaded, or defined outside its namespace", cursor.span)
-                kernel.function = verify(self.function(cursor), "lowering")
-                kernel.inputs = kernel.function.parameters
-                separate = (symbol for symbol in kernel.inputs if "." not in symbol.name)
-                kernel.parameters = tuple(
-                    symbol if symbol in kernel.records else next(separate) for symbol in kernel.parameters
-                )
-            except Exception as cause:
-                kernel.refusal = as_refusal(cause, cursor.span)
-            yield kernel
+    def constant_name(self, use: Cursor) -> str | None:
+        """What a template's constant is called in the kernel that is being lowered."""
+        return self._constants.names.get(key_of(use)) if self._constants else None
 
-    def _kernel(self, cursor: Cursor) -> Kernel:
+    def _lower(self, definition: Cursor, constants: Constants | None = None) -> Function:
+        check_compiles(self, self.dependencies(definition))
+        if constants is None:
+            return verify(self.function(definition), "lowering")
+        # A helper's literals are named after the parameters of whichever kernel calls it.
+        shared, self._functions, self._constants = self._functions, {}, constants
+        try:
+            return verify(self.function(definition), "lowering")
+        finally:
+            self._functions, self._constants = shared, None
+
+    def _find_kernels(self, own: set[str]) -> Iterator[Kernel]:
+        """`own` has the identities of the instantiations that the file itself makes."""
+        overloads = defaultdict(set)
+        for cursor in (one for one in self.declarations if one.kind in _FUNCTIONS):
+            overloads[cursor.qualified_name].add((cursor.template or cursor).identity)
+        for cursor in self.declarations:
+            if cursor in self._templates and not cursor.qualified_name.startswith("halfconv::"):
+                kernels = list(self._instantiations(cursor, own))
+            elif cursor.kind == "FUNCTION_DECL" and _defines_kernel(cursor) and not cursor.template:
+                try:
+                    kernels = [self._kernel(cursor, None, self._lower(cursor), None)]
+                except Exception as cause:
+                    kernels = [self._kernel(cursor, None, None, as_refusal(cause, cursor.span))]
+            else:
+                continue
+            for kernel in kernels:
+                kernel.is_overloaded = len(overloads[cursor.qualified_name]) > 1
+                yield kernel
+
+    def _instantiations(self, primary: Cursor, own: set[str]) -> Iterator[Kernel]:
+        def is_wanted(instance: Cursor) -> bool:
+            buffers = (one for one in self._kernel(instance).inputs if isinstance(one.type, Pointer))
+            return any(innermost(one.type) in (FLOAT, DOUBLE) for one in buffers)
+
+        instances = self._templates[primary]
+        if not primary.is_definition and not any(one.is_definition for one in instances):
+            return
+        for group in groups_of(self, primary, instances, is_wanted, self._lower):
+            group.template.is_guessed = not own & {one.identity for one in group.template.instances}
+            if group.definition == primary:
+                try:
+                    check_compiles(self, self.dependencies(primary))
+                except Unsupported as refusal:
+                    group.refusal = refusal
+            yield self._kernel(group.definition, group.template, group.function, group.refusal)
+
+    def _kernel(
+        self,
+        cursor: Cursor,
+        template: Template | None = None,
+        function: Function | None = None,
+        refusal: Unsupported | None = None,
+    ) -> Kernel:
         parameters, records, inputs = [], {}, list[Symbol]()
         for child in (child for child in cursor.children if child.kind == "PARM_DECL"):
             parameters.append(symbol := symbol_for(child, self.macros, True))
             if record := record_held(child):
                 records[symbol] = record
             inputs += flattened(child, record, True).values() if record else [symbol]
-        return Kernel(cursor, tuple(parameters), self._with_linkage(cursor.place), records, tuple(inputs))
+        if function:
+            inputs = list(function.parameters)
+            separate = (symbol for symbol in inputs if "." not in symbol.name)
+            parameters = [symbol if symbol in records else next(separate) for symbol in parameters]
+        place = self._with_linkage(_as_written(cursor).place)
+        return Kernel(cursor, tuple(parameters), place, records, tuple(inputs), template, function, refusal)
 
     def _with_linkage(self, place: Place) -> Place:
         return Place(place.file, self.text_of(place.file).with_linkage(place.start), place.end)
-
-    def _check_compiles(self, kernel: Cursor) -> None:
-        """Clang recovers from errors silently, so a tree with one in it is not the user's program."""
-        if not self.unit.problems:
-            return
-        used = self.dependencies(kernel)
-        for problem in self.unit.problems:
-            if any(problem.place in cursor.place for cursor in used):
-                if self._nvcc_accepts(problem):
-                    raise Unsupported(f"clang cannot read it: {problem.message}", problem.span)
-                reason = f"it does not compile: {problem.message}; check -I and -D"
-                raise Unsupported(reason, problem.span, "does-not-compile")
-        # A statement that names a broken declaration vanishes, with no error of its own.
-        code = " ".join(self.text_of(one.place.file).snippet(one.place.start, one.place.end) for one in used)
-        words = {*identifiers(code), *(w for m in self.macros.used_by(code) for w in identifiers(m.body))}
-        for cursor in (*used, *self.declarations):
-            if cursor.name in words and cursor.is_invalid:
-                cause = next(
-                    (p.message for p in self.unit.problems if p.place in cursor.place), "it is invalid"
-                )
-                reason = f"it uses {cursor.name}, which does not compile: {cause}; check -I and -D"
-                raise Unsupported(reason, cursor.span, "does-not-compile")
-
-    def _nvcc_accepts(self, problem: Problem) -> bool:
-        """Whether the error is one of those by which clang is stricter than nvcc."""
-        if problem.in_system_header or problem.span.line < 1:
-            return problem.in_system_header
-        line = self.text_of(problem.place.file).content.split(b"\n")[problem.span.line - 1]
-        return bool(re.search(_STRICTER_MESSAGES, problem.message) or re.search(_STRICTER_LINES, line))
-
-    def _report_problems(self) -> None:
-        missing = [problem for problem in self.unit.problems if "file not found" in problem.message]
-        others = [p for p in self.unit.problems if p not in missing and not self._nvcc_accepts(p)]
-        for problem in missing:
-            message = f"{problem.message}; pass its folder with -I if the kernels depend on it"
-            self.diagnostics.append(Diagnostic("warning", "missing-header", problem.span, message))
-        broken = [k.refusal for k in self.kernels if k.refusal and k.refusal.name == "does-not-compile"]
-        # An error within one kernel leaves its neighbours readable, unless it unbalances the braces.
-        syntax = [
-            problem
-            for problem in others
-            if problem.is_syntax and not missing
-            if "'}'" in problem.message or not any(problem.place in kernel.place for kernel in self.kernels)
-        ]
-        if syntax:
-            raise _ill_formed(syntax[0])
-        if (others or (missing and not self.kernels)) and len(broken) == len(self.kernels):
-            at_kernels = [problem for problem in others if any(problem.span == one.span for one in broken)]
-            raise _ill_formed((missing or at_kernels or others)[0])
-        elsewhere = [p for p in others if not any(p.place in kernel.place for kernel in self.kernels)]
-        if elsewhere and not missing:
-            message = f"{elsewhere[0].message}; kernels that do not depend on this are converted"
-            self.diagnostics.append(Diagnostic("warning", "does-not-compile", elsewhere[0].span, message))
 
     def _attach_hints(self) -> None:
         files = dict.fromkeys([self.path, *(kernel.place.file for kernel in self.kernels)])
@@ -271,19 +309,57 @@ class Program:
                 clauses = parse_pragma(rest, text.span(line.start))
                 later = (c for c in self.declarations if c.place.file == file and c.place.end > line.start)
                 following = next(later, None)
-                kernel = next((kernel for kernel in self.kernels if kernel.cursor == following), None)
-                if kernel is None:
+                below = [kernel for kernel in self.kernels if kernel.declaration == following]
+                if not below and not (following and _defines_kernel(following)):
                     advice = "put it directly above a kernel's definition"
                     raise Error(
                         "bad-hint", text.span(line.start), f"this pragma belongs to no kernel; {advice}"
                     )
-                stated[id(kernel)] += clauses
-                kernel.pragmas.append(line)
+                for kernel in below:
+                    stated[id(kernel)] += clauses
+                    kernel.pragmas.append(line)
         for kernel in self.kernels:
             # The file that is converted has the last word over the folder of a header that it includes.
             tables = (configured[file] for file in dict.fromkeys([kernel.place.file, self.path]))
             clauses = [one for table in tables for one in table.get(kernel.name, [])] + stated[id(kernel)]
-            kernel.hints = gather(clauses, kernel.inputs, self.macros)
+            if kernel.template and not kernel.function:  # Its parameters may have no types yet.
+                continue
+            constants = kernel.template.constants if kernel.template else {}
+            kernel.hints = gather(clauses, kernel.inputs, self.macros, constants)
+
+
+def tell_apart(kernels: Sequence[Kernel]) -> None:
+    """Leaves no instantiation of a template to two kernels. They may come from several programs."""
+    families = defaultdict(list)
+    for kernel in kernels:
+        if template := kernel.template:
+            primary = template.cursor.place
+            families[os.path.realpath(primary.file), primary.start].append((kernel, template))
+    for family in families.values():
+        for position, (kernel, template) in enumerate(family):
+            kernel.has_siblings = len(family) > 1
+            template.leave_to([earlier for _, earlier in family[:position]])
+
+
+def _at_namespace_scope(cursors: list[Cursor]) -> Iterator[Cursor]:
+    for cursor in cursors:
+        if cursor.kind in _SCOPES:
+            yield from _at_namespace_scope(cursor.children)
+        elif cursor.kind not in _PREPROCESSOR and not cursor.is_implicit_instantiation:
+            yield cursor
+
+
+def _defines_kernel(cursor: Cursor) -> bool:
+    return cursor.kind in _FUNCTIONS and cursor.is_definition and cursor.has("CUDAGLOBAL_ATTR")
+
+
+def _as_written(definition: Cursor) -> Cursor:
+    return (definition.template if definition.is_implicit_instantiation else None) or definition
+
+
+def _is_apart(target: Cursor, user: Cursor) -> bool:
+    """The instantiations of one template share its place."""
+    return target.place not in user.place or (target.kind == "FUNCTION_DECL" and target.is_instantiation)
 
 
 def parse(
@@ -293,6 +369,7 @@ def parse(
     include_dirs: Sequence[str],
     defines: Sequence[str],
     extra_args: Sequence[str],
+    appended: bytes = b"",
 ) -> tuple[TranslationUnit, bytes]:
     """Also gives the text of the header that stands for the `-D` options."""
     defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
@@ -301,7 +378,8 @@ def parse(
     definitions = encode("".join(map(_definition, defines)))
     # Visual Studio writes `<< <grid, block>> >`, which nvcc accepts. Closing the gaps moves no other byte.
     content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)
-    return TranslationUnit(path, {path: content, DEFINITIONS: definitions}, arch, arguments), definitions
+    texts = {path: content, DEFINITIONS: definitions}
+    return TranslationUnit(path, texts, arch, arguments, appended), definitions
 
 
 def _is_declared_by_user(cursor: Cursor) -> bool:
@@ -312,7 +390,8 @@ def _is_declared_by_user(cursor: Cursor) -> bool:
 
 def read_source(path: str) -> bytes:
     try:
-        return Path(path).read_bytes()
+        with open(path, "rb") as file:
+            return file.read(MAX_FILE_BYTES + 1)  # Enough for the parser to refuse it.
     except OSError as error:
         raise Error("unreadable-input", Span(path), f"cannot read it: {error.strerror}") from None
 
@@ -331,7 +410,3 @@ def _definition(option: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*(\([\w\s,.]*\))?", name) or re.search(r"[\r\n]|\\$", value):
         raise Error("bad-option", None, f"-D {option!r} is not NAME or NAME=VALUE on one line")
     return f"#define {name} {value if equals else 1}\n"
-
-
-def _ill_formed(problem: Problem) -> Error:
-    return Error("ill-formed-input", problem.span, f"{problem.message}; fix it, or check -I and -D")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from halfconv.diagnostics import Span
+from halfconv.limits import check_file_size
 
 _COMMENT_OR_STRING = re.compile(
     rb"""(?P<comment> //(?:\\\r?\n|[^\r\n])* | /\*.*?\*/ )
@@ -41,6 +42,7 @@ class Directive:
 
 class Text:
     def __init__(self, name: str, content: bytes) -> None:
+        check_file_size(name, len(content))
         self.name, self.content = name, content
         found = [match.span() for match in _COMMENT_OR_STRING.finditer(content) if match["comment"]]
         self.comments: list[tuple[int, int]] = found

@@ -14,6 +14,8 @@ from clang import cindex
 from halfconv.diagnostics import Error, Span
 from halfconv.files import cache_path, cuda_root, replacing
 from halfconv.frontend.clang import OWN_HEADERS, Cursor, Place, bound, span_of
+from halfconv.frontend.trial import try_parsing
+from halfconv.limits import MAX_ERRORS, check_file_size, refusal
 
 _RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
 _RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
@@ -39,18 +41,30 @@ class Problem:
     place: Place
     is_syntax: bool
     in_system_header: bool
+    requested_at: tuple[Place, ...] = ()  # Where its notes point, as to what instantiated a template.
 
 
 class TranslationUnit:
     """One parsed file. `texts` are used in place of the files of those names."""
 
-    def __init__(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
+    def __init__(
+        self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str], appended: bytes = b""
+    ) -> None:
+        """`appended` is parsed after the file, for the templates that it instantiates. It has no cursors."""
+        self.end = Place(path, len(texts[path]), len(texts[path]))
+        check_file_size(path, len(texts[path]))
+        texts = {**texts, path: texts[path] + appended}
         self._parse(path, texts, arch, arguments)
         if lines := {one.location.line for one in self._errors() if _CONSTRUCTS_SHARED in one.spelling}:
             self._parse(path, texts, arch, [*arguments, *_without_constructors(lines)])
 
     def _errors(self) -> list[Any]:
-        errors = (one for one in self._raw.diagnostics if one.severity >= cindex.Diagnostic.Error)
+        if len(self._raw.diagnostics) > MAX_ERRORS:
+            cause = f"clang finds more than {MAX_ERRORS:,} errors in it"
+            raise refusal(cause, "check that it is CUDA, and check -I and -D", Span(self.end.file))
+        errors = [one for one in self._raw.diagnostics if one.severity >= cindex.Diagnostic.Error]
+        for error in (one for one in errors if one.spelling.startswith("bracket nesting level exceeded")):
+            raise refusal(error.spelling, "move the inner code to a function", span_of(error.location))
         return [one for one in errors if not one.spelling.startswith(_HARMLESS)]
 
     def _parse(self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str]) -> None:
@@ -59,8 +73,13 @@ class TranslationUnit:
         header = cache_path("headers", *common, str(cindex.__file__), (OWN_HEADERS / "prelude.h").read_text())
 
         def parse(*prelude: str) -> Any:
-            index = cindex.Index.create(excludeDecls=True)
             flags = [*common, *prelude, *arguments]
+            trial = _without_system_headers(flags) if "-include-pch" in prelude else flags
+            try_parsing(path, partial(parse_with, trial))
+            return parse_with(flags)
+
+        def parse_with(flags: list[str]) -> Any:
+            index = cindex.Index.create(excludeDecls=True)
             return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
 
         # Clang refuses a precompiled header that is damaged, outdated or at odds with an option.
@@ -77,7 +96,8 @@ class TranslationUnit:
     @cached_property
     def cursors(self) -> list[Cursor]:
         """Top-level declarations, macros and includes outside system headers."""
-        return [cursor for cursor in Cursor(self._raw.cursor).children if cursor.is_users]
+        found = (cursor for cursor in Cursor(self._raw.cursor).children if cursor.is_users)
+        return [one for one in found if one.place.file != self.end.file or one.place.start <= self.end.start]
 
     @cached_property
     def problems(self) -> list[Problem]:
@@ -89,7 +109,9 @@ class TranslationUnit:
             span = span_of(at)
             is_syntax = diagnostic.category_name in ("Parse Issue", "Lexical or Preprocessor Issue")
             place = Place(span.file, at.offset, at.offset)
-            found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header))
+            notes = (note.location for note in diagnostic.children if note.location.file)
+            causes = tuple(Place(note.file.name, note.offset, note.offset) for note in notes)
+            found.append(Problem(diagnostic.spelling, span, place, is_syntax, at.is_in_system_header, causes))
         return found
 
     @cached_property
@@ -132,6 +154,11 @@ def _without_constructors(lines: set[int]) -> list[str]:
     """nvcc skips the constructor of a shared variable, where clang drops each statement that names it."""
     definitions = (f"-DHALFCONV_CONSTRUCTED_{line}=HALFCONV_MARKED" for line in sorted(lines))
     return [*definitions, "-include", str(OWN_HEADERS / "constructed_shared.h")]
+
+
+def _without_system_headers(arguments: list[str]) -> list[str]:
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return [*(os.devnull if option == "-isystem" else word for option, word in pairs), "-nostdinc"]
 
 
 def _precompile(arguments: list[str], header: Path) -> bool:

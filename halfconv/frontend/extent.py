@@ -1,0 +1,30 @@
+"""Refuses a function that is too large or too deeply nested, before any time goes into lowering it."""
+
+from halfconv import limits
+from halfconv.diagnostics import Unsupported
+from halfconv.frontend.clang import Cursor
+
+_NESTING = ("IF_STMT", "FOR_STMT", "CXX_FOR_RANGE_STMT", "WHILE_STMT", "DO_STMT", "SWITCH_STMT")
+
+
+def check_extent(definition: Cursor, callers: int) -> None:
+    """`callers` is the length of the chain of calls that led to it."""
+
+    def too(reason: str, where: Cursor = definition) -> Unsupported:
+        return Unsupported(reason, where.span, limits.NAME)
+
+    if callers > limits.MAX_CALL_DEPTH:
+        raise too(f"calls are nested more than {limits.MAX_CALL_DEPTH} deep")
+    pending, nodes = [(definition, 0)], 0
+    while pending:
+        cursor, depth = pending.pop()
+        nodes += len(cursor.children)
+        if nodes > limits.MAX_FUNCTION_NODES:
+            raise too(f"{definition.name} has more than {limits.MAX_FUNCTION_NODES:,} nodes; split it up")
+        if depth > limits.MAX_NESTING:
+            raise too(f"statements are nested more than {limits.MAX_NESTING} deep", cursor)
+        is_scope = cursor.kind == "COMPOUND_STMT"
+        pending += (
+            (child, depth + (child.kind in _NESTING or (is_scope and child.kind == cursor.kind)))
+            for child in cursor.children
+        )
