@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
+from halfconv.emit.templates import constants_in_arithmetic
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.limits import budget
@@ -73,11 +74,11 @@ def _files_of(record: Record) -> set[str]:
 def _check_convertible(
     program: Program, kernel: Kernel, options: Options, read_only: Collection[str]
 ) -> None:
-    if kernel.refusal:
-        raise kernel.refusal
     if kernel.scope + launcher_name(kernel) in program.declared_names:
         advice = f"delete {scalar_name(kernel)} and what follows it to convert again"
         raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
+    if kernel.refusal:
+        raise kernel.refusal
     if os.path.realpath(kernel.place.file) in read_only:
         reason = (
             "its file is included by an option or by C code, and cannot be changed; convert it on its own"
@@ -103,13 +104,20 @@ def apply(attempt: Attempt, plan: Plan) -> None:
         attempt.program, attempt.kernel, plan, entries, exported=attempt.is_exported
     )
     attempt.needs_validation = True
+    # What half can hold was worked out from one instantiation's constants.
+    is_narrow = attempt.emitted.has_narrow_arithmetic and plan.arith != "float"
+    if is_narrow and (names := sorted(constants_in_arithmetic(attempt.program, attempt.kernel))):
+        message = f"{attempt.kernel.label} computes in float, because {listed(names)} may have any value"
+        attempt.say("note", "float-arithmetic", message)
+        attempt.tried.pop()
+        apply(attempt, replace(plan, arith="float"))
 
 
 def back_off(attempt: Attempt) -> None:
     reason = f"on generated inputs {attempt.verdict.reason}"
     for plan, change in _safer_plans(attempt):
         if plan not in attempt.tried:
-            attempt.say("warning", "backed-off", f"{attempt.kernel.name}: {reason}; trying {change}")
+            attempt.say("warning", "backed-off", f"{attempt.kernel.label}: {reason}; trying {change}")
             return apply(attempt, plan)
     advice = "; declare the real ranges with `#pragma halfconv range(...)`" * (
         attempt.verdict.blames == "precision"
@@ -135,7 +143,7 @@ def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
 
 
 def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
-    name, verdict, refusal = attempt.kernel.name, attempt.verdict, attempt.refusal
+    name, verdict, refusal = attempt.kernel.label, attempt.verdict, attempt.refusal
     if refusal:
         severity: Severity = "note" if refusal.name == "already-converted" else "warning"
         attempt.say(severity, refusal.name, f"{name} is kept: {refusal.reason}", refusal.span)

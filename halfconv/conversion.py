@@ -15,10 +15,11 @@ from halfconv.emit.kernel import is_generated
 from halfconv.emit.records import definitions
 from halfconv.emit.source import kernel_edits, top_edit, why_needed
 from halfconv.emit.tree import Tree, mirrored, pasted
-from halfconv.frontend.program import Kernel, Program, parse, read_source
+from halfconv.frontend.program import Kernel, Program, parse, read_source, tell_apart
 from halfconv.frontend.text import Text
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.frontend.units import Unit
+from halfconv.ir.types import DOUBLE, FLOAT
 from halfconv.limits import RECURSION_LIMIT
 from halfconv.plan import DEFAULT_ARCH, Options, narrow_format
 from halfconv.project import Source
@@ -56,21 +57,41 @@ def read_program(source: Source, content: bytes, options: Options) -> Program:
 
 def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[Program, Kernel]]:
     """A kernel in a header that several files include is chosen once."""
-    found: dict[tuple[str, int, str], tuple[Program, Kernel]] = {}
+    found: dict[tuple[str, int, str], list[tuple[Program, Kernel]]] = {}
     for program in programs:
         for kernel in (kernel for kernel in program.kernels if not is_generated(program, kernel)):
-            key = os.path.realpath(kernel.place.file), kernel.place.start, kernel.name
-            _, first = found.setdefault(key, (program, kernel))
-            if first.cursor.identity != kernel.cursor.identity:
-                first.refusal = Unsupported("the files that include it give it different types", first.span)
-    names = {key: {kernel.name, kernel.scope + kernel.name} for key, (_, kernel) in found.items()}
+            found.setdefault(kernel.home, []).append((program, kernel))
+    chosen = [one for family in found.values() for one in _distinct(family, options)]
+    tell_apart([kernel for _, kernel in chosen])
+    names = [{kernel.name, kernel.scope + kernel.name} for _, kernel in chosen]
     for name in options.kernels:
-        if not any(name in known for known in names.values()):
-            known = listed([kernel.name for _, kernel in found.values()]) or "none"
+        if not any(name in known for known in names):
+            known = listed(list(dict.fromkeys(kernel.name for _, kernel in chosen))) or "none"
             raise Error(
                 "unknown-kernel", Span(programs[0].path), f"there is no kernel {name}; the file has {known}"
             )
-    return [found[key] for key in found if not options.kernels or names[key] & set(options.kernels)]
+    pairs = zip(chosen, names, strict=True)
+    return [one for one, known in pairs if not options.kernels or known & set(options.kernels)]
+
+
+def _distinct(family: list[tuple[Program, Kernel]], options: Options) -> list[tuple[Program, Kernel]]:
+    """Of the kernels that several files make of one definition, or one file of one template."""
+    first = family[0][1]
+    if first.template is None:
+        if any(kernel.cursor.identity != first.cursor.identity for _, kernel in family):
+            first.refusal = Unsupported("the files that include it give it different types", first.span)
+        return family[:1]
+    elements = (FLOAT, DOUBLE)[: 1 + options.narrow_double]
+    useful = [one for one in family if one[1].has_buffer_of(elements) and one[1].cursors] or family[:1]
+    distinct: list[tuple[Program, Kernel]] = []
+    for program, kernel in sorted(
+        useful, key=lambda one: bool(one[1].template and one[1].template.is_guessed)
+    ):
+        assert kernel.template
+        earlier = [one.template for other, one in distinct if other is not program and one.template]
+        if not kernel.template.hand_over(earlier):
+            distinct.append((program, kernel))
+    return distinct
 
 
 def open_device_or_fail(kind: str) -> "Device":
@@ -133,7 +154,7 @@ class _Converter:
             with attempt.kept_on_refusal():
                 begin(attempt, self.options, read_only)
         # A kernel that backs off changes what its buffers are in every other.
-        while self._settle() or self._validate():
+        while self._settle() or self._keep_clashes() or self._validate():
             pass
         self.result.edits = self._edits()
         if self.settled and self.settled.rewrite.edits and (fault := self._fault_in_host_code()):
@@ -178,6 +199,23 @@ class _Converter:
                     apply(attempt, replace(attempt.plan, narrowed=narrowed))
         return has_changed
 
+    def _keep_clashes(self) -> bool:
+        """Overloads that differ only in what is narrowed would become one function. Whether there are any."""
+        first: dict[object, Attempt] = {}
+        for attempt in (attempt for attempt in self.attempts if attempt.kernel.is_overloaded):
+            if attempt.emitted:
+                key = attempt.program, attempt.kernel.scope, attempt.kernel.name, attempt.emitted.overload
+                if (other := first.setdefault(key, attempt)) is not attempt:
+                    reason = (
+                        f"converted, it would have the same parameters as {other.kernel.label}; rename one"
+                    )
+                    attempt.emitted, attempt.refusal = (
+                        None,
+                        Unsupported(reason, attempt.kernel.span, "name-taken"),
+                    )
+                    return True
+        return False
+
     def _validate(self) -> bool:
         """Whether any kernel failed, and has a safer plan or is kept."""
         if self.device is None:
@@ -211,10 +249,11 @@ class _Converter:
         variants = {one for _, emitted in converted for one in emitted.records}
         variants |= rewrite.types.variants if rewrite else set()
         edits = [Edit(*found) for found in definitions(variants, self.narrow, self.texts.__getitem__)]
+        dropped = set()
         for attempt, emitted in converted:
-            drops = self.options.replace and not why_needed(
-                attempt.program, attempt.kernel, self.texts, host_edits
-            )
+            drops = self.options.replace and attempt.kernel.home not in dropped
+            drops = drops and not why_needed(attempt.program, attempt.kernel, self.texts, host_edits)
+            dropped.add(attempt.kernel.home)
             narrowed = self.settled.narrowed(attempt.kernel) if self.settled else None
             text = emitted.text + element_checks(attempt.kernel, narrowed or ())
             edits += kernel_edits(attempt.program, attempt.kernel, text, drops)
@@ -249,6 +288,13 @@ class _Converter:
 
     def _conclude(self) -> None:
         result = self.result
+        # Most templates are also instantiated with types that hold nothing to narrow.
+        converted = {attempt.kernel.home for attempt in self.attempts if attempt.emitted}
+        self.attempts[:] = [
+            one
+            for one in self.attempts
+            if not (one.kernel.home in converted and one.refusal and one.refusal.name == "nothing-to-narrow")
+        ]
         for attempt in self.attempts:
             attempt.is_launched = bool(self.settled and self.settled.narrowed(attempt.kernel) is not None)
             if self.options.replace and attempt.emitted:

@@ -19,6 +19,7 @@ from halfconv.frontend.members import is_all_leaves, leaves
 from halfconv.frontend.records import Record
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer, Scalar, count_of, innermost
+from halfconv.lookup import find_kernel
 from halfconv.plan import narrow_format
 from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
@@ -57,13 +58,7 @@ class _Allocation:
 class LoadedKernel:
     def __init__(self, conversion: Conversion, name: str, device: str) -> None:
         options = conversion.options
-        found = [a for a in conversion.attempts if name in (a.kernel.name, a.kernel.cursor.qualified_name)]
-        if len(found) != 1:
-            known = (
-                listed([attempt.kernel.cursor.qualified_name for attempt in conversion.attempts]) or "none"
-            )
-            raise Error("unknown-kernel", None, f"{name} does not name one kernel; the source has {known}")
-        (attempt,) = found
+        attempt = find_kernel(conversion.attempts, name)
         program = attempt.program
         self.kernel, self.emitted = attempt.kernel, attempt.emitted
         self.parameters = self.emitted.parameters if self.emitted else self.kernel.parameters

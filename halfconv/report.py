@@ -8,6 +8,7 @@ from halfconv.attempt import Attempt
 from halfconv.conversion import Conversion
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.kernel import launcher_name
+from halfconv.frontend.templates import Template
 from halfconv.ir.types import HALF
 
 FORMAT = 1
@@ -42,6 +43,8 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
     parameters = emitted.parameters if emitted else kernel.parameters
     return {
         "name": kernel.name,
+        "label": kernel.label,
+        "template": _template(kernel.template) if kernel.template else None,
         "file": kernel.span.file,
         "line": kernel.span.line,
         "status": "converted" if emitted else "kept",
@@ -64,6 +67,17 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
                 {key: _finite(value) for key, value in asdict(one).items()} for one in verdict.buffers
             ],
         },
+    }
+
+
+def _template(template: Template) -> dict[str, Any]:
+    instantiations = () if template.is_guessed else dict.fromkeys(template.instances.values())
+    return {
+        "parameters": template.names,
+        "arguments": list(template.arguments),
+        "instantiations": [list(arguments) for arguments in instantiations if arguments],
+        "cases": [dict(case) for case in template.cases],
+        "excluded": [dict(case) for case in template.excluded],
     }
 
 

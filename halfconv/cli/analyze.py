@@ -48,7 +48,7 @@ def analyze(source: Source, options: Options, report: str | None, relations: boo
 
 
 def _kernel(program: Program, kernel: Kernel, options: Options, relations: bool) -> dict[str, Any]:
-    print(f"{kernel.span}: kernel {kernel.name}")
+    print(f"{kernel.span}: kernel {kernel.name}{kernel.explicit_arguments()}")
     if kernel.function is None:
         assert kernel.refusal
         print(f"  not analysed: {kernel.refusal.reason}\n")

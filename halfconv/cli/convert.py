@@ -83,7 +83,7 @@ def _host_summary(conversion: Conversion) -> list[str]:
 
 
 def _summary(attempt: Attempt) -> str:
-    name, plan, verdict = attempt.kernel.name, attempt.plan, attempt.verdict
+    name, plan, verdict = attempt.kernel.label, attempt.plan, attempt.verdict
     if not attempt.emitted or not plan:
         return f"{name}: kept"
     parts = [f"{listed(list(plan.narrowed))} in {plan.storage}" if plan.narrowed else "float storage"]

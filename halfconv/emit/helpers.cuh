@@ -291,6 +291,19 @@ template <class Entry> bool takes_block(Entry *entry, dim3 block) {
 }
 #endif
 
+//@ is_same:
+// NVRTC has no <type_traits>.
+template <class First, class Second> struct is_same { static constexpr bool value = false; };
+template <class First> struct is_same<First, First> { static constexpr bool value = true; };
+
+//@ constant:
+template <class Type, Type Value> struct constant {};
+
+//@ only_if:
+// Chooses among the conversions of one template by its arguments.
+template <bool Holds, class Type> struct only_if {};
+template <class Type> struct only_if<true, Type> { typedef Type type; };
+
 //@ refreshed:
 // `held`, unless another pointer has since overwritten the element that it was stored to.
 __device__ inline float refreshed(float held, $scalar stored) {

@@ -1,6 +1,7 @@
 """The text that is added after one kernel: its entries and their launcher."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from halfconv.diagnostics import Unsupported, listed
@@ -11,6 +12,7 @@ from halfconv.emit.layout import MARK, comment
 from halfconv.emit.records import Variant, taken_name
 from halfconv.emit.signature import Signature
 from halfconv.emit.statements import Printer
+from halfconv.emit.templates import TemplateText, check_names
 from halfconv.emit.vectors import vectors_in
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.text import decode, identifiers
@@ -34,6 +36,8 @@ class Emitted:
     has_narrow_arithmetic: bool
     launcher_prototype: str  # Valid wherever a prototype of the kernel is.
     records: frozenset[Variant]  # The variants of structs that `text` names.
+    types: Mapping[str, tuple[str, ...]]  # Of the parameters of each entry, by its name.
+    overload: tuple[object, ...]  # C++ cannot tell apart two conversions of one name that agree in this.
     vectors: frozenset[Array] = frozenset()  # The narrowed vectors that it names.
 
 
@@ -59,7 +63,9 @@ def emit_kernel(
     """`exported` makes the launcher one that other files can call."""
     name, scalar, head = kernel.name, scalar_name(kernel), _head(program, kernel)
     reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
-    signature = Signature(program, kernel, plan)
+    signature, template = Signature(program, kernel, plan), TemplateText(kernel)
+    check_names(program, kernel)
+    types: dict[str, tuple[str, ...]] = {}
     records = frozenset(variant for variant in signature.variants.values() if variant.narrowed)
     if taken := taken_name(program, records, plan.narrow):
         raise Unsupported(f"the name {taken} is taken; rename that declaration", kernel.span, "name-taken")
@@ -70,33 +76,55 @@ def emit_kernel(
         return printers[-1]
 
     def entry(function: Function, entry_name: str, description: str) -> str:
-        return f"{comment(f'{MARK} {description}')}\n{printer_for(function).definition(head + entry_name)}"
+        printer = printer_for(function)
+        types[entry_name] = tuple(printer.expressions.type(symbol.type) for symbol in printer.signature)
+        definition = template.with_assertions(printer.definition(head + entry_name), indent)
+        return f"{comment(f'{MARK} {description}')}\n{template.entry_head()}{definition}"
 
     stored = f"{listed(list(plan.narrowed)) or 'its buffers'} stored as {plan.storage}"
     parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
     packed, launcher = None, None
     if entries.packed:
         packed, launcher = f"{scalar}_x{plan.width}", launcher_for(plan, entries)
-        description = f"{scalar}, {plan.width} threads in one. Launch with {launcher_name(kernel)}."
+        description = f"{scalar}, {plan.width} {plan.lanes} in one. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
-    opening = _launcher_head(kernel, exported, is_definition=True)
-    launch = launcher_text(opening, printer_for(entries.scalar, on_device=False), scalar, packed, launcher)
-    purpose = comment(f"Stands for {name}<<<grid, block, shared, stream>>>(...).")
+    opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=True)
+    names = scalar + template.forwarded, packed and packed + template.forwarded
+    is_ambiguous = packed and (kernel.is_overloaded or template.chooses)
+    address = f"static_cast<void (*)({', '.join(types[packed or ''])})>({names[1]})" if is_ambiguous else None
+    launch = launcher_text(opening, printer_for(entries.scalar, on_device=False), *names, launcher, address)
+    instantiations = template.instantiations(launcher_name(kernel), types[scalar]) if exported else ()
+    launch = "\n".join([template.launcher_head(is_definition=True) + launch, *instantiations])
+    purpose = comment(f"Stands for {name}{template.forwarded}<<<grid, block, shared, stream>>>(...).")
     parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
 
-    helpers = frozenset[str]().union(*(printer.expressions.helpers for printer in printers))
+    helpers = frozenset(template.helpers).union(*(printer.expressions.helpers for printer in printers))
     _check_macros(program, kernel, helpers, plan)
     calls = find(entries.scalar.body, ir.Call)
     is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
     text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
-    types = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
-    prototype = prototype_text(_launcher_head(kernel, exported, is_definition=False), types)
+    early = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
+    opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=False)
+    prototype = template.launcher_head(is_definition=False) + prototype_text(opening, early)
+    overload = types[scalar], template.identity
     parameters, inputs = signature.parameters(entries.scalar), entries.scalar.parameters
     vectors = vectors_in(entries.scalar)
     return Emitted(
-        text, helpers, parameters, inputs, scalar, packed, launcher, is_narrowed, prototype, records, vectors
+        text,
+        helpers,
+        parameters,
+        inputs,
+        scalar,
+        packed,
+        launcher,
+        is_narrowed,
+        prototype,
+        records,
+        types,
+        overload,
+        vectors,
     )
 
 
@@ -123,19 +151,20 @@ def _head(program: Program, kernel: Kernel) -> str:
     return " ".join([*linkage, "__global__ void", *bounds, ""])
 
 
-def _launcher_head(kernel: Kernel, exported: bool, is_definition: bool) -> str:
+def _launcher_head(kernel: Kernel, result: str, exported: bool, is_definition: bool) -> str:
     if kernel.cursor.is_internal:  # Two files may each have such a kernel, and then need a launcher each.
-        return f"[[maybe_unused]] static inline void {launcher_name(kernel)}"
+        return f"[[maybe_unused]] static inline {result} {launcher_name(kernel)}"
     # A C kernel's prototype and its definition may each stand inside `extern "C" {}` or outside it.
     is_outside = is_definition and not exported and kernel.place != kernel.cursor.place
     linkage = 'extern "C++" ' * (kernel.cursor.link_name == kernel.name and not is_outside)
-    return f"{linkage}{'inline ' * (not exported)}void {launcher_name(kernel)}"
+    return f"{linkage}{'inline ' * (not exported)}{result} {launcher_name(kernel)}"
 
 
 def _reserved_names(program: Program, kernel: Kernel) -> set[str]:
     """Those that a generated variable would capture or be replaced by."""
     used = {cursor.name for cursor in program.dependencies(kernel.cursor)}
-    return {*program.macros.definitions, *used, "halfconv"}
+    parameters = kernel.template.names if kernel.template else ()
+    return {*program.macros.definitions, *used, *parameters, "halfconv"}
 
 
 def _indent(program: Program, kernel: Kernel) -> str:

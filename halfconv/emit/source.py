@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from halfconv.emit.edits import Edit, inserting, replacing
 from halfconv.emit.helpers import helper_block
+from halfconv.emit.homes import home_of, inside
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.target import CUDA
 from halfconv.emit.transfers import transfer_block
@@ -61,7 +62,7 @@ def why_needed(
     lines = program.text_of(kernel.place.file).directives_in(kernel.place.start, kernel.place.end)
     if any(line.word in ("define", "undef", "include") for line in lines):
         return "it holds preprocessor definitions"
-    if program.macros.invocation_of(kernel.cursor):
+    if program.macros.invocation_of(kernel.declaration):
         return "a macro defines it"
     name = re.compile(rb'"(?:\\.|[^"\\\n])*"|(\b%s\b)' % re.escape(encode(kernel.name)))
     home = os.path.realpath(kernel.place.file)
@@ -75,13 +76,18 @@ def why_needed(
 
 
 def kernel_edits(program: Program, kernel: Kernel, added: str, drops_original: bool) -> list[Edit]:
-    text, file = program.text_of(kernel.place.file), os.path.realpath(kernel.place.file)
-    rest = _REST_OF_LINE.match(text.code, kernel.place.end)
-    end, after = (rest.end(), "") if rest else (kernel.place.end, "\n")
+    home = home_of(program, kernel, added)
+    text, file = program.text_of(home.after.file), os.path.realpath(home.after.file)
+    rest, added = _REST_OF_LINE.match(text.code, home.after.end), inside(home.namespaces, added)
+    end, after = (rest.end(), "") if rest else (home.after.end, "\n")
+    insertion = inserting(file, end, f"\n\n{added}{after}" + "\n" * (end == len(text.code)))
     if not drops_original:
-        return [inserting(file, end, f"\n\n{added}{after}" + "\n" * (end == len(text.code)))]
+        return [insertion]
     # Its pragmas would be left above a kernel that they do not describe.
-    pragmas = [replacing(file, line.start, line.end, "") for line in kernel.pragmas]
+    own = os.path.realpath(kernel.place.file)
+    pragmas = [replacing(own, line.start, line.end, "") for line in kernel.pragmas]
+    if home.is_displaced:
+        return [*pragmas, replacing(own, kernel.place.start, kernel.place.end, ""), insertion]
     return [*pragmas, replacing(file, kernel.place.start, end, added + after)]
 
 

@@ -39,7 +39,10 @@ def device_view(
     `structs` has the name and the definition of each struct to put after a record.
     """
     contents = Contents(program, [kernel.cursor for kernel in kernels])
-    after = {kernels[position].cursor: text for position, text in additions.items()}
+    after: dict[Cursor, str] = {}
+    for position, text in additions.items():  # Several kernels may come from one template.
+        declaration = kernels[position].declaration
+        after[declaration] = "\n".join(filter(None, [after.get(declaration), text]))
     chosen: dict[str, list[Cursor]] = defaultdict(list)
     for cursor in contents.declarations:
         chosen[cursor.place.file].append(cursor)

@@ -23,6 +23,7 @@ _USAGE = {
     "value": "value(name, number)",
     "grid": "grid(x, y, z)",
     "block": "block(x, y, z)",
+    "shared": "shared(bytes)",
     "keep": "keep(buffer, ...)",
     "width": "width(1, 2, 4 or 8)",
 }
@@ -41,6 +42,7 @@ class Hints:
     ranges: dict[str, tuple[Formula, Formula]] = field(default_factory=dict)
     values: dict[str, Formula] = field(default_factory=dict)
     geometry: dict[str, tuple[Formula, ...]] = field(default_factory=dict)  # By "grid" and "block".
+    shared: Formula | None = None  # Bytes of dynamic shared memory.
     keep: set[str] = field(default_factory=set)
     width: int | None = None
     constants: dict[str, Number] = field(default_factory=dict)  # The macros that the formulas name.
@@ -151,13 +153,20 @@ def _clauses(table: dict[str, Any], span: Span) -> Iterator[Clause]:
             yield Clause(name, words(value), span)
 
 
-def gather(clauses: Sequence[Clause], parameters: Sequence[Symbol], macros: Macros) -> Hints:
-    """Checks the clauses against a kernel's parameters. A later clause overrides an earlier one."""
+def gather(
+    clauses: Sequence[Clause], parameters: Sequence[Symbol], macros: Macros, given: Mapping[str, int]
+) -> Hints:
+    """Checks the clauses against a kernel's parameters. A later clause overrides an earlier one.
+
+    `given` has the values of a template's constants.
+    """
     hints = Hints()
     buffers = [symbol.name for symbol in parameters if isinstance(symbol.type, Pointer)]
     scalars = [symbol.name for symbol in parameters if symbol.name not in buffers]
 
     def constant(name: str, span: Span, inside: tuple[str, ...] = ()) -> Number:
+        if name in given:
+            return given[name]
         macro = macros.definitions.get(name)
         if macro is None or macro.takes_arguments or name in inside:
             raise Error("bad-hint", span, f"`{name}` is neither a scalar parameter nor a numeric macro")
@@ -194,6 +203,8 @@ def gather(clauses: Sequence[Clause], parameters: Sequence[Symbol], macros: Macr
                 hints.values[subject(name, scalars, clause)] = formula(value, span)
             case "grid" | "block", extents if 1 <= len(extents) <= 3:
                 hints.geometry[clause.name] = tuple(formula(extent, span) for extent in extents)
+            case "shared", (size,):
+                hints.shared = formula(size, span)
             case "keep", names if names:
                 hints.keep |= {subject(name, buffers + scalars, clause) for name in names}
             case "width", ("1" | "2" | "4" | "8" as width,):

@@ -28,6 +28,7 @@ class Macros:
         self.definitions: dict[str, Macro] = {}
         self._in_file: dict[str, list[Macro]] = {}
         self._invocations: dict[tuple[str, int], Place] = {}
+        self._ordered: dict[str, list[Place]] = {}
         self._redefined: set[str] = set()
         for cursor in cursors:
             if cursor.kind == "MACRO_INSTANTIATION":
@@ -84,6 +85,17 @@ class Macros:
         """The macro invocation that all of `cursor` came from."""
         invocation = self._invocations.get((cursor.place.file, cursor.place.start))
         return invocation if invocation and cursor.place in invocation else None
+
+    def invocation_around(self, place: Place) -> Place | None:
+        """The outermost one."""
+        if place.file not in self._ordered:
+            found = (one for (file, _), one in self._invocations.items() if file == place.file)
+            self._ordered[place.file] = outermost = list[Place]()
+            for one in sorted(found, key=lambda one: one.start):
+                outermost += [one] * (not outermost or one.start >= outermost[-1].end)
+        ordered = self._ordered[place.file]
+        position = bisect_right(ordered, place.start, key=lambda one: one.start)
+        return ordered[position - 1] if position and place.start < ordered[position - 1].end else None
 
     def whole_expansions(self, function: Cursor) -> dict[int, str]:
         """The text of each invocation that expands to exactly one expression, by the `id` of its cursor.

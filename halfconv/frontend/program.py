@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -28,7 +28,7 @@ from halfconv.frontend.templates import Template, bracketed
 from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.types import DOUBLE, FLOAT, Pointer, innermost
+from halfconv.ir.types import DOUBLE, FLOAT, Pointer, Type, innermost
 from halfconv.ir.verify import verify
 from halfconv.limits import MAX_FILE_BYTES
 
@@ -83,8 +83,13 @@ class Kernel:
         return self.name + arguments + f"({', '.join(self.types)})" * self.is_overloaded
 
     @property
-    def has_float_buffer(self) -> bool:
-        return any(isinstance(one.type, Pointer) and innermost(one.type) == FLOAT for one in self.inputs)
+    def home(self) -> tuple[str, int, str]:
+        """The same for all the kernels of one template, in every file that includes it."""
+        place = self.template.cursor.place if self.template else self.place
+        return os.path.realpath(place.file), place.start, self.name
+
+    def has_buffer_of(self, elements: Collection[Type]) -> bool:
+        return any(isinstance(one.type, Pointer) and innermost(one.type) in elements for one in self.inputs)
 
 
 class Program:
@@ -257,8 +262,7 @@ class Program:
 
     def _instantiations(self, primary: Cursor, own: set[str]) -> Iterator[Kernel]:
         def is_wanted(instance: Cursor) -> bool:
-            buffers = (one for one in self._kernel(instance).inputs if isinstance(one.type, Pointer))
-            return any(innermost(one.type) in (FLOAT, DOUBLE) for one in buffers)
+            return self._kernel(instance).has_buffer_of((FLOAT, DOUBLE))
 
         instances = self._templates[primary]
         if not primary.is_definition and not any(one.is_definition for one in instances):
@@ -332,12 +336,12 @@ def tell_apart(kernels: Sequence[Kernel]) -> None:
     """Leaves no instantiation of a template to two kernels. They may come from several programs."""
     families = defaultdict(list)
     for kernel in kernels:
-        if template := kernel.template:
-            primary = template.cursor.place
-            families[os.path.realpath(primary.file), primary.start].append((kernel, template))
+        if kernel.template:
+            families[kernel.home].append((kernel, kernel.template))
     for family in families.values():
         for position, (kernel, template) in enumerate(family):
             kernel.has_siblings = len(family) > 1
+            template.has_rivals = sum(bool(one.function) for one, _ in family) > 1
             template.leave_to([earlier for _, earlier in family[:position]])
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from halfconv.devices.interface import Address, Launch, Struct
 from halfconv.devices.nvrtc import Compiled, compile_ptx
+from halfconv.emit.homes import home_of, inside, namespaces_of
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.launcher import Launcher
 from halfconv.emit.records import definition, needed
@@ -20,8 +21,15 @@ from halfconv.ir.types import Scalar
 
 
 def qualified(kernel: Kernel, name: str) -> str:
-    """The full name of a function that stands beside `kernel`."""
-    return kernel.scope + name
+    """What `Compiled.names` calls `kernel`, or its entry of that name."""
+    signature = f"({', '.join(kernel.types)})" * kernel.is_overloaded
+    return kernel.scope + name + kernel.explicit_arguments() + signature
+
+
+def _name_expression(kernel: Kernel, name: str, types: Sequence[str]) -> str:
+    expression = kernel.scope + name + kernel.explicit_arguments()
+    is_ambiguous = kernel.is_overloaded or (kernel.template and kernel.template.has_rivals)
+    return f"static_cast<void (*)({', '.join(types)})>({expression})" if is_ambiguous else expression
 
 
 def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
@@ -37,12 +45,13 @@ def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
 @dataclass(frozen=True)
 class ModuleSource:
     text: str
-    names: tuple[str, ...]
+    names: Mapping[str, str]  # NVRTC's name expressions, by what `Compiled.names` is to call them.
     options: tuple[str, ...]
 
     def compile(self, arch: str) -> Compiled:
         """Raises CompileError."""
-        return compile_ptx(self.text, arch=arch, names=self.names, options=self.options)
+        module = compile_ptx(self.text, arch=arch, names=list(self.names.values()), options=self.options)
+        return replace(module, names={key: module.names[name] for key, name in self.names.items()})
 
 
 def module_source(
@@ -50,22 +59,28 @@ def module_source(
 ) -> ModuleSource:
     additions = {position: emitted for position, (_, emitted) in enumerate(kernels) if emitted}
     variants = needed(variant for emitted in additions.values() for variant in emitted.records)
+    texts = {position: emitted.text for position, emitted in additions.items()}
+    displaced = [
+        inside(namespaces_of(kernel.cursor), texts.pop(position))
+        for position, (kernel, emitted) in enumerate(kernels)
+        if emitted and home_of(program, kernel, emitted.text).is_displaced
+    ]
     source = device_view(
         program,
         [kernel for kernel, _ in kernels],
-        {position: emitted.text for position, emitted in additions.items()},
+        texts,
         preamble(program, list(additions.values()), narrow) if additions else "",
         [
             (one.record, one.name, definition(one, narrow, program.text_of(one.record.place.file)))
             for one in variants
         ],
     )
-    names = []
+    names = {}
     for kernel, emitted in kernels:
-        entries = [kernel.name, *((emitted.scalar_name, emitted.packed_name) if emitted else ())]
-        names += [qualified(kernel, entry) for entry in entries if entry]
-        names += [f"&{symbol.name}" for symbol in uninitialised_variables(program, kernel)]
-    return ModuleSource(source, tuple(dict.fromkeys(names)), program.standard)
+        for name, types in {kernel.name: kernel.types, **(emitted.types if emitted else {})}.items():
+            names[qualified(kernel, name)] = _name_expression(kernel, name, types)
+        names |= {f"&{one.name}": f"&{one.name}" for one in uninitialised_variables(program, kernel)}
+    return ModuleSource("\n".join([source, *displaced]), names, program.standard)
 
 
 def grouped(launch: Launch, kernel: Kernel, contents: Mapping[Symbol, bytes] | None = None) -> Launch:
