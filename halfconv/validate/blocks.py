@@ -74,7 +74,7 @@ def _extents(usage: Usage, axis: str) -> list[int]:
     if pinned := usage.pinned.get(f"blockDim.{axis}"):
         votes[pinned] += 3
     # A block that is too large overruns or overlaps. One that is too small more often just does less.
-    return sorted(votes, key=lambda extent: (-votes[extent], extent))
+    return sorted(votes, key=lambda extent: (extent < 4, -votes[extent], extent))
 
 
 def _room(value: Polynomial, thread: Atom, length: int) -> int | None:

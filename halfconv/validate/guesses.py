@@ -86,6 +86,8 @@ class _Integers:
     def by_role(self, extent: int) -> dict[str, int]:
         def value(name: str) -> int:
             roles = self.roles[name]
+            if "inset" in roles and self.usage.cooperates:
+                return OFFSET
             if roles & {"bound", "row"} or not roles:
                 return extent
             return min(extent, DIVISOR + self.ragged) if "divisor" in roles else OFFSET
@@ -97,7 +99,7 @@ class _Integers:
         extent = max(extent // 8 * 8, 8)
         granules, values = self.usage.granules(self.block), self.by_role(extent)
         for name in self.names:
-            if "parts" in self.roles[name]:
+            if self.roles[name] & {"parts", "inset"}:
                 values[name] = OFFSET
             elif values[name] != OFFSET or (name in granules and "margin" not in self.roles[name]):
                 values[name] = _rounded_up(values[name], math.lcm(granules.get(name, 1), 8))
@@ -107,6 +109,8 @@ class _Integers:
         """With the values that follow from the kernel, the block or the other values."""
         usage = self.usage
         values = values | {name: self.block[0] for name in self.names if "block" in self.roles[name]}
+        places = self.block[0].bit_length() + 1 if usage.cooperates else 5  # A few elements for each thread.
+        values |= {name: min(values[name], places) for name in self.names if "shift" in self.roles[name]}
         longest = max(values.values(), default=1)
         values |= {name: _rounded_up(longest * size, PITCH_ALIGNMENT) for name, size in usage.pitches.items()}
         values |= {name: position + 1 for position, name in enumerate(usage.handles)}
@@ -143,4 +147,7 @@ def _contents(
     greatest = element.limits[1] if isinstance(element, Scalar) else extent
     if usage.holds_indices(buffer) or usage.holds_loop_bounds(buffer):
         return 0, min(extent - 1, greatest)
-    return 0, greatest if isinstance(element, Scalar) and element.bits == 8 else 3
+    is_bits = isinstance(element, Scalar) and (
+        element.bits == 8 or (element.kind == "unsigned" and usage.holds_bits(buffer))
+    )
+    return 0, min(greatest, (1 << 63) - 1) if is_bits else 3

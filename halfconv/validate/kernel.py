@@ -10,6 +10,7 @@ from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.formats import LIMITS
 from halfconv.devices.interface import Device, DeviceError, KernelFault, Launch
 from halfconv.devices.nvrtc import Compiled
+from halfconv.devices.select import open_device
 from halfconv.diagnostics import as_refusal
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
@@ -29,10 +30,8 @@ from halfconv.validate.workloads import Generator, Workload
 # The compiler may fuse float products and sums differently in the two entries. This many last digits
 # of the stored format cover that; a lane that is misplaced or missed is off by far more.
 ENTRY_SLACK = 4
-_DIGITS = {
-    "float16": LIMITS[HALF].digits,
-    "bfloat16": LIMITS[BFLOAT16].digits,
-}  # Of the author's own buffers.
+# The author's own 16-bit buffers may be coarser than the plan's.
+_DIGITS = {"float16": LIMITS[HALF].digits, "bfloat16": LIMITS[BFLOAT16].digits}
 
 
 class _Failure(Exception):
@@ -52,7 +51,11 @@ class Validator:
             self.sizer, inline_calls(planner.function), uninitialised_variables(program, kernel)
         )
         self.read = {buffer.name for buffer in planner.buffers.read}
-        self._search = Trials(self.generator, self._run_original, self.read, tolerance)
+        # A GPU lets a bad guess at cooperating threads pass unnoticed, so the CPU device judges those.
+        is_scouted = self.sizer.usage.cooperates and device.kind == "gpu"
+        self._scout = open_device("cpu") if is_scouted else device
+        rerun = (lambda workload: self._run(self._launch(workload, converted=False))) if is_scouted else None
+        self._search = Trials(self.generator, self._run_original, self.read, tolerance, rerun)
         self._trials: list[Trial] = []
 
     def check(self, module: Compiled, plan: Plan, emitted: Emitted) -> Verdict:
@@ -81,9 +84,9 @@ class Validator:
         parameters = self.emitted.inputs if converted else self.kernel.inputs
         return workload.launch(self.module.ptx, self.module.names, self._entry(converted), parameters)
 
-    def _run(self, launch: Launch) -> Results:
+    def _run(self, launch: Launch, device: Device | None = None) -> Results:
         names = (symbol.name for symbol in self.kernel.inputs if isinstance(symbol.type, Pointer))
-        outcome = self.device.run(grouped(launch, self.kernel))
+        outcome = (device or self.device).run(grouped(launch, self.kernel))
         # An input that came back unchanged need not be held twice.
         kept = (
             new if changed(old, new).any() else old
@@ -93,7 +96,11 @@ class Validator:
 
     def _run_original(self, workload: Workload, backwards: bool) -> Results:
         """A GPU cannot be told to run backwards, but it has no fixed order, so a second run may differ."""
-        return self._run(replace(self._launch(workload, converted=False), contrary=backwards))
+        launch = replace(self._launch(workload, converted=False), contrary=backwards)
+        if self._scout is not self.device:
+            with suppress(DeviceError):
+                return self._run(launch, self._scout)
+        return self._run(launch)
 
     def _judge(self) -> Verdict:
         worst: dict[str, Comparison] = {}

@@ -179,7 +179,7 @@ class Sizer:
     def _plain_grid(self, guess: Guess) -> Dim3:
         usage, block = self.usage, guess.setting.block
         x, y, z = (
-            math.ceil(guess.extent / (usage.jump(axis, block) if usage.cooperates else size))
+            math.ceil(guess.extent / max(usage.jump(axis, block), 1 if usage.cooperates else size))
             if usage.reads("blockIdx", axis)
             else 1
             for axis, size in zip("xyz", block, strict=True)
@@ -203,6 +203,8 @@ class Sizer:
                 return 1
             needed = max((reach[position] or 1 for reach in reaches), default=ample if self._unseen else 1)
             blocks = needed + 1 if needed < ample else plain[position]  # Or nothing bounds it.
+            if needed >= ample and usage.is_guarded(axis) and not usage.reads("gridDim", axis):
+                blocks = max(blocks, ample // 8)
             strides_the_grid = usage.reads("gridDim", axis) and usage.loops
             return max(blocks // 3, 1) if strides_the_grid else blocks
 

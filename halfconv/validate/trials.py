@@ -62,10 +62,11 @@ class Trials:
         run: Callable[[Workload, bool], Results],
         read: set[str],
         tolerance: float,
+        rerun: Callable[[Workload], Results] | None = None,
     ) -> None:
-        """`run` runs the original, if so asked backwards."""
+        """`run` runs the original, if so asked backwards. `rerun` gives what to expect, if that differs."""
         self.generator, self.sizer, self.run = generator, generator.sizer, run
-        self.read, self.tolerance = read, tolerance
+        self.read, self.tolerance, self.rerun = read, tolerance, rerun
         body = self.sizer.function.body
         atomics = list(find(body, ir.Atomic))
         self.is_foreign = any(map(ir.has_effects, find(body, ir.Foreign)))
@@ -92,33 +93,60 @@ class Trials:
 
     def search(self, ragged: bool, is_wanted: Callable[[Sizes], bool] = lambda sizes: True) -> Trial:
         causes = list[Underivable]()
-        most = MOST_COOPERATING_LAUNCHES if self.sizer.usage.cooperates else MOST_LAUNCHES
-        for sizes in islice(filter(is_wanted, self.sizer.candidates(ragged)), most):
-            if causes and self._is_tiny(sizes):
-                continue
-            launch = sizes.setting, sizes.extent
+        for sizes in filter(is_wanted, self._launches(ragged, causes)):
+            launch = sizes.grid, sizes.setting, sizes.extent
+            cause = next((cause for rejected, cause in self._rejected if rejected == launch), None)
             try:
-                for cause in (cause for rejected, cause in self._rejected if rejected == launch):
-                    raise cause
                 with room_for(sizes):
-                    trial = self._usable(sizes, SIGNED if ragged else POSITIVE)
-            except Underivable as cause:
-                if isinstance(cause, _Hopeless):
-                    raise
-                causes.append(cause)
-                self._rejected.append((launch, cause))
-                if sizes.total > LARGE and not self.sizer.usage.cooperates:
-                    break
-            else:
+                    trial = None if cause else self._usable(sizes, SIGNED if ragged else POSITIVE)
+            except _Hopeless:
+                raise
+            except Underivable as failure:
+                trial, cause = None, failure
+                self._rejected.append((launch, failure))
+            if trial:
                 self.sizer.prefer(sizes.setting.block)
-                return trial
+                return self._on_device(trial)
+            causes += filter(None, [cause])
         # Slots that an atomic hands out go by the order of threads under any launch.
         for unordered in causes:
             if isinstance(unordered, _Unordered) and self.takes_tickets:
-                return unordered.trial
+                return self._on_device(unordered.trial)
         raise (
             causes[0] if causes else Underivable(f"no launch that was tried suits it; {self.sizer.advice()}")
         )
+
+    def _launches(self, ragged: bool, causes: list[Underivable]) -> Iterator[Sizes]:
+        """`causes` grows as they are rejected."""
+        cooperates, overlapping = self.sizer.usage.cooperates, list[Sizes]()
+        for sizes in islice(
+            self.sizer.candidates(ragged), MOST_COOPERATING_LAUNCHES if cooperates else MOST_LAUNCHES
+        ):
+            if causes and self._is_tiny(sizes):
+                continue
+            rejected = len(causes)
+            yield sizes
+            if sizes.total > LARGE and len(causes) > rejected and not cooperates:
+                return
+            is_unordered = any(isinstance(cause, _Unordered) for cause in causes[rejected:])
+            if is_unordered and "grid" not in self.sizer.hints.geometry:
+                overlapping.append(sizes)
+                # Blocks past the end of a row write over the next one.
+                if len(overlapping) in (2, 3) and max(sizes.grid) > 1:
+                    x, y, z = (-(-extent // 2) for extent in sizes.grid)
+                    yield replace(sizes, grid=(x, y, z))
+        yield from (replace(sizes, grid=(1, 1, 1)) for sizes in overlapping[:2] if cooperates)
+
+    def _on_device(self, trial: Trial) -> Trial:
+        if not self.rerun:
+            return trial
+        try:
+            results = self.rerun(trial.workload)
+        except KernelFault as fault:
+            raise _Hopeless(
+                f"the original fails on generated inputs ({fault}); {self.sizer.advice()}"
+            ) from None
+        return replace(trial, expected={name: results[name] for name in trial.expected})
 
     def _is_tiny(self, sizes: Sizes) -> bool:
         """Almost any kernel gets through a launch over two elements, which shows next to nothing."""

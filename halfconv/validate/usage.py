@@ -8,17 +8,18 @@ from functools import cached_property
 from typing import Literal
 
 from halfconv.analysis.accesses import Access, element_bytes, trace
+from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.conditions import Operation
 from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
 from halfconv.analysis.relations import Dim3, Setting, is_fixed_at_launch
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.traverse import contains, find, module_variables, reads
+from halfconv.ir.traverse import contains, find, module_variables, reads, walk
 from halfconv.ir.types import Scalar, bits_of, count_of, element_of, is_integer, vector_of
 
-# `i < bound`, `i * row`, `i / divisor`, `x[i + offset]` and `i > margin`; `size / parts`, and
-# `for (i = threadIdx.x; ...; i += block)`.
-Role = Literal["bound", "row", "divisor", "offset", "margin", "parts", "block"]
+# `i < bound`, `i * row`, `i / divisor`, `x[i + offset]` and `i > margin`; `(TILE - inset) * i`,
+# `size / parts`, `1 << shift`, and `for (i = threadIdx.x; ...; i += block)`.
+Role = Literal["bound", "row", "divisor", "offset", "margin", "inset", "parts", "block", "shift"]
 
 LARGEST_TILE = 4096
 SHARE = 32  # Elements in each of the parts that a size is divided into.
@@ -91,11 +92,16 @@ class Usage:
         for operation in operations:
             if operation.op in ("/", "%"):
                 note(operation.operands[1].all_atoms, "divisor")
+            if operation.op in ("<<", ">>"):
+                note(operation.operands[1].atoms, "shift")
             if _divides_a_size(operation):
                 note(operation.operands[1].atoms, "parts")
         for index in self._indices + [operation.operands[0] for operation in operations]:
             for monomial, _ in index.terms:
                 note(monomial, "offset" if all(map(is_fixed_at_launch, monomial)) else "row")
+        terms = [term for index in self._indices for term in index.terms]
+        added = {atom for atoms, factor in terms if factor > 0 for atom in atoms}
+        note({atom for atoms, _ in terms for atom in atoms} - added, "inset")
         for test in self._tests:
             rising = [atom for monomial, sign in test.terms if sign > 0 for atom in monomial]
             falling = [atom for monomial, sign in test.terms if sign < 0 for atom in monomial]
@@ -122,6 +128,11 @@ class Usage:
             for atom in value.atoms
             if (slope := dict(value.terms).get((atom,))) in (1, -1)
         }
+
+    def is_guarded(self, axis: str) -> bool:
+        """Whether a test compares the block's index with a parameter."""
+        tests = (test.atoms for test in self._tests if Atom(f"blockIdx.{axis}") in test.atoms)
+        return any(atom.kind == "parameter" for atoms in tests for atom in atoms)
 
     def breaks_assertion(self, setting: Setting) -> bool:
         return any(setting.holds(test) is False for test in self.assertions)
@@ -214,6 +225,27 @@ class Usage:
 
     def holds_indices(self, buffer: Symbol) -> bool:
         return any(atom.detail is buffer for index in self._indices for atom in index.all_atoms)
+
+    def holds_bits(self, buffer: Symbol) -> bool:
+        """Whether its words are shifted down or mixed, as packed pixels and random bits are."""
+        body, buffers, holders = self.function.body, Buffers(self.function), {buffer}
+
+        def is_word(value: ir.Expr) -> bool:
+            if isinstance(value, ir.Load):
+                return bool(buffers.of(value.base) & holders)
+            is_read = isinstance(value, ir.Read) and value.symbol in holders
+            return is_read or (
+                isinstance(value, ir.Convert) and is_integer(value.type) and is_word(value.operand)
+            )
+
+        for node in walk(body):
+            if isinstance(node, ir.Declare | ir.Assign | ir.Store) and node.value and is_word(node.value):
+                holders |= buffers.of(node.base) if isinstance(node, ir.Store) else {node.symbol}
+        mixed = (one for one in find(body, ir.Binary) if one.op in ("^", ">>"))
+        steers = any(atom.detail is buffer for value in self.polynomials for atom in value.all_atoms)
+        return not steers and any(
+            is_word(one.left) or (one.op == "^" and is_word(one.right)) for one in mixed
+        )
 
     def holds_loop_bounds(self, buffer: Symbol) -> bool:
         looped = (test for test in self._tests if any(atom.kind == "counter" for atom in test.atoms))
