@@ -135,7 +135,7 @@ class Trials:
                 if len(overlapping) in (2, 3) and max(sizes.grid) > 1:
                     x, y, z = (-(-extent // 2) for extent in sizes.grid)
                     yield replace(sizes, grid=(x, y, z))
-        yield from (replace(sizes, grid=(1, 1, 1)) for sizes in overlapping[:2] if cooperates)
+        yield from (replace(sizes, grid=(1, 1, 1)) for sizes in overlapping[:1] if cooperates)
 
     def _on_device(self, trial: Trial) -> Trial:
         if not self.rerun:

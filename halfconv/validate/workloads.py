@@ -153,9 +153,10 @@ class Generator:
     ) -> Array:
         if holds_floats(dtype):
             low, high = self._range(symbol, sizes, scheme[symbol in self.delicate])
-            wide = dtype if dtype.itemsize > 2 else np.dtype(np.float32)
-            values = random.random(min(count, PERIOD), dtype=wide)
-            return np.resize((values * wide.type(high) + (1 - values) * wide.type(low)).astype(dtype), count)
+            drawn = random.random(min(count, PERIOD), dtype=np.float32)
+            # With all their digits in use, sums round, and so show the order in which they were made.
+            shares = drawn + random.random(drawn.size) * 2.0**-24
+            return np.resize((shares * high + (1 - shares) * low).astype(dtype), count)
         low, high = sizes.setting.contents.get(symbol.name, (0, 1))
         if self.sizer.usage.holds_loop_bounds(symbol):  # Row starts, as in a sparse matrix.
             return np.sort(random.integers(low, high + 1, count)).astype(dtype)
