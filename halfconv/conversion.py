@@ -170,7 +170,7 @@ class _Converter:
             from halfconv.host.program import HostCode
 
             try:
-                self.host = HostCode(self.units, self.options)
+                self.host = HostCode(self.units, [one.kernel for one in self.attempts], self.options)
             except Exception as cause:
                 self._keep_host_code(as_refusal(cause, Span(self.units[0].text.name)).reason)
 

@@ -139,12 +139,12 @@ def _kept(result: Tally) -> Iterator[str]:
             assert row.refusal and row.refusal.span
             report, cause = row.report, row.refusal.span
             detail = row.refusal.message.removeprefix(heading).lstrip(";: ")
-            if os.path.realpath(cause.file) != row.key[0]:
+            if os.path.realpath(cause.file) != os.path.realpath(report["file"]):
                 detail += f" (at {cause.file}:{cause.line})"
             elif cause.line != report["line"]:
                 detail += f" (at line {cause.line})"
             table.append(
-                (f"{report['file']}:{report['line']}", report["name"], detail.strip() * row.is_float)
+                (f"{report['file']}:{report['line']}", report["label"], detail.strip() * row.is_float)
             )
         widths = [max(len(cells[column]) for cells in table) for column in (0, 1)]
         for place, name, detail in table:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
 from halfconv.host.shapes import RECORDS, Shape, Shapes, Struct
 from halfconv.host.words import Words
@@ -183,6 +184,8 @@ class Facts:
     forward: list[tuple[Struct, Cursor]] = field(default_factory=list)  # Declarations with no members.
     frozen: set[Struct] = field(default_factory=set)  # Plain structs whose definitions must not change.
     shared: dict[str, Cell] = field(default_factory=dict)  # Of globals and of other classes, by key.
+    kernels: dict[str, tuple[Kernel, Cursor]] = field(default_factory=dict)  # By the key of each `cursors`.
+    templates: dict[tuple[str, str], list[Cursor]] = field(default_factory=dict)  # Declarations, by unit.
     # These four are about kernels, by key.
     unchangeable: dict[str, Reason] = field(default_factory=dict)  # Their launches must keep the original.
     resident: dict[str, Span] = field(default_factory=dict)  # It asks how many blocks can run at once.
@@ -209,8 +212,24 @@ class Facts:
         return f"{identity} at {self.words.real(definition.place).file}" if is_ambiguous else identity
 
     def kernel_key(self, kernel: Cursor) -> str:
-        """The instantiations of a template share one, as they share one converted text."""
-        return self.key(kernel.template or kernel)
+        """Instantiations share one if they share a converted text."""
+        key = self.key(kernel)
+        return self.key_of(self.kernels[key][0]) if key in self.kernels else key
+
+    def key_of(self, kernel: Kernel) -> str:
+        return self.key(next(iter(kernel.cursors), kernel.cursor))
+
+    def prototype_seen(self, reference: Cursor) -> Cursor | None:
+        """The declaration by which an expression knows a kernel, unless that is the definition."""
+        seen = reference.declaration
+        if seen and seen.template:
+            first, *later = self.templates.get((seen.unit, seen.template.identity), [seen.template])
+            at = reference.place
+            is_above = any(
+                one.is_definition and one.place.file == at.file and one.place.end <= at.start for one in later
+            )
+            seen = None if is_above else first
+        return seen if seen and not seen.is_definition else None
 
     def escape(self, cell: Cell | None, text: str, span: Span) -> None:
         if cell:

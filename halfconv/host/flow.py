@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 
 from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.program import Kernel
 from halfconv.frontend.units import Unit
 from halfconv.host.facts import Facts, Instance, Routine
 from halfconv.host.guards import Guards, is_in_header
@@ -17,8 +18,8 @@ MOST_INSTANCES = 200  # Of one function. Further calls share one, whose buffers 
 MOST_DEPTH = 40
 
 
-def read_host_code(units: Sequence[Unit], with_doubles: bool) -> Facts:
-    return _Flow(units, with_doubles).read()
+def read_host_code(units: Sequence[Unit], kernels: Sequence[Kernel], with_doubles: bool) -> Facts:
+    return _Flow(units, with_doubles).read(kernels)
 
 
 def _is_device_function(cursor: Cursor) -> bool:
@@ -67,7 +68,10 @@ class _Flow:
         self.stack: list[Routine] = []
         self._known: set[tuple[Place, str]] = set()
 
-    def read(self) -> Facts:
+    def read(self, kernels: Sequence[Kernel]) -> Facts:
+        self.facts.kernels = {
+            self.facts.key(one): (kernel, one) for kernel in kernels for one in kernel.cursors
+        }
         variables = [cursor for unit in self.units for cursor in self._index_unit(unit)]
         for _, group in groupby(variables, key=lambda one: (one.unit, one.place.file, one.place.start)):
             Reader(self.facts, self, None).declare(list(group), can_split=True)
@@ -95,6 +99,8 @@ class _Flow:
         instantiations = (cursor for cursor in unit.parsed.cursors if cursor.is_implicit_instantiation)
         for cursor in (*program.declarations, *instantiations) if program else ():
             variables += self._index(cursor)
+            if cursor.kind == "FUNCTION_TEMPLATE" and cursor.has("CUDAGLOBAL_ATTR"):
+                self.facts.templates.setdefault((cursor.unit, cursor.identity), []).append(cursor)
             for inner in (cursor, *cursor.children) if cursor.kind in RECORDS else (cursor,):
                 if program and (inner.has("CUDAGLOBAL_ATTR") or inner.has("CUDADEVICE_ATTR")):
                     self.on_device |= {needed.identity for needed in program.dependencies(inner)}

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from halfconv.emit.kernel import Emitted
+from halfconv.frontend.clang import Place
 from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
 from halfconv.host.expressions import IN_HOST_MEMORY
@@ -22,6 +23,7 @@ class Offer:
     planner: Planner | None
     plan: Plan | None  # None for a kept kernel.
     emitted: Emitted | None
+    home: Place | None  # What the converted text follows.
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from halfconv.diagnostics import Diagnostic
 from halfconv.emit.edits import Edit
+from halfconv.emit.homes import home_of
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.vectors import element_name
 from halfconv.frontend.program import Kernel
@@ -28,13 +29,11 @@ class Settled:
 
     def narrowed(self, kernel: Kernel) -> tuple[str, ...] | None:
         """None if no launch of it is rewritten."""
-        return self.formats.narrowed.get(self.facts.key(kernel.cursor))
+        return self.formats.narrowed.get(self.facts.key_of(kernel))
 
     def edits(self, converted: Iterable[tuple[Kernel, Emitted]]) -> list[Edit]:
-        prototypes = {
-            self.facts.key(kernel.cursor): emitted.launcher_prototype for kernel, emitted in converted
-        }
-        declared = [Edit(place, f"\n{prototypes[key]}") for place, key in self.rewrite.prototypes.items()]
+        prototypes = {self.facts.key_of(kernel): emitted.launcher_prototype for kernel, emitted in converted}
+        declared = [Edit(place, f"\n{prototypes[key]}") for place, key in self.rewrite.prototypes]
         return declared + self.rewrite.edits
 
     def vectors(self, edits: Iterable[Edit], converted: Iterable[Emitted]) -> set[Array]:
@@ -48,26 +47,32 @@ class Settled:
 
 
 class HostCode:
-    def __init__(self, units: Sequence[Unit], options: Options) -> None:
-        self.facts, self.storage = read_host_code(units, options.narrow_double), options.storage
+    def __init__(self, units: Sequence[Unit], kernels: Sequence[Kernel], options: Options) -> None:
+        self.facts, self.storage = read_host_code(units, kernels, options.narrow_double), options.storage
         self.limits = Limits(
             {file for unit in units for file in unit.read_only},
             {file for unit in units if not unit.is_cuda for file in unit.texts},
         )
+        self._programs = {id(one): u.program for u in units if u.program for one in u.program.kernels}
         self._blames: list[Blame] = []
 
     def launches_by_prototype(self, kernel: Kernel) -> bool:
         """Whether a launch, perhaps in another file, sees only a prototype of it."""
-        key = self.facts.key(kernel.cursor)
+        key = self.facts.key_of(kernel)
         launches = (site for site in self.facts.sites if isinstance(site, Launch) and site.kernel == key)
-        declarations = (callee_of(launch.cursor).declaration for launch in launches)
-        return any(one and not one.is_definition for one in declarations)
+        return any(self.facts.prototype_seen(callee_of(launch.cursor)) for launch in launches)
+
+    def _offer(
+        self, kernel: Kernel, planner: Planner | None, plan: Plan | None, emitted: Emitted | None
+    ) -> Offer:
+        home = home_of(self._programs[id(kernel)], kernel, emitted.text) if emitted else None
+        return Offer(kernel, planner, plan, emitted, home.after if home else None)
 
     def settle(
         self, kernels: Iterable[tuple[Kernel, Planner | None, Plan | None, Emitted | None]]
     ) -> Settled:
         """Each kernel comes with the plan that it would have on its own; a kept one with none."""
-        offers = {self.facts.key(one[0].cursor): Offer(*one) for one in kernels}
+        offers = {self.facts.key_of(one[0]): self._offer(*one) for one in kernels}
         while True:
             formats = Formats(self.facts, offers, self._blames)
             rewrite = Rewrite(self.facts, formats, self.storage, self.limits)

@@ -45,7 +45,9 @@ class Rewrite:
         self.words, self.limits = facts.words, limits
         self.blames: list[Blame] = []
         self.helpers: dict[str, set[str]] = defaultdict(set)  # By file.
-        self.prototypes: dict[Place, str] = {}  # Where the launcher of each kernel must be declared.
+        self.prototypes: dict[
+            tuple[Place, str], None
+        ] = {}  # Where the launcher of each kernel must be declared.
         self.types = Types(facts, formats, FORMATS[storage], limits.read_only)
         self._sites = Sites(facts, formats, self.types, narrow_format(storage))
         self._copies = Copies(facts.words, limits.read_only, storage)
@@ -113,9 +115,8 @@ class Rewrite:
         if helper in NEEDS_NVCC and used_in in self.limits.without_nvcc:
             raise Uneditable("this copy would need a kernel, and nvcc does not compile this file itself")
         self.helpers[used_in] |= {helper} if helper else set()
-        declaration = callee_of(site.cursor).declaration if isinstance(site, Launch) else None
-        if isinstance(site, Launch) and declaration and not declaration.is_definition:
-            self.prototypes[self._copies.after(declaration)] = site.kernel
+        if isinstance(site, Launch) and (seen := self._sites.facts.prototype_seen(callee_of(site.cursor))):
+            self.prototypes[self._copies.after(seen), site.kernel] = None
 
     def _holds(self, routine: Routine, place: Place) -> bool:
         return place in routine.place or any(

@@ -8,15 +8,16 @@ from halfconv.diagnostics import listed
 from halfconv.emit.edits import Edit, inserting
 from halfconv.emit.kernel import launcher_name
 from halfconv.emit.transfers import transfer_name
-from halfconv.frontend.clang import Place
+from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.text import decode
 from halfconv.host.buffers import Names
 from halfconv.host.cells import Cell
 from halfconv.host.declarators import recast, retyped
 from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, Tuning, TypeNamed
-from halfconv.host.formats import Formats
+from halfconv.host.formats import Formats, Offer
 from halfconv.host.structs import Types
 from halfconv.host.syntax import Syntax, Uneditable, callee_of, configuration_of, wrapped
+from halfconv.host.templates import completing, template_arguments
 from halfconv.ir.types import FLOAT, Array, Scalar
 
 
@@ -86,8 +87,7 @@ class Sites:
             case Copy():
                 return self._copy(site)
             case Launch():
-                kernel = self.formats.offers[site.kernel].kernel
-                return Change(self.syntax.launch(site.cursor, launcher_name(kernel), kernel.scope))
+                return self._launch(site)
             case Tuning():
                 try:
                     return self._tuning(site)
@@ -96,18 +96,34 @@ class Sites:
                         raise
         return Change()
 
+    def _launch(self, site: Launch) -> Change:
+        offer, reference = self.formats.offers[site.kernel], callee_of(site.cursor)
+        if not self.facts.prototype_seen(reference) and self._is_above(reference, offer):
+            raise Uneditable(f"the launcher of {offer.kernel.name} needs declarations that come after this")
+        name = self.syntax.kernel_name(site.cursor)
+        new = self.syntax.qualified(name, launcher_name(offer.kernel), offer.kernel.scope)
+        deduced = completing(self.facts, name, reference)
+        return Change([Edit(name, new), *deduced, *self.syntax.as_call(site.cursor)])
+
+    def _is_above(self, reference: Cursor, offer: Offer) -> bool:
+        """Whether it comes before the converted text."""
+        at, home = self.words.real(reference.place), offer.home and self.words.real(offer.home)
+        return bool(home and home.file == at.file and at.start < home.end)
+
     def _tuning(self, site: Tuning) -> Change:
-        offer, seen = self.formats.offers[site.kernel], site.reference.declaration
-        kernel, why = offer.kernel, "the program sets attributes of the original"
-        if not (seen and (seen.template or seen).is_definition):
-            raise Uneditable(f"{why} where only its prototype is seen")
-        others = (one.kernel for one in self.formats.offers.values() if one.plan and one is not offer)
-        if any((other.scope, other.name) == (kernel.scope, kernel.name) for other in others):
-            raise Uneditable(f"{why}, which is overloaded")
+        offer = self.formats.offers[site.kernel]
+        kernel, emitted = offer.kernel, offer.emitted
+        assert emitted
+        if self.facts.prototype_seen(site.reference) or self._is_above(site.reference, offer):
+            raise Uneditable("the program sets attributes of the original where its entries are not declared")
         arguments = self.syntax.arguments(site.cursor)
-        assert offer.emitted
-        names = filter(None, (offer.emitted.scalar_name, offer.emitted.packed_name))
-        entries = "".join(f", {kernel.scope}{name}" for name in names)
+        explicit = template_arguments(self.facts, site.reference, arguments[0])
+        entries = ""
+        for name in filter(None, (emitted.scalar_name, emitted.packed_name)):
+            entry = kernel.scope + name + explicit
+            if kernel.is_overloaded or (kernel.template and kernel.template.has_rivals):
+                entry = f"static_cast<void (*)({', '.join(emitted.types[name])})>({entry})"
+            entries += f", {entry}"
         renamed = self.syntax.renamed(site.cursor, transfer_name(site.helper, self.narrow))
         return Change([renamed, inserting(arguments[-1].file, arguments[-1].end, entries)], site.helper)
 

@@ -67,18 +67,12 @@ class Syntax:
         raise Uneditable(f"a macro puts the call to {call.name} together from parts")
 
     def renamed(self, call: Cursor, name: str, scope: str = "") -> Edit:
-        """Drops any template arguments. `scope` is added, since a `using` would bring only the old name."""
+        """Drops any template arguments."""
         at = self.name(call)
         code = self.code(at)
-
-        arguments = (
-            None if code[at.end :].lstrip().startswith(b"<<") else _TEMPLATE_ARGUMENTS.match(code, at.end)
-        )
+        arguments = _TEMPLATE_ARGUMENTS.match(code, at.end)
         return replacing(
-            at.file,
-            at.start,
-            arguments.end() if arguments else at.end,
-            scope * (not self._is_qualified(at)) + name,
+            at.file, at.start, arguments.end() if arguments else at.end, self.qualified(at, name, scope)
         )
 
     def arguments(self, call: Cursor) -> tuple[Place, ...]:
@@ -103,8 +97,8 @@ class Syntax:
                 return Bracketed(head.start(1), items, found[-1][1])
         raise Uneditable("a macro or an #if supplies some of the arguments of this call")
 
-    def launch(self, call: Cursor, launcher: str, scope: str) -> list[Edit]:
-        """`kernel<<<grid, block>>>(x)` becomes `launcher(grid, block, 0, 0, x)`."""
+    def as_call(self, call: Cursor) -> list[Edit]:
+        """`<<<grid, block>>>(x)` becomes `(grid, block, 0, 0, x)`."""
         configuration = configuration_of(call)
         at = self.words.real(configuration.spelled_at)
         code = self.code(at)
@@ -117,14 +111,14 @@ class Syntax:
         rest = ", 0" * (4 - len(found.items)) + ("," if tail[1] else ", ")
         opening = Place(at.file, len(code[: at.start].rstrip(b" \t")), found.items[0].start)
         closing = Place(at.file, found.items[-1].end, tail.start(1) if tail[1] else tail.end())
-        name = self._passed_kernel(call, at)
-        return [
-            Edit(name, scope * (not self._is_qualified(name)) + launcher)
-            if name
-            else self.renamed(call, launcher, scope),
-            self.keeping_comments(opening, "("),
-            self.keeping_comments(closing, rest),
-        ]
+        return [self.keeping_comments(opening, "("), self.keeping_comments(closing, rest)]
+
+    def kernel_name(self, launch: Cursor) -> Place:
+        chevrons = self.words.real(configuration_of(launch).spelled_at)
+        name = self._passed_kernel(launch, chevrons) or self.name(launch)
+        if self.words.macro_at(name) and not self.words.macro_at(chevrons):
+            raise Uneditable("a macro supplies the kernel and its template arguments")
+        return name
 
     def _passed_kernel(self, call: Cursor, chevrons: Place) -> Place | None:
         """The kernel's name in `LAUNCH(kernel, ...)`, if that macro has no other use for it."""
@@ -144,8 +138,12 @@ class Syntax:
             else None
         )
 
-    def _is_qualified(self, name: Place) -> bool:
-        return self.code(name)[: name.start].rstrip().endswith(b"::")
+    def qualified(self, old: Place, name: str, scope: str) -> str:
+        """`scope` is added, since a `using` would bring only the old name."""
+        is_qualified = re.search(
+            rb"::\s*(template\s*)?\Z", self.code(old)[max(old.start - 80, 0) : old.start]
+        )
+        return name if is_qualified else scope + name
 
     def keeping_comments(self, place: Place, new: str) -> Edit:
         text = self.words.texts[place.file]

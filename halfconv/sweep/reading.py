@@ -1,6 +1,5 @@
 """What converting one file shows, as plain data that can pass between processes."""
 
-import os
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,9 +17,9 @@ from halfconv.report import report_of
 
 @dataclass(frozen=True)
 class Row:
-    """One kernel, as one file sees it."""
+    """One kernel, or some instantiations of one, as one file sees it."""
 
-    key: tuple[str, int, int, str]  # The same from every file that includes it.
+    key: tuple[str, int, str]  # The same from every file that includes it, and for all of a template.
     names: tuple[str, str]  # Those that `--kernel` knows it by.
     report: dict[str, Any]
     is_float: bool
@@ -66,7 +65,7 @@ def _converted(source: Source, options: Options) -> Conversion:
 def _row(attempt: Attempt, report: dict[str, Any], options: Options) -> Row:
     span, refusal = attempt.kernel.span, attempt.refusal
     return Row(
-        (os.path.realpath(span.file), span.line, span.column, report["name"]),
+        attempt.kernel.home,
         (attempt.kernel.name, attempt.kernel.scope + attempt.kernel.name),
         report,
         bool(attempt.emitted) or _takes_floats(attempt, options),

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from halfconv.diagnostics import Diagnostic
@@ -20,10 +21,12 @@ class Tally:
 
     @property
     def totals(self) -> dict[str, int]:
-        converted = [row.report for row in self.rows if not row.refusal]
+        """A template that has several rows counts once, by the best."""
+        kernels = [max(rows, key=_merit) for _, rows in groupby(self.rows, key=lambda row: row.key)]
+        converted = [row.report for row in kernels if not row.refusal]
         return {
-            "kernels": len(self.rows),
-            "float_kernels": sum(row.is_float for row in self.rows),
+            "kernels": len(kernels),
+            "float_kernels": sum(row.is_float for row in kernels),
             "converted": len(converted),
             "packed": sum(report["width"] > 1 for report in converted),
             "validated": sum(report["validation"]["status"] == "passed" for report in converted),
@@ -32,7 +35,8 @@ class Tally:
     @property
     def is_complete(self) -> bool:
         fresh = [row for row in self.rows if not (row.refusal and row.refusal.name == "already-converted")]
-        return bool(self.rows) and not self.unusable and self.totals["validated"] == len(fresh)
+        are_valid = all(not row.refusal and row.report["validation"]["status"] == "passed" for row in fresh)
+        return bool(self.rows) and not self.unusable and are_valid
 
     def kept(self) -> dict[str, list[Row]]:
         """By reason, the commonest first. Kernels that take no floats come last."""
@@ -58,19 +62,21 @@ class Tally:
 def tally(readings: Mapping[str, Reading]) -> Tally:
     included = {header for reading in readings.values() for header in reading.headers}
     fragments = {path for path in readings if os.path.realpath(path) in included}
-    best: dict[tuple[str, int, int, str], tuple[Row, str]] = {}
+    best: dict[tuple[str, int, str], tuple[list[Row], str]] = {}
     # Between equal readings, that of a whole file is the one that a build has.
     for path in sorted(readings, key=lambda path: (path in fragments, path)):
+        families = defaultdict(list)
         for row in readings[path].rows:
-            if path in fragments and row.refusal and row.refusal.name == "does-not-compile":
-                continue
-            if row.key not in best or _merit(row) > _merit(best[row.key][0]):
-                best[row.key] = row, path
+            if not (path in fragments and row.refusal and row.refusal.name == "does-not-compile"):
+                families[row.key].append(row)
+        for key, family in families.items():
+            if key not in best or max(map(_merit, family)) > max(map(_merit, best[key][0])):
+                best[key] = family, path
     spelled = {os.path.realpath(path): path for path in readings}
-    rows = [
-        replace(row, report={**row.report, "file": spelled.get(key[0], row.report["file"])})
-        for key, (row, _) in sorted(best.items())
-    ]
+    rows = []
+    for row in (row for key in sorted(best) for row in best[key][0]):
+        file = spelled.get(os.path.realpath(row.report["file"]), row.report["file"])
+        rows.append(replace(row, report={**row.report, "file": file}))
     whole = sorted(readings.keys() - fragments)
     heard = sorted({*whole, *(path for _, path in best.values())})
     return Tally(
@@ -100,7 +106,7 @@ def _heading(refusal: Diagnostic) -> str:
 
 
 def _kept(row: Row) -> dict[str, Any]:
-    return {key: row.report[key] for key in ("name", "file", "line")} | {
+    return {key: row.report[key] for key in ("name", "label", "file", "line")} | {
         "is_float": row.is_float,
         "cause": row.refusal and _plain(row.refusal),
     }

@@ -113,7 +113,8 @@ class _Worker:
     def _end(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(_GRACE)
-        self.process.kill()
+        with suppress(ProcessLookupError):  # With any copy that it has forked to try a parse.
+            os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
     def stop(self) -> None:
@@ -127,6 +128,8 @@ class _Worker:
 def serve(descriptor: int) -> None:
     """The worker's side."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    os.register_at_fork(after_in_child=lambda: os.close(descriptor))  # Or a copy would hide its death.
+    os.set_inheritable(descriptor, False)
     threading.Thread(target=_end_with_caller, daemon=True).start()
     gc.set_threshold(200_000)
     with Connection(descriptor) as channel, suppress(EOFError, ConnectionError):
@@ -137,4 +140,4 @@ def serve(descriptor: int) -> None:
 
 def _end_with_caller() -> None:
     os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+    os.killpg(0, signal.SIGKILL)
