@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from halfconv.frontend import ranks
+from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.cooperation import Cooperation, holes
 from halfconv.frontend.expressions import refusal
@@ -169,7 +170,9 @@ class Groups(Cooperation):
         if number := next((one for one in callee.template_arguments[:1] if one and one[-1].isdigit()), None):
             name += f"<{holes(1, len(operands))}>"
             size = int(number.rpartition(")")[2])
-            operands.append(ir.Literal(size, assumes=self.assumed_in(cursor.children[0]), type=INT))
+            operands.append(
+                ir.Literal(size, assumes=assumed_in(cursor.children[0], self.unit.macros), type=INT)
+            )
         is_static = made and (made.kind == "thread_block" or made.kind == "grid_group" or made.is_in_warp)
         is_inert = is_static and len(cursor.arguments) == (callee.name == "tiled_partition")
         call = ir.Foreign(
@@ -180,14 +183,6 @@ class Groups(Cooperation):
             span=cursor.span,
         )
         return call if is_inert else self.performed(call, wanted)
-
-    def assumed_in(self, cursor: Cursor) -> str | None:
-        """That the macros in a constant expression keep their values."""
-        spellings = (
-            self.unit.macros.spelling_of(one) for one in cursor.walk() if one.kind.endswith("LITERAL")
-        )
-        relied_on = [f"({name}) == ({text})" if name else other for text, name, other in spellings]
-        return " && ".join(dict.fromkeys(filter(None, relied_on))) or None
 
 
 def _type_of(cursor: Cursor) -> Opaque:

@@ -51,11 +51,10 @@ class Loops(Assembly):
         return Header(bool(opening[1]), depth == 1)
 
     def reusable_pragma(self, pragma: str | None) -> str | None:
-        """Inlining and instantiation move a loop away from the names that its pragma may use."""
+        """Inlining moves a loop away from the names that its pragma may use."""
         macros = self.unit.macros
-        stays = self.is_kernel and not self.definition.is_instantiation
         if pragma and macros.is_stable(pragma):
-            return pragma if stays or all(map(macros.is_constant, identifiers(pragma)[1:])) else None
+            return pragma if self.is_kernel or all(map(macros.is_constant, identifiers(pragma)[1:])) else None
         return None
 
     def loop(self, cursor: Cursor, pragma: str | None) -> None:

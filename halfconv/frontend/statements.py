@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from halfconv.diagnostics import Unsupported
+from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.expressions import Unit, refusal
 from halfconv.frontend.jumps import Case, Jump, Label, chosen_case, without_labels
@@ -127,7 +128,7 @@ class _Statements(Loops):
 
     def constant_branch(self, test: Cursor, holds: bool, sides: list[Cursor]) -> None:
         """An instantiation lacks the side that `if constexpr` discards, so `-D` must not choose it."""
-        assumes = self.assumed_in(test)
+        assumes = assumed_in(test, self.unit.macros)
         if assumes and not self.definition.is_instantiation:
             condition = self.value(test)
             self.pending.append(ir.If(condition, *map(self.body, sides), span=test.span))
