@@ -118,7 +118,7 @@ class Planner:
 
     def _mixed_structs(self) -> dict[Symbol, Pin]:
         """The buffers whose floats are members of structs that keep their layout."""
-        found = {}
+        found: dict[Symbol, Pin] = {}
         for member in find(self.function.body, Member):
             struct = innermost(member.base.type)
             if innermost(member.type) == FLOAT and isinstance(struct, Opaque):

@@ -16,7 +16,7 @@ from itertools import groupby
 from halfconv.analysis.formats import GENERATED
 from halfconv.emit.layout import wrapped
 from halfconv.emit.target import CUDA
-from halfconv.ir.nodes import Expr, Function
+from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import declared, find
 from halfconv.ir.types import Array, Pointer, Scalar, Type, innermost
 
@@ -29,7 +29,11 @@ def generated_vector(type_: Type) -> Array | None:
 
 
 def vectors_in(function: Function) -> frozenset[Array]:
-    named = (*function.parameters, *declared(function.body), *find(function.body, Expr))
+    named: tuple[Symbol | Expr, ...] = (
+        *function.parameters,
+        *declared(function.body),
+        *find(function.body, Expr),
+    )
     return frozenset(filter(None, (generated_vector(one.type) for one in named)))
 
 
