@@ -15,7 +15,7 @@ from halfconv.conversion import Conversion, open_device_or_fail
 from halfconv.devices.interface import Address, DeviceError, Dim3, KernelFault, Launch, Outcome
 from halfconv.devices.nvrtc import CompileError
 from halfconv.diagnostics import Error, listed
-from halfconv.frontend.members import is_all_leaves, leaves
+from halfconv.frontend.parameters import is_all_leaves, leaves
 from halfconv.frontend.records import Record
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer, Scalar, count_of, innermost

@@ -1,5 +1,6 @@
 """Prints a function."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one, lengths_of
@@ -24,6 +25,7 @@ class Printer:
         authored = {symbol.name for symbol in (*signature, *declared(function.body)) if symbol.authored}
         outside = {node.name for node in find(function.body, ir.Call)}
         outside |= {node.name for node in find(function.body, ir.Literal) if node.name}
+        outside |= {word for node in find(function.body, ir.Foreign) for word in re.findall(r"\w+", node.text)}
         self._taken = reserved | authored | outside | {symbol.name for symbol in module_variables(function)}
         self._names = {member: member.name for member in function.parameters if member not in signature}
         self.expressions = ExpressionPrinter(self.name_of, authored, narrow)

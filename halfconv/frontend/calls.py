@@ -1,40 +1,39 @@
 """Lowers calls: CUDA's library to nodes of its own, and the user's functions to calls or inlined bodies."""
 
 from dataclasses import replace
-from typing import Literal, cast
+from typing import Literal
 
 from halfconv.diagnostics import Unsupported
-from halfconv.frontend import library
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import (
-    Target,
-    address_of,
-    checked_type,
-    element_at,
-    refusal,
-)
-from halfconv.frontend.members import Members, record_held
+from halfconv.frontend.expressions import COORDINATES, escaped, refusal, takes_address
+from halfconv.frontend.inlining import Recursive, TooLarge, with_defaults
+from halfconv.frontend.intrinsics import Intrinsics
+from halfconv.frontend.islands import owner_exists, uses_operator
+from halfconv.frontend.reach import FUNCTIONS
+from halfconv.frontend.shapes import shape_of
+from halfconv.frontend.values import Closure, Parts, Stored, stripped
 from halfconv.ir import nodes as ir
 from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
-from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import assigned, contains, declared, reads
-from halfconv.ir.types import Pointer, Scalar, is_integer
-from halfconv.limits import MAX_SIZE
+from halfconv.ir.nodes import Expr
+from halfconv.ir.traverse import assigned, contains, declared, find, reads
+from halfconv.ir.types import Pointer, Scalar, element_of, is_integer, is_narrow
+from halfconv.limits import MAX_SIZE, NAME
 
 
-class Calls(Members):
+class Calls(Intrinsics):
     _in_report = False
 
     def value(self, cursor: Cursor, macro: str | None = None) -> Expr:
         is_string = cursor.kind == "UNEXPOSED_EXPR" and cursor.has("STRING_LITERAL")
-        if self._in_report and is_string and isinstance(cursor.type, Pointer):
-            return ir.Literal(1, text=cursor.children[0].name, type=cursor.type, span=cursor.span)
+        if is_string and isinstance(cursor.type, Pointer):
+            text = cursor.children[0].name
+            if self._in_report:
+                return ir.Literal(1, text=text, type=cursor.type, span=cursor.span)
+            return ir.Foreign(escaped(text), (), "none", type=cursor.type, span=cursor.span)
         return super().value(cursor, macro)
 
     def effect(self, cursor: Cursor) -> None:
         """`assert` stays a macro, so that NDEBUG still removes it."""
-        if cursor.kind == "DECL_REF_EXPR" and cursor.referenced in self.structs:  # As in `(void)m;`.
-            return None
         if cursor.kind != "CONDITIONAL_OPERATOR" or not _is_failed_assertion(cursor.children[2]):
             return super().effect(cursor)
         with self.collecting() as statements:
@@ -45,91 +44,134 @@ class Calls(Members):
 
     def _report(self, name: Literal["assert", "printf"], arguments: list[Cursor], cursor: Cursor) -> None:
         self._in_report = True
-        values = tuple(self.value(argument) for argument in arguments)
-        self._in_report = False
+        try:
+            values = tuple(self.value(argument) for argument in arguments)
+        finally:
+            self._in_report = False
         self.pending.append(ir.Report(name, values, span=cursor.span))
 
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
-        callee = cursor.referenced
-        name = callee.name if callee else ""
-        if name == "operator=" and not wanted and self.struct(cursor.arguments[0]) is not None:
-            self.assign_struct(cursor)
+        callee, given = cursor.referenced, cursor.arguments
+        if callee is None and len(given) == len(cursor.expressions) == 1:  # An elided copy, before C++17.
+            return self.value(given[0])
+        if callee and callee.kind == "CONSTRUCTOR":
+            return self._constructed(cursor, callee)
+        is_named = uses_operator(cursor) or stripped(cursor.expressions[0]).kind != "CALL_EXPR"
+        if callee is None or callee.kind not in FUNCTIONS or not is_named:
+            pointer = self.value(cursor.expressions[0])
+            if (callee := self.function_in(pointer)) is None:
+                return self.indirect(cursor, pointer, wanted)
+        if (
+            callee.name == "operator="
+            and uses_operator(cursor)
+            and (callee.is_defaulted or not callee.is_users)
+        ):
+            return self._assigned(cursor, callee)
+        if callee.name == "printf" and not wanted and not (callee.is_users and callee.is_definition):
+            self._report("printf", given, cursor)
             return ir.FALSE
-        if callee is None or callee.kind != "FUNCTION_DECL":
-            raise refusal(
-                cursor, f"the member function or constructor {name}" if callee else "an indirect call"
-            )
-        if name.startswith("__builtin_") and (constant := cursor.constant) is not None:
-            return ir.Literal(constant, type=cursor.type, span=cursor.span)
-        if name == "printf" and not wanted and not (callee.is_users and callee.is_definition):
-            self._report("printf", cursor.arguments, cursor)
-            return ir.FALSE
-        if callee.is_users and not name.startswith("__builtin_"):
-            return self._call_users(cursor, callee)
-        op = library.operation_of(name)
-        if not (op or name == "__ldg" or name in library.SINE_AND_COSINE or library.ATOMIC.fullmatch(name)):
-            raise refusal(cursor, f"a call to {name}")
-        arguments = [self.value(argument) for argument in cursor.arguments]
-        if op:
-            return ir.Call(name, tuple(arguments), op, type=checked_type(cursor), span=cursor.span)
-        if name == "__ldg":
-            return replace(ir.load(*ir.subscript(arguments[0]), cursor.span), intrinsic=name)
-        if name in library.SINE_AND_COSINE:
-            angle = self.held(arguments[0], "angle")
-            for function, op, pointer in zip(
-                library.SINE_AND_COSINE[name], ("sin", "cos"), arguments[1:], strict=True
-            ):
-                value = ir.Call(function, (angle,), op, type=angle.type, span=cursor.span)
-                self.assign(cast(Target, element_at(*ir.subscript(pointer), cursor)), value, cursor)
-            return ir.FALSE
-        old = Symbol("old", checked_type(cursor)) if wanted else None
-        self.pending += [ir.Declare(old)] if old else []
-        self.pending.append(
-            ir.Atomic(name, *ir.subscript(arguments[0]), tuple(arguments[1:]), old, span=cursor.span)
-        )
-        return ir.read(old) if old else ir.FALSE
 
-    def _call_users(self, cursor: Cursor, callee: Cursor) -> Expr:
-        if not callee.is_definition:
-            raise refusal(cursor, f"{callee.name}, a function with no body here")
-        function, statements = self.unit.function(callee), len(self.pending)
-        arguments, by_name = list[Expr](), set[int]()
-        referents: list[tuple[Symbol, Cursor]] = []
-        is_called = is_pure(function) and not any(record_held(one, True) for one in callee.arguments)
-        for parameter, argument in zip(callee.arguments, cursor.arguments, strict=True):
-            given = argument if argument.place.file else parameter.initialiser or argument  # Or its default.
-            first = len(arguments)
-            if record_held(parameter, or_referred_to=True):
-                members = self.known_struct(given).values()
-                arguments += [ir.read(member) for member in members if parameter.name]
-                by_name.update(range(first, len(arguments)) if parameter.is_reference else ())
-            elif takes_address(parameter):
-                arguments.append(address_of(self.target(given), given))
-            elif parameter.is_reference and not is_called:
-                arguments.append(self.bound(self.value(given)))
-                by_name.add(len(arguments) - 1)
-            else:
-                arguments.append(self.value(given))
-            variables = (one for one in arguments[first:] if isinstance(one, ir.Read | ir.AddressOf))
-            referents += [(one.symbol, parameter) for one in variables if parameter.is_reference]
-        _check_apart(referents, cursor)
-        if not is_called or callee.is_instantiation:
+        owner = None
+        if callee.kind != "FUNCTION_DECL" and not callee.is_static_member:
+            written = given[0] if uses_operator(cursor) else None
+            if coordinates := self._coordinates(cursor):
+                return coordinates
+            owner = self.object_of(cursor, written, owner_exists(cursor))
+            given = given[1:] if written else given
+        if not callee.is_users or callee.name.startswith("__builtin_"):
+            known = self.intrinsic(cursor, callee, owner, wanted)
+            return known or self.island(cursor, callee, owner, given, wanted)
+        if callee.is_virtual_member or not (owner is None or isinstance(owner, Parts | Stored | Closure)):
+            return self.island(cursor, callee, owner, given, wanted)
+        return self._call_users(cursor, callee, owner, given, wanted)
+
+    def _coordinates(self, call: Cursor) -> Expr | None:
+        """All of `threadIdx`, or of its kin, as a vector."""
+        written, shape = stripped(call.expressions[0]).expressions, shape_of(call)
+        named = stripped(written[0]).referenced if written and shape else None
+        if named is None or shape is None or named.name not in COORDINATES or named.is_users:
+            return None
+        axes = (ir.coordinate(named.name, axis) for axis in "xyz")  # type: ignore[arg-type]
+        return Parts(shape, tuple(replace(one, span=call.span) for one in axes), type=shape.type)
+
+    def _constructed(self, cursor: Cursor, constructor: Cursor) -> Expr:
+        shape, given = shape_of(cursor), cursor.arguments
+        if constructor.is_copying and (constructor.is_defaulted or not constructor.is_users):
+            if shape and shape.has_own_copy:
+                raise refusal(cursor, f"a copy of {shape.name}, which has a member with a copy constructor")
+            value = self.value(given[0])
+            if shape or isinstance(value, Closure) or value.type == cursor.type:
+                return value
+        elif shape and (constructor.is_users or constructor.is_defaulted):
+            return self.temporary(shape, cursor)
+        elif shape:
+            return self.from_arguments(shape, constructor, given)
+        elif is_narrow(cursor.type):
+            return self.narrowed(self.value(given[0]) if given else None, cursor)
+        return self.island(cursor, constructor, None, given, wanted=True)
+
+    def _assigned(self, cursor: Cursor, operator: Cursor) -> Expr:
+        left, right = cursor.arguments
+        shape = shape_of(left)
+        if not operator.is_copying and not is_narrow(left.type):
+            return self.island(cursor, operator, self.value(left), [right], wanted=False)
+        if shape and shape.has_own_copy:
+            raise refusal(cursor, f"a copy of {shape.name}, which has a member with its own operator=")
+        value = self.value(right)
+        with self.collecting() as effects:
+            target = self.value(left)
+        if effects and not shape:  # C++17 evaluates the right side first.
+            value = self.held(value, "operand")
+        elif effects:
+            value = self.referring(value, right, isinstance(value, Stored), "operand", self.held)
+        self.pending += effects
+        if shape:
+            self.assign_struct(target, value, shape, cursor)
+        else:
+            self.assign(target, self.narrowed(value, left) if is_narrow(left.type) else value, cursor)
+        return target
+
+    def _call_users(
+        self, cursor: Cursor, callee: Cursor, owner: Expr | None, given: list[Cursor], wanted: bool
+    ) -> Expr:
+        """A function that cannot be lowered is called as it is."""
+        statements = len(self.pending)
+        try:
+            if callee.is_definition and _takes_numbers(callee):
+                function = self.unit.function(callee)
+                if is_pure(function) or not any(one.is_reference for one in callee.arguments):
+                    return self._call_with_numbers(cursor, callee, function, given)
+            return self.inlined(cursor, callee, owner, given)
+        except Unsupported as cause:
+            is_inner = isinstance(cause, Recursive) and cause.callee in self.context.active
+            if is_inner or cause.name == NAME or isinstance(owner, Closure):
+                raise
+            del self.pending[statements:]
+            try:
+                return self.island(cursor, callee, owner, given, wanted)
+            except Unsupported:
+                raise cause from None
+
+    def _call_with_numbers(
+        self, cursor: Cursor, callee: Cursor, function: ir.Function, given: list[Cursor]
+    ) -> Expr:
+        statements = len(self.pending)
+        arguments = [self.value(argument) for argument in with_defaults(callee, given)]
+        if not is_pure(function) or callee.is_instantiation or not callee.name.isidentifier():
             if size_of(function) > MAX_SIZE:
-                raise Unsupported(f"inlining {callee.name} would make it too large", cursor.span)
-            work, result = expand(function, arguments, by_name)
+                raise TooLarge(cursor)
+            work, result = expand(function, arguments)
             self.pending += work
             return result or ir.FALSE
         call = ir.Call(
-            callee.qualified_name, tuple(arguments), None, function, type=cursor.type, span=cursor.span
+            callee.outside_name, tuple(arguments), None, function, type=cursor.type, span=cursor.span
         )
         if not is_integer(function.result) or not is_one_expression(function) or not is_small(function):
             return call
         # Index helpers are seen through, and printed as the author's call for as long as that is right.
-        at, written = (
-            cursor.place,
-            len(self.pending) == statements and cursor.spelled_at.start == cursor.place.start,
-        )
-        text = self.unit.text_of(at.file).snippet(at.start, at.end) if written else ""
+        at = cursor.place
+        is_written = len(self.pending) == statements and cursor.spelled_at.start == at.start
+        text = self.unit.text_of(at.file).snippet(at.start, at.end) if is_written else ""
         stable = text.endswith(")") and self.is_reusable(text)
         return replace(
             as_expression(function, arguments), macro=text if stable else None, parenthesised=False
@@ -141,26 +183,20 @@ def _is_failed_assertion(cursor: Cursor) -> bool:
     return cursor.kind == "CALL_EXPR" and cursor.name == "__assert_fail"
 
 
-def _check_apart(referents: list[tuple[Symbol, Cursor]], call: Cursor) -> None:
-    """A function is lowered as if the members of its structs had no other names."""
-    for symbol in dict.fromkeys(symbol for symbol, parameter in referents if parameter.struct):
-        names = [parameter for other, parameter in referents if other is symbol]
-        if len(names) > 1 and any(map(takes_address, names)):
-            raise refusal(call, f"two references to {symbol.name} in one call")
-
-
-def takes_address(parameter: Cursor) -> bool:
-    """A `const &` to a scalar is passed as the value."""
-    return parameter.is_reference and not (isinstance(parameter.type, Pointer) and parameter.type.const)
+def _takes_numbers(function: Cursor) -> bool:
+    """And gives one, so that it means the same wherever it is called."""
+    types = [
+        element_of(one.type) if one.is_reference and isinstance(one.type, Pointer) else one.type
+        for one in function.arguments
+    ]
+    is_free = function.kind == "FUNCTION_DECL" and not any(map(takes_address, function.arguments))
+    return is_free and all(isinstance(type_, Scalar) for type_ in (function.result_type, *types))
 
 
 def is_pure(function: ir.Function) -> bool:
     """Whether converted code can go on calling it: it sees no memory or thread coordinates, and is silent."""
-    scalar = all(
-        isinstance(type_, Scalar) for type_ in (function.result, *(p.type for p in function.parameters))
-    )
     if any(symbol.space in ("module", "shared") for symbol in reads(function.body)):
         return False
-    return scalar and not contains(
-        function.body, ir.Coordinate, ir.Report, ir.Barrier, ir.Collective, ir.Foreign
-    )
+    if any(one.effects != "none" or one.steers for one in find(function.body, ir.Foreign)):
+        return False
+    return not contains(function.body, ir.Coordinate, ir.Report, ir.Barrier, ir.Collective, ir.Atomic)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -12,42 +12,12 @@ from typing import Any
 from clang import cindex
 
 from halfconv.diagnostics import Span
-from halfconv.ir.types import (
-    BOOL,
-    DOUBLE,
-    FLOAT,
-    INT,
-    LONG,
-    UNSIGNED,
-    VOID,
-    Array,
-    Opaque,
-    Pointer,
-    Scalar,
-    Type,
-)
-from halfconv.limits import STEPS_TO_ANALYSE, spend
+from halfconv.frontend.typemap import element_type_of, kind_of, type_of
+from halfconv.ir.types import BOOL, INT, Array, Opaque, Pointer, Scalar, Type
+from halfconv.limits import STEPS_TO_READ, spend
 
 OWN_HEADERS = Path(__file__).parent / "include"
 
-_SCALARS: dict[str, Type] = {
-    "VOID": VOID,
-    "BOOL": BOOL,
-    "CHAR_S": Scalar("char", "signed", 8),
-    "CHAR_U": Scalar("char", "unsigned", 8),
-    "SCHAR": Scalar("signed char", "signed", 8),
-    "UCHAR": Scalar("unsigned char", "unsigned", 8),
-    "SHORT": Scalar("short", "signed", 16),
-    "USHORT": Scalar("unsigned short", "unsigned", 16),
-    "INT": INT,
-    "UINT": UNSIGNED,
-    "LONG": LONG,
-    "ULONG": Scalar("unsigned long", "unsigned", 64),
-    "LONGLONG": Scalar("long long", "signed", 64),
-    "ULONGLONG": Scalar("unsigned long long", "unsigned", 64),
-    "FLOAT": FLOAT,
-    "DOUBLE": DOUBLE,
-}
 _BASES = {
     "FLOAT": "float",
     "DOUBLE": "double",
@@ -105,7 +75,7 @@ class Cursor:
     @cached_property
     def children(self) -> list["Cursor"]:
         _check_stack()
-        spend(STEPS_TO_ANALYSE)
+        spend(STEPS_TO_READ)
         return [Cursor(child) for child in self._raw.get_children()]
 
     @property
@@ -287,7 +257,7 @@ class Cursor:
     def parameter_types(self) -> tuple[str, ...]:
         """Those that tell a function from its overloads, with typedefs resolved."""
         function = self._raw.type.get_canonical()
-        types = function.argument_types() if _kind(function) == "FUNCTIONPROTO" else ()
+        types = function.argument_types() if kind_of(function) == "FUNCTIONPROTO" else ()
         return tuple(type_.spelling.replace("(anonymous namespace)::", "") for type_ in types)
 
     @property
@@ -304,7 +274,7 @@ class Cursor:
         is_function = self.kind in ("FUNCTION_DECL", "CXX_METHOD", "CONVERSION_FUNCTION")
         type_, around = (self._raw.result_type if is_function else self._raw.type).get_canonical(), ""
         is_const = False
-        while (kind := _kind(type_)) == "POINTER" or kind.endswith(("REFERENCE", "ARRAY")):
+        while (kind := kind_of(type_)) == "POINTER" or kind.endswith(("REFERENCE", "ARRAY")):
             is_const = "ARRAY" in kind and type_.is_const_qualified()
             around += "*" if kind == "POINTER" else "[" * ("ARRAY" in kind)
             type_ = type_.get_array_element_type() if "ARRAY" in kind else type_.get_pointee()
@@ -348,22 +318,22 @@ class Cursor:
     @cached_property
     def type(self) -> Type:
         """A reference counts as a pointer, and so does an array that is a parameter."""
-        type_ = _type(self._raw.type)
+        type_ = type_of(self._raw.type)
         if isinstance(type_, Array) and (self.kind == "PARM_DECL" or type_.length < 0):
-            return Pointer(type_.element, self.holds_const)
+            return Pointer(type_.element, self.holds_const, self.holds_volatile)
         return type_
 
     @property
     def result_type(self) -> Type:
         result = self._raw.result_type
-        return Opaque(result.spelling) if "REFERENCE" in _kind(result.get_canonical()) else _type(result)
+        return Opaque(result.spelling) if "REFERENCE" in kind_of(result.get_canonical()) else type_of(result)
 
     @property
     def _written_type(self) -> Any:
         """The type under any pointers and arrays, with typedefs kept."""
         type_ = self._raw.type
-        while _kind(type_) in ("POINTER", "LVALUEREFERENCE", "CONSTANTARRAY", "INCOMPLETEARRAY"):
-            type_ = type_.element_type if "ARRAY" in _kind(type_) else type_.get_pointee()
+        while kind_of(type_) in ("POINTER", "LVALUEREFERENCE", "CONSTANTARRAY", "INCOMPLETEARRAY"):
+            type_ = type_.element_type if "ARRAY" in kind_of(type_) else type_.get_pointee()
         return type_
 
     @property
@@ -377,11 +347,11 @@ class Cursor:
         is_local = scopes.kind != "NO_DECL_FOUND" and any(
             scope.kind != "NAMESPACE" for scope in scopes.scopes
         )
-        return isinstance(_type(self._written_type), Scalar) and not is_local
+        return isinstance(type_of(self._written_type), Scalar) and not is_local
 
     @property
     def is_reference(self) -> bool:
-        return "REFERENCE" in _kind(self._raw.type.get_canonical())
+        return "REFERENCE" in kind_of(self._raw.type.get_canonical())
 
     @property
     def holds_const(self) -> bool:
@@ -396,7 +366,7 @@ class Cursor:
         """Unlike `type`, it leaves an array of unknown length an array."""
         raw = bound("getUnqualifiedType", cindex.Type, cindex.Type)(self._raw.type.get_canonical())
         raw._tu = self._raw._tu
-        return _type(raw)
+        return type_of(raw)
 
     @property
     def printed(self) -> str:
@@ -415,9 +385,9 @@ class Cursor:
     def struct(self) -> "Cursor | None":
         """The declaration of the struct that is its type, under any reference and arrays."""
         type_ = self._raw.type.get_canonical()
-        while _kind(type_) in ("LVALUEREFERENCE", "CONSTANTARRAY"):
-            type_ = type_.element_type if "ARRAY" in _kind(type_) else type_.get_pointee()
-        is_struct = _kind(type_) == "RECORD" and not type_.is_volatile_qualified()
+        while kind_of(type_) in ("LVALUEREFERENCE", "CONSTANTARRAY"):
+            type_ = type_.element_type if "ARRAY" in kind_of(type_) else type_.get_pointee()
+        is_struct = kind_of(type_) == "RECORD" and not type_.is_volatile_qualified()
         return Cursor(type_.get_declaration()) if is_struct else None
 
     @property
@@ -435,6 +405,94 @@ class Cursor:
         """In bytes. None for a bit-field or a member that is not public."""
         is_plain = not self._raw.is_bitfield() and self._raw.access_specifier.name == "PUBLIC"
         return int(self._raw.get_field_offsetof()) // 8 if is_plain else None
+
+    @property
+    def alignment(self) -> int:
+        """Of its type, in bytes."""
+        return int(self._raw.type.get_align())
+
+    @property
+    def element_type(self) -> Type:
+        """Its type, as that is in memory."""
+        return element_type_of(self._raw.type)
+
+    @property
+    def canonical_spelling(self) -> str:
+        """Its type, with no qualifier at the top."""
+        if isinstance(self.type, Opaque):
+            return self.type.name
+        raw = bound("getUnqualifiedType", cindex.Type, cindex.Type)(self._raw.type.get_canonical())
+        return str(raw.spelling).replace("(anonymous namespace)::", "")
+
+    @property
+    def outside_name(self) -> str:
+        """How code at file scope names a function or a variable."""
+        is_inline = bound("Cursor_isInlineNamespace", ctypes.c_uint, cindex.Cursor)
+        scopes = self.scopes
+        if scopes and scopes[-1].kind != "NAMESPACE":
+            owner = scopes[-1].type
+            return f"{owner.name if isinstance(owner, Opaque) else '(local)'}::{self.name}"
+        names = [one.name for one in scopes if not one._raw.is_anonymous() and not is_inline(one._raw)]
+        return "::".join([*names, self.name])
+
+    # Unlike `children`, these three also see into the instantiation of a class template.
+    @cached_property
+    def fields(self) -> list["Cursor"]:
+        return [Cursor(raw) for raw in self._raw.type.get_fields()]
+
+    @cached_property
+    def bases(self) -> list["Cursor"]:
+        return [Cursor(raw) for raw in self._raw.type.get_bases()]
+
+    @cached_property
+    def methods(self) -> list["Cursor"]:
+        return [Cursor(raw) for raw in self._raw.type.get_methods()]
+
+    def offset_in(self, record: "Cursor") -> int | None:
+        """Of a field or a base, in bytes. None for a bit-field or a virtual base."""
+        if self.kind == "FIELD_DECL":
+            return None if self._raw.is_bitfield() else max(int(self._raw.get_field_offsetof()), 0) // 8
+        return None if self._raw.is_virtual_base() else int(self._raw.get_base_offsetof(record._raw)) // 8
+
+    @property
+    def is_public(self) -> bool:
+        return self._raw.access_specifier.name not in ("PRIVATE", "PROTECTED")
+
+    @property
+    def is_static_member(self) -> bool:
+        return bool(self._raw.is_static_method())
+
+    @property
+    def is_const_member(self) -> bool:
+        return bool(self._raw.is_const_method())
+
+    @property
+    def is_virtual_member(self) -> bool:
+        return bool(self._raw.is_virtual_method())
+
+    @property
+    def is_default_constructor(self) -> bool:
+        return bool(self._raw.is_default_constructor())
+
+    @property
+    def is_copying(self) -> bool:
+        """Whether it is a constructor or an `operator=` that copies or moves."""
+        raw = self._raw
+        assigns = raw.is_copy_assignment_operator_method() or raw.is_move_assignment_operator_method()
+        return bool(assigns or raw.is_copy_constructor() or raw.is_move_constructor())
+
+    @property
+    def returns_reference(self) -> bool:
+        return "REFERENCE" in kind_of(self._raw.result_type.get_canonical())
+
+    def is_at(self, other: "Cursor") -> bool:
+        """Whether both stand at one token, even within a macro."""
+        return bool(self._raw.location == other._raw.location)
+
+    def memo(self, topic: str) -> dict["Cursor", Any]:
+        """A cache that lasts as long as the parse."""
+        cache_: dict[Cursor, Any] = vars(self._raw.translation_unit).setdefault(f"_{topic}", {})
+        return cache_
 
     @property
     def name_offset(self) -> int:
@@ -462,31 +520,6 @@ def _cursor_kind(number: int) -> tuple[str, bool]:
     except ValueError:  # The bindings do not name every kind that the library has.
         return "UNKNOWN", False
     return kind.name, bool(kind.is_expression())
-
-
-def _kind(type_: Any) -> str:
-    try:
-        return str(type_.kind.name)
-    except ValueError:
-        return "UNKNOWN"
-
-
-def _type(raw: Any) -> Type:
-    raw = raw.get_canonical()
-    kind = _kind(raw)
-    if raw.is_volatile_qualified():
-        return Opaque(raw.spelling)
-    if kind in ("POINTER", "LVALUEREFERENCE"):
-        return Pointer(_type(raw.get_pointee()), raw.get_pointee().is_const_qualified())
-    if kind in ("CONSTANTARRAY", "INCOMPLETEARRAY"):
-        return Array(_type(raw.element_type), raw.get_array_size())
-    if kind == "ENUM" and isinstance(underlying := _type(raw.get_declaration().enum_type), Scalar):
-        declaration = Cursor(raw.get_declaration())
-        if raw.get_declaration().is_anonymous():
-            return INT
-        if all(scope.kind == "NAMESPACE" for scope in declaration.scopes):
-            return replace(underlying, name=declaration.qualified_name)
-    return _SCALARS.get(kind) or Opaque(raw.spelling.removeprefix("const "))
 
 
 def span_of(location: Any) -> Span:

@@ -1,108 +1,319 @@
 """Lowers the parameters and variables of a function."""
 
-import re
-from abc import abstractmethod
+from dataclasses import replace
 
-from halfconv.frontend.calls import Calls, takes_address
+from halfconv.frontend.calls import Calls
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import (
-    DROPPED,
-    Unit,
-    checked_type,
-    refusal,
+from halfconv.frontend.expressions import DROPPED, checked_type, refusal, symbol_for, takes_address
+from halfconv.frontend.islands import Holes
+from halfconv.frontend.objects import construction_in, zero_of
+from halfconv.frontend.parameters import changed_tables, flattened, record_held
+from halfconv.frontend.reach import is_ever_written
+from halfconv.frontend.shapes import Shape, runs_destructor, shape_for, shape_of
+from halfconv.frontend.tidy import tidied
+from halfconv.frontend.typemap import is_nameable
+from halfconv.frontend.values import (
+    Closure,
+    Context,
+    NeedsMemory,
+    Parts,
+    Pointing,
+    Stored,
+    element_at,
+    is_place,
 )
-from halfconv.frontend.macros import Macros
-from halfconv.frontend.members import check_tables, flattened, record_held
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Symbol
-from halfconv.ir.traverse import find, reads
-from halfconv.ir.types import VOID, Array, Pointer, Scalar, Type, element_of
+from halfconv.ir.nodes import Body, Expr, Symbol
+from halfconv.ir.traverse import contains, declared, find, reads, walk
+from halfconv.ir.types import INT, Array, Opaque, Type, is_integer
+
+WIDEST_ACCESS = 16  # In bytes.
 
 
-def symbol_for(declaration: Cursor, macros: Macros, authored: bool) -> Symbol:
-    is_parameter, type_ = declaration.kind == "PARM_DECL", declaration.type
-    if declaration.is_reference and not takes_address(declaration):
-        type_ = element_of(type_)
-    spelling = declaration.type_spelling
-    # A typedef of a pointer, or one from inside the function, cannot be reused.
-    reusable = re.fullmatch(r"[\w: ]+", spelling) and spelling != "auto" and declaration.names_scalar_globally
-    return Symbol(
-        declaration.name,
-        type_,
-        "parameter" if is_parameter else "local",
-        const=declaration.holds_const and not (is_parameter and isinstance(type_, Pointer)),
-        restrict=declaration.is_restrict,
-        spelling=macros.name_for_type(declaration, spelling) if reusable else None,
-        authored=authored and bool(declaration.name),
-        span=declaration.span,
-    )
+def module_symbol(declaration: Cursor, declarations: list[Cursor]) -> Symbol:
+    """A variable from outside any function is in memory if it is a struct, or if device code changes it."""
+    name, type_ = declaration.outside_name, checked_type(declaration)
+    if not is_nameable(name) or not declaration.is_public:
+        raise refusal(declaration, f"{declaration.name}, which converted code could not name")
+    may_change = declaration.has("CUDADEVICE_ATTR") and not declaration.holds_const
+    may_change = may_change and not declaration.has("CUDACONSTANT_ATTR")
+    if not isinstance(type_, Array) and (
+        shape_of(declaration)
+        or declaration.holds_volatile
+        or (may_change and is_ever_written(declaration, declarations))
+    ):
+        type_ = Array(declaration.element_type, 1, is_bare=True)
+    const, volatile = declaration.holds_const, declaration.holds_volatile
+    return Symbol(name, type_, "module", const=const, span=declaration.span, volatile=volatile)
 
 
 class Declarations(Calls):
-    def __init__(self, unit: Unit, definition: Cursor) -> None:
-        super().__init__(unit, definition)
-        self.definition = definition
-
-    @abstractmethod
-    def body(self, cursor: Cursor) -> Body:
-        """Of a block, or of one statement."""
-
     def function(self) -> ir.Function:
+        """Variables stay out of memory until a try shows that one needs an address."""
+        lowering = self
+        while True:
+            try:
+                return lowering._function()
+            except NeedsMemory as need:
+                known = lowering.context.in_memory
+                wanted = {origin for origin in need.origins if origin} - known
+                if not wanted:
+                    raise refusal(
+                        self.definition, "a write to a temporary or a constant, or its address"
+                    ) from None
+                lowering = type(self)(self.unit, self.definition)
+                lowering.context = Context(known | wanted)
+
+    def _function(self) -> ir.Function:
         definition = self.definition
-        parameters: list[Symbol] = []
-        for declaration in definition.arguments:
-            if record := record_held(declaration, or_referred_to=not self.is_kernel):
-                self.structs[declaration] = flattened(declaration, record, self.is_kernel)
-                parameters += self.structs[declaration].values()
-                continue
-            (_declarable if self.is_kernel else checked_type)(declaration)
-            self.symbols[declaration] = symbol = symbol_for(declaration, self.unit.macros, self.is_kernel)
-            if takes_address(declaration):
-                self.aliases[declaration] = ir.load(ir.read(symbol), ir.number(0))
-            parameters.append(symbol)
-        if not isinstance(definition.result_type, Scalar | Pointer) and definition.result_type != VOID:
-            raise refusal(definition, f"{definition.name}, which returns a struct or a reference")
         if not definition.has("COMPOUND_STMT"):
             raise refusal(definition, f"{definition.name}, whose body does not compile")
-        block = definition.children[-1]
-        body = self.body(block)
-        for escaped in find(body, ir.AddressOf):
-            raise refusal(definition, f"a pointer to the variable {escaped.symbol.name}")
-        body = self.without_unread_copies(body)
-        check_tables(parameters, body, definition)
+        self.context.active.append(definition)
+        with self.collecting() as start:
+            parameters = [symbol for one in definition.arguments for symbol in self._parameter(one)]
+        body = (*start, *self.body(definition.children[-1]))
+        self._check_finished(parameters, body)
+        body = tidied(body, self.context.generated)
         return ir.Function(definition.name, tuple(parameters), body, definition.result_type, definition.span)
+
+    def _check_finished(self, parameters: list[Symbol], body: Body) -> None:
+        origins = self.context.origins
+        needed = [origins.get(node.symbol) for node in find(body, ir.AddressOf)]
+        needed += [node.struct.origin for node in find(body, Pointing)]
+        needed += [origins.get(table) for table in changed_tables(parameters, body)]
+        if needed:
+            raise NeedsMemory(*needed)
+        for node in walk(body):
+            if isinstance(node, Parts | Stored | Closure):
+                raise refusal(
+                    self.definition, "a whole struct or a lambda where only numbers are known to work"
+                )
+            if isinstance(node, ir.Foreign) and node.text in self.context.functions:
+                if not is_nameable(node.text):
+                    raise refusal(
+                        self.definition, "a pointer to a function that converted code could not name"
+                    )
+
+    def _parameter(self, declaration: Cursor) -> list[Symbol]:
+        symbol, shape = symbol_for(declaration, self.unit.macros, self.is_kernel), shape_of(declaration)
+        symbols, value = [symbol], ir.read(symbol)
+        stands_for: Expr = value
+        checked_type(declaration)
+        if takes_address(declaration):
+            stands_for = element_at(value, ir.number(0), declaration)
+        elif shape and declaration.is_reference:
+            raise refusal(declaration, "a reference to a struct as a kernel's parameter")
+        elif record := record_held(declaration):
+            if shape is None:
+                raise refusal(declaration, f"the type {declaration.type_spelling}")
+            members = flattened(declaration, record, self.is_kernel)
+            self.context.origins[declaration.name] = declaration
+            symbols, stands_for = list(members.values()), self._from_members(shape, "", members, declaration)
+        self.context.origins.update(dict.fromkeys(symbols, declaration))
+        if shape:
+            stands_for = self.as_struct(stands_for, shape, declaration)
+        if declaration in self.context.in_memory and shape:
+            stands_for = self.copy_of(stands_for, shape, declaration.name, declaration)
+        elif declaration in self.context.in_memory:
+            stands_for = self.in_memory(replace(symbol, authored=False, name=f"{symbol.name}_copy"), value)
+        if stands_for is value:
+            self.symbols[declaration] = symbol
+        else:
+            self.aliases[declaration] = stands_for
+        return symbols
+
+    def _from_members(self, shape: Shape, prefix: str, members: dict[str, Symbol], parameter: Cursor) -> Expr:
+        values: list[Expr] = []
+        for field in shape.fields:
+            path = prefix + field.name
+            if path in members:
+                values.append(ir.read(members[path]))
+            elif field.shape and not isinstance(field.type, Array):
+                values.append(self._from_members(field.shape, f"{path}.", members, parameter))
+            else:
+                whole = ir.Foreign(f"{parameter.name}.{prefix}"[:-1], (), "none", type=shape.type)
+                values.append(self.projected(whole, field, parameter))
+        return Parts(shape, tuple(values), parameter, type=shape.type)
 
     def declare(self, declaration: Cursor) -> None:
         if declaration.kind in (*DROPPED, "STATIC_ASSERT"):
             return
+        if declaration.kind == "UNEXPOSED_DECL" and declaration.name.startswith("["):
+            return self._unpack(declaration)
         if declaration.kind != "VAR_DECL":
-            raise refusal(declaration, "a local type")
+            raise refusal(declaration, "this local declaration")
         if declaration.storage in ("STATIC", "EXTERN") and not declaration.holds_const:
             raise refusal(declaration, "a static variable")
-        initialiser = declaration.initialiser
-        if initialiser and record_held(declaration, or_referred_to=True):
-            return self.declare_struct(declaration, self.known_struct(initialiser))
-        if (
-            initialiser
-            and initialiser.kind == "CALL_EXPR"
-            and not isinstance(declaration.type, Scalar | Pointer)
-        ):
-            self.effect(initialiser)  # Its refusal, if any, says more than the type's.
-        _declarable(declaration)
-        if initialiser and declaration.is_reference:
-            self.aliases[declaration] = self.bound(self.value(initialiser))
+        initialiser, record = declaration.initialiser, declaration.layers.record
+        if declaration.storage == "EXTERN":
             return
-        self.symbols[declaration] = symbol = symbol_for(declaration, self.unit.macros, self.is_kernel)
-        parts = declaration.expressions
-        value = self.value(parts.pop()) if initialiser else None
-        if value and symbol in reads(value):
-            raise refusal(declaration, f"{symbol.name} in its own initialiser")
-        extents = [self.value(part) for part in reversed(parts)] if isinstance(symbol.type, Array) else []
-        self.pending.append(ir.Declare(symbol, value, tuple(extents), span=declaration.span))
+        if initialiser and declaration.is_reference:
+            self.aliases[declaration] = referent = self.referent(initialiser, declaration.name)
+            if copies := reads(referent) & self.context.stand_ins:
+                if isinstance(referent, ir.Read | Parts) and is_place(initialiser):
+                    raise NeedsMemory(*(self.context.origins.get(symbol) for symbol in copies))
+        elif initialiser and (shape := shape_of(declaration)):
+            self.aliases[declaration] = self._struct(declaration, shape, initialiser)
+        elif initialiser and record and record.is_closure and not declaration.layers.around:
+            self.aliases[declaration] = self.copy_of(self.value(initialiser), None, "", declaration)
+        else:
+            self._variable(declaration)
+
+    def _struct(self, declaration: Cursor, shape: Shape, initialiser: Cursor) -> Expr:
+        inner = construction_in(initialiser)
+        callee = inner.referenced if inner.kind == "CALL_EXPR" else None
+        is_made = callee and callee.kind == "CONSTRUCTOR" and (callee.is_users or callee.is_defaulted)
+        if inner.kind == "INIT_LIST_EXPR" or (
+            callee and is_made and not (callee.is_copying and callee.is_defaulted)
+        ):
+            target = self.aliases[declaration] = self.new_struct(shape, declaration.name, declaration)
+            return self.initialised(target, shape.type, shape, initialiser)
+        return self.copy_of(self.value(initialiser), shape, declaration.name, declaration)
+
+    def _unpack(self, declaration: Cursor) -> None:
+        """A structured binding."""
+        names = [one for one in declaration.children if one.kind == "UNEXPOSED_DECL"]
+        shape, given = shape_of(declaration), declaration.expressions
+        if shape is None or not given or [one.type for one in names] != [one.type for one in shape.fields]:
+            raise refusal(declaration, "a structured binding to something other than a plain struct")
+        if any(method.name == "get" for method in shape.declaration.methods):
+            raise refusal(declaration, "a structured binding to something like a tuple")
+        whole = self.referent(given[-1], "pair") if declaration.is_reference else None
+        whole = whole or self.copy_of(self.value(given[-1]), shape, "unpacked", declaration)
+        assert isinstance(whole, Parts | Stored)
+        for name, field in zip(names, shape.fields, strict=True):
+            self.aliases[name] = self.field(whole, field, declaration)
+
+    def _variable(self, declaration: Cursor) -> None:
+        type_, initialiser, layers = checked_type(declaration), declaration.initialiser, declaration.layers
+        symbol = symbol_for(declaration, None if self._call else self.unit.macros, self.is_kernel)
+        symbol = replace(symbol, alignment=WIDEST_ACCESS * declaration.has("ALIGNED_ATTR"))
+        record = layers.record if "*" not in layers.around else None
+        shape = shape_for(record) if record else None
+        if record and (record.is_users or not self.is_kernel) and runs_destructor(record):
+            raise refusal(declaration, f"a variable of the class {record.name}, which has a destructor")
+        if initialiser and any(
+            one.referenced == declaration for one in initialiser.walk() if one.kind == "DECL_REF_EXPR"
+        ):
+            if not initialiser.constant and not any(
+                one.kind == "CXX_UNARY_EXPR" for one in initialiser.walk()
+            ):
+                raise refusal(declaration, f"{symbol.name} in its own initialiser")
+        extents = self._written_extents(declaration)
+        if shape and initialiser:
+            return self._struct_array(declaration, replace(symbol, const=False), extents, shape, initialiser)
+        value = self._initial(declaration, type_, initialiser) if initialiser else None
+        if not isinstance(type_, Array) and (declaration in self.context.in_memory or symbol.volatile):
+            self.aliases[declaration] = self.in_memory(symbol, value)
+            return
+        if value and self.function_in(value) and declaration.holds_const:
+            self.aliases[declaration] = value
+            return
+        self.symbols[declaration], self.context.origins[symbol] = symbol, declaration
+        self.pending.append(ir.Declare(symbol, value, extents, span=declaration.span))
+
+    def _initial(self, declaration: Cursor, type_: Type, initialiser: Cursor) -> Expr | None:
+        constructor = initialiser.referenced if initialiser.kind == "CALL_EXPR" else None
+        if constructor and constructor.kind == "CONSTRUCTOR" and self.is_bare(initialiser):
+            if not constructor.is_users or constructor.is_defaulted:
+                return None
+            if isinstance(type_, Array):
+                raise refusal(declaration, f"an array of {constructor.name}, which has a constructor")
+        with self.collecting() as work:
+            value = self.value(initialiser)
+        # It may be the length of an array, or a template's argument.
+        is_constant = declaration.holds_const and is_integer(type_) and bool(work)
+        if is_constant and not reads(work) - set(declared(work)) - self._constants:
+            if (
+                not contains(work, ir.Store, ir.Atomic, ir.Report)
+                and (constant := initialiser.constant) is not None
+            ):
+                return ir.Literal(constant, type=type_, span=initialiser.span)
+        self.pending += work
+        if isinstance(type_, Opaque) and value.type != type_:
+            return ir.Foreign("{0}", (value,), "none", type=type_, span=value.span)
+        return value
+
+    @property
+    def _constants(self) -> set[Symbol]:
+        return {symbol for symbol in self.symbols.values() if symbol.const}
+
+    def _written_extents(self, declaration: Cursor) -> tuple[Expr, ...]:
+        """As the author wrote them, where converted code can say the same."""
+        type_, lengths = declaration.type, []
+        while isinstance(type_, Array) and not type_.vector:
+            type_, lengths = type_.element, [*lengths, type_.length]
+        parts = declaration.expressions[: -1 if declaration.initialiser else None]
+        written = list(reversed(parts))[: len(lengths)]
+        if not written or [part.constant for part in written] != lengths[-len(written) :]:
+            return ()
+        extents: list[Expr] = []
+        for part, length in zip(written, lengths[-len(written) :], strict=True):
+            work, extent = self.apart(self.value, part)
+            is_constant = not work and not contains(extent, ir.Call, ir.Foreign)
+            extents.append(
+                extent if is_constant and all(one.const for one in reads(extent)) else ir.number(length)
+            )
+        return tuple(extents)
+
+    def _struct_array(
+        self,
+        declaration: Cursor,
+        symbol: Symbol,
+        extents: tuple[Expr, ...],
+        shape: Shape,
+        initialiser: Cursor,
+    ) -> None:
+        self.check_declarable(shape, declaration)
+        self.symbols[declaration], type_ = symbol, symbol.type
+        assert isinstance(type_, Array)
+        numbers = [one for one in initialiser.walk() if one.kind not in ("INIT_LIST_EXPR", "UNEXPOSED_EXPR")]
+        is_zero = all(one.kind.endswith("LITERAL") and one.constant == 0 for one in numbers)
+        if (
+            initialiser.kind == "INIT_LIST_EXPR"
+            and is_zero
+            and shape.starts_undefined
+            and not shape.constructors
+        ):
+            self.pending.append(
+                ir.Declare(symbol, ir.Aggregate((), type=type_), extents, span=declaration.span)
+            )
+            return
+        with self.collecting() as work:
+            self.initialised(ir.read(symbol), type_, shape, initialiser)
+        if work:  # Each element has a statement, so another build must not change their number.
+            named = [one for one in find(extents, ir.Literal) if one.name]
+            assumes = " && ".join(f"({one.name}) == {one.value}" for one in named) or None
+            extents = (ir.Literal(_last_length(type_), assumes=assumes, type=INT),)
+        self.pending += [ir.Declare(symbol, None, extents, span=declaration.span), *work]
+
+    def braced(self, cursor: Cursor) -> Expr:
+        type_, parts = cursor.type, cursor.expressions
+        if shape := shape_of(cursor):
+            return self.temporary(shape, cursor)
+        if isinstance(type_, Opaque) and not (len(parts) == 1 and parts[0].type == type_):
+            holes = Holes()
+            texts = [self.operand(self.value(part), part, holes) for part in parts]
+            text = f"{self.type_name(cursor)}{{{{{', '.join(texts)}}}}}"
+            return ir.Foreign(text, tuple(holes.operands), "none", type=type_, span=cursor.span)
+        if not isinstance(type_, Array):
+            return ir.converted(self.value(parts[0]), type_) if parts else zero_of(type_, cursor)
+        items: list[Expr] = []
+        for part in parts:  # From left to right.
+            work, item = self.apart(self.value, part)
+            if work:
+                items = [self._settled(one) for one in items]
+            self.pending += work
+            items.append(item)
+        return ir.Aggregate(tuple(items), type=type_, span=cursor.span)
+
+    def _settled(self, item: Expr) -> Expr:
+        if isinstance(item, ir.Aggregate):
+            return replace(item, items=tuple(map(self._settled, item.items)))
+        is_settled = all(symbol.const for symbol in reads(item)) and not contains(item, ir.Load)
+        return item if is_settled else self.held(item, "item", const=True)
 
 
-def _declarable(declaration: Cursor) -> Type:
-    type_ = checked_type(declaration)
-    if isinstance(type_, Pointer) and isinstance(type_.element, Array):
-        raise refusal(declaration, "a pointer to an array")
-    return type_
+def _last_length(type_: Array) -> int:
+    inner = type_.element
+    return _last_length(inner) if isinstance(inner, Array) and not inner.vector else type_.length

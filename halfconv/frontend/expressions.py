@@ -5,54 +5,72 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Protocol, cast
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
+from halfconv.frontend.shapes import Shape, shape_for, shape_of
 from halfconv.frontend.text import Text
+from halfconv.frontend.typemap import is_nameable
+from halfconv.frontend.values import (
+    Closure,
+    Context,
+    Hold,
+    NeedsMemory,
+    Parts,
+    Pointing,
+    Projection,
+    Stored,
+    casts_reference,
+    decayed,
+    element_at,
+    pinned,
+    pointer_to,
+)
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Stmt, Symbol
-from halfconv.ir.traverse import contains
+from halfconv.ir.traverse import contains, copied, find
 from halfconv.ir.types import (
     BOOL,
     INT,
     VOID,
     Array,
+    Opaque,
     Pointer,
     Scalar,
     Type,
     common_type,
-    element_of,
     innermost,
     is_integer,
+    is_narrow,
 )
 from halfconv.limits import MAX_DEPTH
 
 _CASTS = ("CSTYLE_CAST_EXPR", "CXX_FUNCTIONAL_CAST_EXPR", "CXX_STATIC_CAST_EXPR")
 _CASTS_OF_POINTERS = ("CXX_REINTERPRET_CAST_EXPR", "CXX_CONST_CAST_EXPR")
 _LITERALS = ("INTEGER_LITERAL", "FLOATING_LITERAL", "CHARACTER_LITERAL", "CXX_BOOL_LITERAL_EXPR")
-_COORDINATES = ("threadIdx", "blockIdx", "blockDim", "gridDim")
+COORDINATES = ("threadIdx", "blockIdx", "blockDim", "gridDim")
 _DESCRIPTIONS = {
-    "ASM_STMT": "inline assembly",
-    "CXX_FOR_RANGE_STMT": "a range-based for",
-    "GOTO_STMT": "goto",
-    "LABEL_STMT": "a label",
-    "LAMBDA_EXPR": "a lambda",
+    "CXX_NEW_EXPR": "new",
+    "CXX_DELETE_EXPR": "delete",
+    "CXX_DYNAMIC_CAST_EXPR": "dynamic_cast",
     "STRING_LITERAL": "a string",
-    "SWITCH_STMT": "switch",
 }
 
 DROPPED = (
     "TYPEDEF_DECL",
     "TYPE_ALIAS_DECL",
     "ENUM_DECL",
+    "STRUCT_DECL",
+    "CLASS_DECL",
+    "UNION_DECL",
+    "FUNCTION_DECL",
     "USING_DECLARATION",
     "USING_DIRECTIVE",
     "NAMESPACE_ALIAS",
 )
-
-Target = ir.Read | ir.Load
 
 
 class Unit(Protocol):
@@ -71,42 +89,82 @@ def refusal(cursor: Cursor, what: str | None = None) -> Unsupported:
     return Unsupported(f"it uses {what}, which halfconv does not convert", cursor.span)
 
 
-def cooperation(cursor: Cursor, through: str) -> Unsupported:
-    reason = f"its threads cooperate through {through}; halfconv converts kernels with independent threads"
-    return Unsupported(reason, cursor.span, "cooperating-threads")
+def checked_name(name: str, cursor: Cursor) -> str:
+    """Local types are not declared again."""
+    if not is_nameable(name):
+        raise refusal(cursor, "a local, private or unnamed type where converted code would have to name it")
+    return name
 
 
 def checked_type(cursor: Cursor) -> Type:
-    inner = cursor.type.element if isinstance(cursor.type, Pointer) else cursor.type
-    while isinstance(inner, Array):
-        inner = inner.element
-    if not isinstance(inner, Scalar) and inner != VOID:
-        name = "a pointer to a pointer" if isinstance(inner, Pointer) else f"the type {cursor.type_spelling}"
-        raise refusal(cursor, name)
+    if isinstance(inner := innermost(cursor.type), Opaque):
+        checked_name(inner.name, cursor)
+        if "[" in cursor.layers.around and inner.name.endswith("]"):
+            raise refusal(cursor, "an array whose length is not constant")
     return cursor.type
+
+
+def escaped(code: str) -> str:
+    """For the text of a `Foreign`."""
+    return code.replace("{", "{{").replace("}", "}}")
+
+
+def takes_address(parameter: Cursor) -> bool:
+    """Whether it is a reference through which a function may write."""
+    return parameter.is_reference and not _is_const(parameter.type)
+
+
+def symbol_for(declaration: Cursor, macros: Macros | None, authored: bool) -> Symbol:
+    """With no `macros`, the author's name for the type is not kept: it may be out of scope."""
+    is_parameter, type_ = declaration.kind == "PARM_DECL", declaration.type
+    if declaration.is_reference and not takes_address(declaration) and isinstance(type_, Pointer):
+        type_ = type_.element
+    spelling = declaration.type_spelling
+    # A typedef of a pointer, or one from inside the function, cannot be reused.
+    reusable = re.fullmatch(r"[\w: ]+", spelling) and spelling != "auto" and declaration.names_scalar_globally
+    reusable = reusable and "volatile" not in declaration.resolved_spelling
+    return Symbol(
+        declaration.name,
+        type_,
+        "parameter" if is_parameter else "local",
+        const=declaration.holds_const and not (is_parameter and isinstance(type_, Pointer)),
+        restrict=declaration.is_restrict and macros is not None,
+        spelling=macros.name_for_type(declaration, spelling) if macros and reusable else None,
+        authored=authored and bool(declaration.name),
+        span=declaration.span,
+        volatile=declaration.holds_volatile and not is_parameter,
+    )
 
 
 class Expressions(ABC):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
-        self.unit = unit
+        self.unit, self.definition = unit, definition
+        self.context = Context()
         self.symbols: dict[Cursor, Symbol] = {}
-        self.aliases: dict[Cursor, Target] = {}  # References, and what they are bound to.
+        self.aliases: dict[Cursor, Expr] = {}  # The names that are not one variable, and what they stand for.
+        self.this: Expr | None = None
         self.pending: list[Stmt] = []
         self.is_kernel = definition.has("CUDAGLOBAL_ATTR")
         # The author's text can be reused only where its names will mean what they did. Inlining moves a
         # helper's text to another scope, and lowering drops local declarations other than variables.
-        self._keeps_scope = self.is_kernel and not any(map(_is_dropped, definition.walk()))
-        self._expansions = {
-            key: text
-            for key, text in unit.macros.whole_expansions(definition).items()
-            if self.is_reusable(text)
-        }
+        inside = list(definition.walk())[1:] if self.is_kernel else []
+        self._keeps_scope = self.is_kernel and not any(map(_is_dropped, inside))
+        self.is_plain_kernel = (
+            self.is_kernel
+            and not definition.is_instantiation
+            and not any(one.kind in DROPPED for one in inside)
+        )
+        self._expansions = unit.macros.whole_expansions(definition)
         self._depth = 0
 
     def is_reusable(self, text: str) -> bool:
         macros = self.unit.macros
+        if macros.is_constant(text):
+            return True
+        if not self._keeps_scope or any(one.kind == "PARM_DECL" for one in self.context.in_memory):
+            return False
         is_sized = any("sizeof" in code for code in (text, *(macro.body for macro in macros.used_by(text))))
-        return macros.is_constant(text) or (self._keeps_scope and not is_sized and macros.is_stable(text))
+        return not is_sized and macros.is_stable(text)
 
     @contextmanager
     def collecting(self) -> Iterator[list[Stmt]]:
@@ -116,26 +174,66 @@ class Expressions(ABC):
         finally:
             self.pending = outer
 
-    def held(self, value: Expr, name: str) -> ir.Read:
+    def generated(self, value: Expr, name: str, const: bool = False) -> Symbol:
+        """A new variable that could hold `value`."""
+        symbol = Symbol(name, decayed(value), const=const)
+        self.context.generated.add(symbol)
+        return symbol
+
+    def held(self, value: Expr, name: str, const: bool = False) -> ir.Read:
         """`value` as it is now, whatever later statements do."""
-        symbol = Symbol(name, value.type)
+        symbol = self.generated(value, name, const)
         self.pending.append(ir.Declare(symbol, value, span=value.span))
         return ir.read(symbol)
 
+    def in_memory(self, symbol: Symbol, value: Expr | None) -> Expr:
+        """Declares a variable whose address is needed."""
+        type_ = Array(symbol.type, 1, is_bare=True)
+        symbol, first = replace(symbol, type=type_, space="local", const=False, restrict=False), None
+        if value and isinstance(type_.element, Opaque):  # It may have no default constructor, and no copy.
+            last = self.pending[-1] if self.pending else None
+            if isinstance(last, ir.Declare) and value == ir.read(last.symbol) and last.value:
+                value = self.pending.pop().value if last.symbol in self.context.generated else value  # type: ignore[attr-defined]
+            assert value
+            whole = (
+                value if isinstance(value, ir.Foreign) else ir.Foreign("{0}", (value,), "none", type=type_)
+            )
+            value, first = (
+                None,
+                ir.Foreign(whole.text, whole.arguments, whole.effects, whole.steers, type=type_),
+            )
+        self.pending.append(ir.Declare(symbol, first, span=symbol.span))
+        if value:
+            self.pending.append(ir.Store(ir.read(symbol), ir.number(0), value, span=symbol.span))
+        return ir.load(ir.read(symbol), ir.number(0))
+
+    def origin_of(self, value: Expr) -> Cursor | None:
+        """The declaration that must go to memory if `value` is to have an address."""
+        while isinstance(value, ir.Foreign) and value.arguments:
+            value = value.arguments[0]
+        if isinstance(value, ir.Foreign):
+            return self.context.origins.get(value.text.partition(".")[0])
+        return self.context.origins.get(value.symbol) if isinstance(value, ir.Read) else None
+
     def value(self, cursor: Cursor, macro: str | None = None) -> Expr:
-        self._depth += 1
-        if self._depth > MAX_DEPTH:
+        if self._depth >= MAX_DEPTH:
             raise Unsupported(f"an expression is nested more than {MAX_DEPTH} deep", cursor.span)
-        macro = macro or self._expansions.get(id(cursor))
-        if cursor.kind == "UNEXPOSED_EXPR" and len(cursor.children) == 1:
-            result = self._converted(self.value(cursor.children[0], macro), cursor)
-        else:
+        if not macro and (text := self._expansions.get(id(cursor))) and self.is_reusable(text):
+            macro = text
+        self._depth += 1
+        try:
+            if cursor.kind == "UNEXPOSED_EXPR" and len(cursor.children) == len(cursor.expressions) == 1:
+                return self._converted(self.value(cursor.children[0], macro), cursor)
             statements = len(self.pending)
-            result = self._explicit(cursor)
-            if macro and len(self.pending) == statements:
-                result = _named(result, macro, cursor)
-        self._depth -= 1
-        return result
+            result = self.typed(self._explicit(cursor), cursor)
+        finally:
+            self._depth -= 1
+        is_plain = not isinstance(result, Parts | Stored | Closure | Pointing | ir.AddressOf)
+        return (
+            _named(result, macro, cursor)
+            if macro and is_plain and len(self.pending) == statements
+            else result
+        )
 
     def effect(self, cursor: Cursor) -> None:
         """Lowers an expression whose value nobody reads."""
@@ -148,32 +246,56 @@ class Expressions(ABC):
             self.call(cursor, wanted=False)
         elif _is_update(cursor):
             self._update(cursor, wanted=False)
+        elif cursor.kind == "UNEXPOSED_EXPR" and cursor.type == VOID and not cursor.expressions:
+            pass  # It is `void()`.
         elif cursor.kind == "CONDITIONAL_OPERATOR":
             condition = self.value(cursor.children[0])
-            then, otherwise = (self._apart(self.effect, side)[0] for side in cursor.children[1:])
+            then, otherwise = (self.apart(self.effect, side)[0] for side in cursor.children[1:])
             self.pending.append(ir.If(condition, then, otherwise, span=cursor.span))
         else:
             self.value(cursor)
 
-    def target(self, cursor: Cursor) -> Target:
-        target = self.value(cursor)
-        if isinstance(target, ir.Load) or (isinstance(target, ir.Read) and target.symbol.space != "module"):
-            return replace(target, macro=None, parenthesised=False)
-        raise refusal(cursor, "a write to something other than a local variable or an array element")
+    def target(self, cursor: Cursor) -> Expr:
+        return replace(self.value(cursor), macro=None, parenthesised=False)
 
-    def bound(self, value: Expr) -> Target:
+    def bound(self, value: Expr, name: str = "element", hold: Hold | None = None) -> Expr:
         """What a reference to `value` stands for from here on."""
-        if isinstance(value, ir.Load):
-            return ir.load(self.held(ir.address(value.base, value.index), "element"), ir.number(0))
-        return replace(value, macro=None) if isinstance(value, ir.Read) else self.held(value, "referent")
+        hold = hold or self.held
+        match value:
+            case ir.Load(base, index, None):
+                return ir.load(pinned(base, hold, name), pinned(index, hold, name))
+            case ir.Select(condition, ir.Read() | ir.Literal(), ir.Read() | ir.Literal()):
+                return replace(value, condition=hold(condition, f"{name}_is_first"), macro=None)
+            case ir.Select(condition, ir.Load(intrinsic=None), ir.Load(intrinsic=None)):
+                return ir.load(hold(self.address_of(value, self.definition), name), ir.number(0))
+            case ir.Read() | ir.Literal() | Projection() | Pointing():
+                return replace(value, macro=None)
+        copy = hold(value, name)
+        if isinstance(copy, ir.Read) and isinstance(value, ir.Select):
+            self.context.stand_ins.add(copy.symbol)
+        return copy
 
-    def _apart(self, lower: Callable[[Cursor], Expr | None], cursor: Cursor) -> tuple[ir.Body, Expr]:
+    def address_of(self, value: Expr, cursor: Cursor) -> Expr:
+        match value:
+            case ir.Load(base, index):
+                return replace(pointer_to(base, index), span=cursor.span)
+            case ir.Read(Symbol(space="module")):
+                return ir.Foreign("(&{0})", (value,), "none", type=Pointer(value.type, const=True))
+            case ir.Read(symbol):
+                return ir.AddressOf(symbol, type=Pointer(value.type, symbol.const), span=cursor.span)
+            case ir.Select(condition, chosen, other):
+                a, b = self.address_of(chosen, cursor), self.address_of(other, cursor)
+                types = [type_ for type_ in map(decayed, (a, b)) if isinstance(type_, Pointer)]
+                return ir.Select(condition, a, b, type=max(types, key=lambda type_: type_.const))
+        raise NeedsMemory(self.origin_of(value))
+
+    def apart(self, lower: Callable[[Cursor], Expr | None], cursor: Cursor) -> tuple[ir.Body, Expr]:
         with self.collecting() as statements:
             value = lower(cursor)
         return tuple(statements), value or ir.FALSE
 
     def _explicit(self, cursor: Cursor) -> Expr:
-        kind, span, parts = cursor.kind, cursor.span, cursor.expressions
+        kind, span, parts, type_ = cursor.kind, cursor.span, cursor.expressions, cursor.type
         if kind == "MEMBER_REF_EXPR":
             return self.member(cursor)
         if kind == "DECL_REF_EXPR":
@@ -182,22 +304,24 @@ class Expressions(ABC):
             return self.call(cursor, wanted=True)
         if kind in ("CXX_NULL_PTR_LITERAL_EXPR", "GNU_NULL_EXPR"):
             return ir.NULL
-        if kind == "PAREN_EXPR":
-            return replace(self.value(parts[0]), parenthesised=True)
+        if kind in ("PAREN_EXPR", "COMPOUND_LITERAL_EXPR"):
+            return replace(self.value(parts[-1]), parenthesised=True)
         if _is_update(cursor):
             return self._update(cursor, wanted=True)
-        if kind in ("LAMBDA_EXPR", "STRING_LITERAL"):
-            raise refusal(cursor)
-        type_ = checked_type(cursor)
-        if kind in (*_LITERALS, "CXX_UNARY_EXPR") and (constant := cursor.constant) is not None:
+        if kind == "LAMBDA_EXPR":
+            return self.closure(cursor)
+        if kind == "CXX_THIS_EXPR" and self.this:
+            return self.address_of(copied(self.this), cursor)
+        is_constant = kind in (*_LITERALS, "CXX_UNARY_EXPR", "SIZE_OF_PACK_EXPR")
+        if (is_constant or (kind == "UNEXPOSED_EXPR" and not parts)) and (
+            constant := cursor.constant
+        ) is not None:
             text, name, assumes = self.unit.macros.spelling_of(cursor) if kind in _LITERALS else (None,) * 3
             return ir.Literal(constant, name, text, assumes=assumes, type=type_, span=span)
         if kind in (*_CASTS, *_CASTS_OF_POINTERS) and parts:
             return self._cast(cursor)
-        if kind == "INIT_LIST_EXPR" and isinstance(type_, Array):
-            return ir.Aggregate(tuple(self.value(part) for part in parts), type=type_, span=span)
         if kind == "INIT_LIST_EXPR":
-            return ir.converted(self.value(parts[0]), type_) if parts else ir.number(0, type_)
+            return self.braced(cursor)
         if kind == "ARRAY_SUBSCRIPT_EXPR":
             base, index = sorted(
                 (self.value(part) for part in parts), key=lambda x: isinstance(x.type, Scalar)
@@ -207,38 +331,57 @@ class Expressions(ABC):
             return self._unary(cursor)
         if kind == "BINARY_OPERATOR":
             return self._binary(cursor)
+        if kind == "CONDITIONAL_OPERATOR" and (shape := shape_of(cursor)):
+            return self.chosen_struct(self.value(parts[0]), shape, cursor)
         if kind == "CONDITIONAL_OPERATOR":
-            return self._choice(self.value(parts[0]), self._apart(self.value, parts[1]), parts[2], cursor)
+            return self.choice(self.value(parts[0]), self.value, parts[1:], cursor)
         raise refusal(cursor)
 
     def _converted(self, value: Expr, cursor: Cursor) -> Expr:
-        if isinstance(cursor.type, Pointer | Array):
-            if isinstance(value, ir.Literal):
-                return ir.NULL
-            if innermost(cursor.type) == innermost(value.type):
-                return value
+        type_ = cursor.type
+        if isinstance(type_, Opaque) or isinstance(value, Parts | Stored | Closure):
+            return value
+        if isinstance(value, Pointing) and (type_ == BOOL or _is_related(value.struct.shape, cursor)):
+            return ir.TRUE if type_ == BOOL else value
+        if not isinstance(type_, Pointer | Array):
+            if isinstance(value, ir.Load) and cursor.holds_volatile:
+                return replace(value, base=_volatile(value.base), macro=None)
+            return ir.converted(value, type_)
+        if isinstance(value, ir.Literal) and not value.value:
+            return ir.NULL
+        if innermost(type_) == innermost(value.type) or isinstance(type_, Array):
+            return _volatile(value) if isinstance(type_, Pointer) and type_.volatile else value
         return ir.converted(value, checked_type(cursor))
 
     def _cast(self, cursor: Cursor) -> Expr:
-        value = self.value(cursor.expressions[-1])
-        if isinstance(value, ir.Convert) and value.cast is None and not value.parenthesised:
-            value = value.operand  # Clang puts the conversion in an implicit cast under the written one.
-        if isinstance(cursor.type, Pointer) and isinstance(value.type, Pointer):
-            if cursor.type.element == value.type.element and cursor.type.const >= value.type.const:
+        inner, type_ = cursor.expressions[-1], cursor.type
+        value = self.value(inner)
+        if isinstance(value, Parts | Stored | Pointing):
+            shape = value.struct.shape if isinstance(value, Pointing) else value.shape
+            if _is_related(shape, cursor) and isinstance(type_, Pointer) == isinstance(value, Pointing):
                 return value
-        elif value.type == cursor.type:
+        if inner.type != type_ and casts_reference(cursor):
+            address = value if isinstance(inner.type, Array) else self.address_of(value, cursor)
+            pointer = Pointer(cursor.element_type, cursor.holds_const, cursor.holds_volatile)
+            checked_type(cursor)
+            return element_at(ir.Convert(address, "", type=pointer, span=cursor.span), ir.number(0), cursor)
+        if isinstance(value, ir.Convert) and value.cast is None and not value.parenthesised:
+            # Clang puts the conversion in an implicit cast under the written one.
+            value = value.operand if value.type == type_ else value
+        if isinstance(type_, Pointer) and isinstance(source := decayed(value), Pointer):
+            if replace(source, const=type_.const) == type_ and type_.const >= source.const:
+                return value
+        elif value.type == type_ or isinstance(value, Closure):
             return value
-        elif isinstance(cursor.type, Pointer) and isinstance(value.type, Scalar):
-            raise refusal(cursor, "an integer as a pointer")
-        name = cursor.type_spelling if is_integer(cursor.type) else ""
+        name = cursor.type_spelling if is_integer(type_) else ""
         portable = name if re.fullmatch(r"(std::)?(size|ptrdiff|u?int\d+)_t", name) else ""
-        return ir.Convert(value, portable, type=cursor.type, span=cursor.span)
+        return ir.Convert(value, portable, type=checked_type(cursor), span=cursor.span)
 
     def member(self, cursor: Cursor) -> Expr:
         """Of a thread coordinate. Structs are a subclass's."""
         owner = cursor.children[0] if cursor.children else cursor
         axis = cursor.referenced.name if cursor.referenced else self._member_name(cursor)
-        if owner.name not in _COORDINATES or not owner.referenced or owner.referenced.is_users or not axis:
+        if owner.name not in COORDINATES or not owner.referenced or owner.referenced.is_users or not axis:
             raise refusal(cursor, f"a member of {owner.type_spelling}")
         return replace(ir.coordinate(owner.name, axis), span=owner.span)  # type: ignore[arg-type]
 
@@ -252,28 +395,59 @@ class Expressions(ABC):
     def _reference(self, cursor: Cursor) -> Expr:
         declaration, span = cursor.referenced, cursor.span
         if declaration in self.aliases:
-            return replace(self.aliases[declaration], span=span)
+            return replace(copied(self.aliases[declaration]), span=span)
         if declaration in self.symbols:
             return replace(ir.read(self.symbols[declaration]), span=span)
+        if declaration and declaration.kind in ("FUNCTION_DECL", "CXX_METHOD"):
+            return self._function_pointer(declaration, cursor)
         if declaration is None or declaration.kind not in ("VAR_DECL", "ENUM_CONSTANT_DECL"):
-            if (constant := cursor.constant) is None:
-                raise refusal(cursor, f"{cursor.name} as a value")
-            return ir.Literal(constant, self.unit.constant_name(cursor), type=checked_type(cursor), span=span)
-        in_memory = declaration.has("CUDACONSTANT_ATTR") and not declaration.holds_const
+            if isinstance(cursor.type, Scalar) and (constant := cursor.constant) is not None:
+                return ir.Literal(constant, self.unit.constant_name(cursor), type=cursor.type, span=span)
+            if declaration is None and cursor.expressions:  # A template's argument that is an address.
+                return self.value(cursor.expressions[-1])
+            raise refusal(cursor, f"{cursor.name} as a value")
+        is_on_device = declaration.has("CUDACONSTANT_ATTR") or declaration.has("CUDADEVICE_ATTR")
         is_enumerator = declaration.kind == "ENUM_CONSTANT_DECL"
-        if is_enumerator or (declaration.holds_const and isinstance(cursor.type, Scalar) and not in_memory):
+        if is_enumerator or (declaration.holds_const and isinstance(cursor.type, Scalar)):
             constant = declaration.constant if is_enumerator else cursor.constant
             nameable = all(scope.kind in ("NAMESPACE", "ENUM_DECL") for scope in declaration.scopes)
-            if constant is not None:
-                name = declaration.qualified_name if nameable else None
+            if constant is not None and not is_narrow(cursor.type):
+                name = declaration.qualified_name if nameable and not declaration.is_instantiation else None
                 return ir.Literal(constant, name, type=cursor.type, span=span)
-        return replace(ir.read(self.unit.module_variable(declaration)), span=span)
+        initialiser = declaration.initialiser if declaration.holds_const and not is_on_device else None
+        if initialiser and not isinstance(cursor.type, Array) and declaration.is_users:
+            return self.value(initialiser)  # Device code may use the value of a host's constant, and no more.
+        if declaration.name in COORDINATES and not declaration.is_users:
+            raise refusal(cursor, f"{declaration.name} other than as a vector or by member")
+        variable = replace(ir.read(self.unit.module_variable(declaration)), span=span)
+        is_bare = isinstance(variable.type, Array) and variable.type.is_bare
+        return element_at(variable, ir.number(0), cursor) if is_bare else variable
+
+    def _function_pointer(self, function: Cursor, cursor: Cursor) -> Expr:
+        arguments = function.template_arguments if function.is_instantiation else []
+        chosen = f"<{', '.join(one or '(unnamed)' for one in arguments)}>" if arguments else ""
+        type_ = function.type
+        assert isinstance(type_, Opaque)
+        text = (
+            f"({type_.name[len('decltype(') : -2]}{function.outside_name}{chosen})"  # It picks the overload.
+        )
+        if self.context.functions.setdefault(text, function) != function:
+            raise refusal(cursor, f"two functions named {function.name}")
+        return ir.Foreign(text, (), "none", type=type_, span=cursor.span)
 
     def _unary(self, cursor: Cursor) -> Expr:
         op, (inner,) = cursor.unary_operator, cursor.children
+        operand = self.value(inner) if op != "*" or inner.kind != "CXX_THIS_EXPR" else None
+        if operand is None:
+            assert self.this
+            return copied(self.this)
+        if "function" in (inner.layers.base, cursor.layers.base) and isinstance(operand.type, Opaque):
+            if op in "&*+" and isinstance(cursor.type, Opaque):
+                return operand
+        if op == "&" and isinstance(inner.type, Array):
+            return ir.Convert(operand, type=checked_type(cursor), span=cursor.span)
         if op == "&":
-            return address_of(self.target(inner), cursor)
-        operand = self.value(inner)
+            return self.address_of(replace(operand, macro=None, parenthesised=False), cursor)
         if op == "*":
             return element_at(*ir.subscript(operand), cursor)
         if not op:
@@ -285,9 +459,11 @@ class Expressions(ABC):
         if op == ",":
             self.effect(first)
             return self.value(second)
+        if op in (".*", "->*"):
+            raise refusal(cursor, "a pointer to a member")
         left = self.value(first)
         if op in ("&&", "||"):
-            statements, right = self._apart(self.value, second)
+            statements, right = self.apart(self.value, second)
             if statements:
                 result = self.held(left, "holds")
                 undecided = result if op == "&&" else ir.negation(result)
@@ -297,15 +473,24 @@ class Expressions(ABC):
             right = self.value(second)
         if isinstance(left.type, Scalar) and not isinstance(right.type, Scalar):
             left, right = right, left
-        return ir.Binary(op, left, right, type=cursor.type, span=cursor.span)
+        type_ = decayed(left) if isinstance(cursor.type, Array) else cursor.type
+        if isinstance(left.type, Opaque):  # Pointers to functions.
+            return ir.Foreign(f"({{0:operand}} {op} {{1:operand}})", (left, right), "none", type=type_)
+        return ir.Binary(op, left, right, type=type_, span=cursor.span)
 
-    def _choice(self, condition: Expr, first: tuple[ir.Body, Expr], second: Cursor, cursor: Cursor) -> Expr:
-        sides = [first, self._apart(self.value, second)]
+    def choice(
+        self, condition: Expr, lower: Callable[[Cursor], Expr], parts: list[Cursor], cursor: Cursor | None
+    ) -> Expr:
+        """With no `cursor`, the sides give the type."""
+        sides, span = [self.apart(lower, part) for part in parts], cursor.span if cursor else None
+        types = [decayed(value) for _, value in sides]
+        type_ = cursor.type if cursor and not isinstance(cursor.type, Array) else max(types, key=_is_const)
         if not any(statements for statements, _ in sides):
-            return ir.Select(condition, sides[0][1], sides[1][1], type=cursor.type, span=cursor.span)
-        result = Symbol("chosen", cursor.type)
+            return ir.Select(condition, sides[0][1], sides[1][1], type=type_, span=span)
+        result = Symbol("chosen", type_)
+        self.context.stand_ins.add(result)
         then, otherwise = ((*statements, ir.Assign(result, value)) for statements, value in sides)
-        self.pending += [ir.Declare(result), ir.If(condition, then, otherwise, span=cursor.span)]
+        self.pending += [ir.Declare(result), ir.If(condition, then, otherwise, span=span)]
         return ir.read(result)
 
     def _update(self, cursor: Cursor, wanted: bool) -> Expr:
@@ -322,18 +507,45 @@ class Expressions(ABC):
         if effects and not isinstance(operand, ir.Literal):  # C++17 evaluates the right side first.
             operand = self.held(operand, "operand")
         self.pending += effects
-        before = self.held(target, "before") if wanted and sugar in ("x++", "x--") else None
-        value = _combined(op, target, operand) if op else operand
+        before = self.held(copied(target), "before") if wanted and sugar in ("x++", "x--") else None
+        value = _combined(op, copied(target), operand) if op else operand
         if wanted and not before and isinstance(target, ir.Load):
             before = value = self.held(value, "assigned")
         self.assign(target, value, cursor, sugar)
-        return before or target
+        return before or copied(target)
 
-    def assign(self, target: Target, value: Expr, cursor: Cursor, sugar: str | None = None) -> None:
-        if isinstance(target, ir.Read):
-            self.pending.append(ir.Assign(target.symbol, value, span=cursor.span, sugar=sugar))
-        else:
-            self.pending.append(ir.Store(target.base, target.index, value, span=cursor.span, sugar=sugar))
+    def assign(self, target: Expr, value: Expr, cursor: Cursor, sugar: str | None = None) -> None:
+        match target:
+            case ir.Read(symbol) if symbol.space != "module" and symbol not in self.context.stand_ins:
+                self.pending.append(ir.Assign(symbol, value, span=cursor.span, sugar=sugar))
+            case ir.Load(base, index):
+                for member in find(base, Projection) if _is_const(decayed(base)) else ():
+                    raise NeedsMemory(self.origin_of(member))
+                self.pending.append(ir.Store(base, index, value, span=cursor.span, sugar=sugar))
+            case ir.Select(condition, chosen, other):
+                value = self.held(value, "assigned")
+                then, otherwise = (
+                    self.apart(partial(self.assign, side, copied(value)), cursor)[0]
+                    for side in (chosen, other)
+                )
+                self.pending.append(ir.If(condition, then, otherwise, span=cursor.span))
+            case Pointing(struct):
+                raise NeedsMemory(struct.origin)
+            case _:
+                raise NeedsMemory(self.origin_of(target))
+
+    @abstractmethod
+    def typed(self, value: Expr, cursor: Cursor) -> Expr:
+        """As `Parts` or `Stored`, if it is a struct that can be taken apart."""
+
+    @abstractmethod
+    def braced(self, cursor: Cursor) -> Expr: ...
+
+    @abstractmethod
+    def chosen_struct(self, condition: Expr, shape: Shape, cursor: Cursor) -> Expr: ...
+
+    @abstractmethod
+    def closure(self, cursor: Cursor) -> Expr: ...
 
     @abstractmethod
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
@@ -343,8 +555,29 @@ class Expressions(ABC):
 def _is_dropped(cursor: Cursor) -> bool:
     """A local struct is taken apart, and one that is passed on may no longer have its type."""
     if cursor.kind == "CALL_EXPR":
-        return any(argument.struct for argument in cursor.arguments)
-    return cursor.kind in DROPPED or (cursor.kind == "VAR_DECL" and cursor.struct is not None)
+        return any(argument.struct and shape_of(argument) for argument in cursor.arguments)
+    if cursor.kind == "VAR_DECL":
+        return cursor.is_reference or shape_of(cursor) is not None
+    return cursor.kind in (*DROPPED, "LAMBDA_EXPR", "UNEXPOSED_DECL")
+
+
+def _is_const(type_: Type) -> bool:
+    return isinstance(type_, Pointer) and type_.const
+
+
+def _is_related(shape: Shape, cursor: Cursor) -> bool:
+    """Whether the class that `cursor` is, or points to, is `shape` or a base of it."""
+    other = (
+        shape_for(cursor.layers.record) if cursor.layers.record and len(cursor.layers.around) < 2 else None
+    )
+    return other is not None and shape.includes(other)
+
+
+def _volatile(pointer: Expr) -> Expr:
+    type_ = decayed(pointer)
+    if not isinstance(type_, Pointer) or type_.volatile:
+        return pointer
+    return ir.Convert(pointer, type=replace(type_, volatile=True), span=pointer.span)
 
 
 def _is_update(cursor: Cursor) -> bool:
@@ -366,26 +599,10 @@ def _combined(op: str, target: Expr, operand: Expr) -> Expr:
     return ir.converted(ir.binary(op, ir.converted(target, common), right), target.type)
 
 
-def element_at(base: Expr, index: Expr, cursor: Cursor) -> Expr:
-    if isinstance(base, ir.AddressOf) and index == ir.number(0):
-        return ir.read(base.symbol)
-    if isinstance(row := element_of(base.type), Array):
-        return ir.Row(base, index, type=Pointer(row.element), span=cursor.span)
-    return ir.load(base, index, cursor.span)
-
-
-def address_of(target: Target, cursor: Cursor) -> Expr:
-    if isinstance(target, ir.Load):
-        return replace(ir.address(target.base, target.index), span=cursor.span)
-    if not isinstance(target.type, Scalar):
-        raise refusal(cursor, "the address of a pointer or an array")
-    return ir.AddressOf(target.symbol, type=Pointer(target.type), span=cursor.span)
-
-
 def _named(value: Expr, macro: str, cursor: Cursor) -> Expr:
     """Records that the text `macro` stands for `value`."""
     loose = not value.parenthesised and isinstance(value, ir.Binary | ir.Select | ir.Unary | ir.Convert)
-    if isinstance(value.type, Scalar) and not contains(value, ir.Read, ir.Coordinate):
+    if isinstance(value.type, Scalar) and not contains(value, ir.Read, ir.Coordinate, ir.Foreign):
         constant = cursor.constant
         if constant is not None and value.type != BOOL:
             return ir.Literal(constant, macro, loose=loose, type=value.type, span=cursor.span)

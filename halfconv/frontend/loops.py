@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from halfconv.frontend.assembly import Assembly
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Target, Unit, refusal
+from halfconv.frontend.expressions import Unit, refusal
 from halfconv.frontend.jumps import Jump
 from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
@@ -123,12 +123,6 @@ class Loops(Assembly):
 
     def _names_variable(self, cursor: Cursor) -> bool:
         return any(one.kind == "CALL_EXPR" or one.referenced in self.symbols for one in cursor.walk())
-
-    def bound(self, value: Expr) -> Target:
-        is_current = (
-            isinstance(value, ir.Load) and ir.address(value.base, value.index) in self._iterators.values()
-        )
-        return value if is_current and isinstance(value, ir.Load) else super().bound(value)
 
     def _reference(self, cursor: Cursor) -> Expr:
         if cursor.referenced in self._iterators:

@@ -6,22 +6,22 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
-from halfconv.frontend.constants import Constants, key_of
-from halfconv.frontend.declarations import symbol_for
-from halfconv.frontend.expressions import checked_type
-from halfconv.frontend.extent import check_extent
+from halfconv.frontend.constants import BOUNDS, WITH_BODIES, Constants, key_of
+from halfconv.frontend.declarations import module_symbol
+from halfconv.frontend.expressions import symbol_for
+from halfconv.frontend.extent import check_expanded_size, check_extent, check_kernel_count
 from halfconv.frontend.guesses import guesses_for, with_guesses
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.instances import groups_of
 from halfconv.frontend.macros import Macros
-from halfconv.frontend.members import flattened, record_held
-from halfconv.frontend.problems import check_compiles, warnings_for
+from halfconv.frontend.parameters import flattened, record_held
+from halfconv.frontend.problems import check_compiles, is_declared_by_user, warnings_for
 from halfconv.frontend.records import Record
 from halfconv.frontend.statements import lower_function
 from halfconv.frontend.templates import Template, bracketed
@@ -30,7 +30,7 @@ from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.types import DOUBLE, FLOAT, Pointer, Type, innermost
 from halfconv.ir.verify import verify
-from halfconv.limits import MAX_FILE_BYTES
+from halfconv.limits import MAX_FILE_BYTES, budget
 
 # `-D` options become this header, so that their macros have a place like any other.
 DEFINITIONS = "/halfconv/command-line.h"
@@ -105,7 +105,8 @@ class Program:
         extra_args: Sequence[str] = (),
     ) -> None:
         _check_is_text(path, content)
-        self.path = path
+        self.path, self.arch = path, arch
+        self.for_arch = cache(lambda other: Program(path, content, other, include_dirs, defines, extra_args))
         self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
         unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
         self._texts = {path: Text(path, content), DEFINITIONS: Text(DEFINITIONS, definitions)}
@@ -159,6 +160,16 @@ class Program:
             self._texts[file] = Text(file, self.text.content if is_main else Path(file).read_bytes())
         return self._texts[file]
 
+    def active_code(self, place: Place) -> str:
+        """On one line, without directives and the branches that they skip."""
+        text, position, pieces = self.text_of(place.file), place.start, []
+        gaps = [(line.start, line.end) for line in text.directives_in(place.start, place.end)]
+        gaps += [(gap.start, gap.end) for gap in self.unit.inactive(place.file) if gaps and gap in place]
+        for start, end in [*sorted(gaps), (place.end, place.end)]:
+            pieces.append(text.snippet(position, start))
+            position = max(position, end)
+        return " ".join(pieces)
+
     def dependencies(self, declaration: Cursor) -> set[Cursor]:
         """The user's declarations that this one needs, at any depth, and itself."""
         found, pending = {declaration}, [declaration]
@@ -167,7 +178,7 @@ class Program:
             if cursor not in self._dependencies:
                 named = (inner.referenced for inner in cursor.walk() if "REF" in inner.kind)
                 outside = (one for one in named if one and _is_apart(one, cursor))
-                self._dependencies[cursor] = set(filter(_is_declared_by_user, outside))
+                self._dependencies[cursor] = set(filter(is_declared_by_user, outside))
                 self._dependencies[cursor] |= self._named_by_arguments(cursor)
             pending += self._dependencies[cursor] - found
             found |= self._dependencies[cursor]
@@ -183,10 +194,14 @@ class Program:
     def conditionals(self, kernel: Kernel) -> list[Conditional]:
         """Those in the kernel, in or around the functions that it calls, and around the macros they use."""
         used = self.dependencies(kernel.cursor)
-        functions = sorted((one.place for one in used if one.kind == "FUNCTION_DECL"), key=astuple)
+        functions = sorted((one.place for one in used if one.kind in WITH_BODIES), key=astuple)
         code = " ".join(self.text_of(at.file).snippet(at.start, at.end) for at in functions)
-        # A constant keeps its name, and so follows the build.
-        macros = [one.place for one in self.macros.used_by(code) if not self.macros.is_constant(one.name)]
+        # Constants and launch bounds keep their names, and so follow the build.
+        macros = [
+            one.place
+            for one in self.macros.used_by(re.sub(BOUNDS, "", code))
+            if not self.macros.is_constant(one.name) and not re.fullmatch(BOUNDS, one.body)
+        ]
         found = []
         for place in functions + macros:
             end = kernel.place.end if place.file == kernel.place.file else math.inf
@@ -220,10 +235,7 @@ class Program:
 
     def module_variable(self, declaration: Cursor) -> Symbol:
         if declaration not in self.module_variables:
-            symbol = Symbol(
-                declaration.qualified_name, checked_type(declaration), "module", span=declaration.span
-            )
-            self.module_variables[declaration] = symbol
+            self.module_variables[declaration] = module_symbol(declaration, self.declarations)
         return self.module_variables[declaration]
 
     def constant_name(self, use: Cursor) -> str | None:
@@ -231,7 +243,12 @@ class Program:
         return self._constants.names.get(key_of(use)) if self._constants else None
 
     def _lower(self, definition: Cursor, constants: Constants | None = None) -> Function:
-        check_compiles(self, self.dependencies(definition))
+        with budget(definition.span):
+            check_extent(definition, 0)
+            check_compiles(self, definition)
+            return check_expanded_size(self._lowered(definition, constants))
+
+    def _lowered(self, definition: Cursor, constants: Constants | None) -> Function:
         if constants is None:
             return verify(self.function(definition), "lowering")
         # A helper's literals are named after the parameters of whichever kernel calls it.
@@ -243,6 +260,8 @@ class Program:
 
     def _find_kernels(self, own: set[str]) -> Iterator[Kernel]:
         """`own` has the identities of the instantiations that the file itself makes."""
+        instances = (one for found in self._templates.values() for one in found)
+        check_kernel_count(self.path, len({*filter(_defines_kernel, self.declarations), *instances}))
         overloads = defaultdict(set)
         for cursor in (one for one in self.declarations if one.kind in _FUNCTIONS):
             overloads[cursor.qualified_name].add((cursor.template or cursor).identity)
@@ -271,7 +290,7 @@ class Program:
             group.template.is_guessed = not own & {one.identity for one in group.template.instances}
             if group.definition == primary:
                 try:
-                    check_compiles(self, self.dependencies(primary))
+                    check_compiles(self, primary)
                 except Unsupported as refusal:
                     group.refusal = refusal
             yield self._kernel(group.definition, group.template, group.function, group.refusal)
@@ -384,12 +403,6 @@ def parse(
     content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)
     texts = {path: content, DEFINITIONS: definitions}
     return TranslationUnit(path, texts, arch, arguments, appended), definitions
-
-
-def _is_declared_by_user(cursor: Cursor) -> bool:
-    """Clang declares a built-in function where it is first used."""
-    is_built_in = cursor.kind == "FUNCTION_DECL" and cursor.name.startswith("__") and not cursor.is_definition
-    return cursor.is_users and cursor.kind != "NAMESPACE" and not is_built_in
 
 
 def read_source(path: str) -> bytes:

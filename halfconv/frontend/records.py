@@ -8,12 +8,13 @@ from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 
 from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.shapes import shape_for
 from halfconv.frontend.text import Text, decode
-from halfconv.ir.types import FLOAT, Array, Pointer, Type, innermost
+from halfconv.frontend.typemap import is_nameable
+from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Type, innermost, is_floating
 
 _BRACKETS = rb"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _ATTRIBUTE = re.compile(rb"\b(?:alignas|__align__|__attribute__)\s*%s|\[\[.*?\]\]" % _BRACKETS, re.DOTALL)
-_VECTOR = re.compile(r"dim3|(u?(char|short|int|long|longlong)|float|double)[1-4]")
 
 _text = lru_cache(maxsize=8)(Text)
 
@@ -84,15 +85,26 @@ def plain_record(declaration: Cursor) -> Record | None:
 
 
 def record_of(value: Cursor) -> Record | None:
-    """The plain struct or CUDA vector that is the type of a declaration or an expression."""
+    """The struct that is the type of a declaration or an expression."""
     struct = value.struct
     if struct is None:
         return None
-    if not struct.is_users and _VECTOR.fullmatch(struct.qualified_name):
-        children = (struct.referenced or struct).children
-        members = tuple(_member(child) for child in children if child.kind == "FIELD_DECL")
-        return Record(struct.name, Place("", 0, 0), members, struct.size)
-    return plain_record(struct)
+    return plain_record(struct) or _fixed_record(struct)
+
+
+def _fixed_record(struct: Cursor) -> Record | None:
+    """One that cannot be written again, and need not be: its members are public, and none is a buffer."""
+    shape, type_ = shape_for(struct), struct.type
+    if shape is None or shape.has_own_copy or not isinstance(type_, Opaque) or not is_nameable(type_.name):
+        return None
+    if not all(field.is_named and not field.is_bound for field in shape.fields):
+        return None
+    members = (Member(one.name, one.type, one.offset, record_of(one.cursor)) for one in shape.fields)
+    record = Record(type_.name, Place("", 0, 0), tuple(members), struct.size)
+    holds_reals = (
+        isinstance(one.type, Pointer) and is_floating(innermost(one.type)) for one in record.members
+    )
+    return None if record.buffers or any(holds_reals) else record
 
 
 def _require(holds: object) -> None:

@@ -9,9 +9,10 @@ from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.declarations import Declarations, symbol_for
-from halfconv.frontend.expressions import Unit, checked_type, element_at, refusal
+from halfconv.frontend.declarations import Declarations
+from halfconv.frontend.expressions import Unit, checked_type, refusal, symbol_for
 from halfconv.frontend.text import identifiers
+from halfconv.frontend.values import element_at
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import declared, find, reads, rewrite_body
@@ -62,7 +63,7 @@ class Shared(Declarations):
         if not isinstance(type_, Array) or type_.vector:
             if declaration.storage == "EXTERN":
                 raise refusal(declaration, "an extern __shared__ variable that is not an array")
-            type_ = Array(type_, 1, is_bare=True)
+            type_ = Array(declaration.element_type, 1, is_bare=True)
         name, spelling = declaration.name, symbol_for(declaration, self.unit.macros, is_own).spelling
         if type_.length < 0 and not is_own:  # All the extern arrays of one name must have one type.
             name = re.sub(r"\W+", "_", f"{name}_{_name_of(type_)}").strip("_")

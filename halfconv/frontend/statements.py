@@ -188,12 +188,7 @@ class _Statements(Loops):
             for declaration in cursor.children:
                 self.declare(declaration)
         elif kind == "RETURN_STMT":
-            value = None
-            if cursor.children and self.definition.result_type == VOID:
-                self.effect(cursor.children[0])
-            elif cursor.children:
-                value = self.value(cursor.children[0])
-            self.pending.append(ir.Return(value, span=span))
+            self.returned(cursor)
         elif kind in ("BREAK_STMT", "CONTINUE_STMT"):
             self.pending.append(ir.Break(span=span) if kind == "BREAK_STMT" else ir.Continue(span=span))
         elif kind == "GOTO_STMT":

@@ -1,6 +1,7 @@
 """Expands a call in place."""
 
-from collections.abc import Sequence, Set
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -30,8 +31,18 @@ from halfconv.ir.nodes import (
     number,
     read,
 )
-from halfconv.ir.traverse import assigned, contains, declared, find, rewrite, rewrite_body, substitution, walk
-from halfconv.ir.types import BOOL, VOID
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    declared,
+    find,
+    reads,
+    rewrite,
+    rewrite_body,
+    substitution,
+    walk,
+)
+from halfconv.ir.types import BOOL, VOID, Pointer
 
 SMALL = 2000  # Nodes in a function that is inlined, or seen through, by choice.
 
@@ -52,40 +63,44 @@ def is_one_expression(function: Function) -> bool:
     return len(code) == 1 and isinstance(code[0], Return)
 
 
-def expand(
-    function: Function, arguments: Sequence[Expr], by_name: Set[int] = frozenset()
-) -> tuple[Body, Expr | None]:
-    """The statements that do the call's work, and the expression for its result.
-
-    The arguments at the positions `by_name` are bound to references, and are read anew at each use.
-    One that the function assigns to must be a variable.
-    """
-    values: dict[Symbol, Expr | Symbol] = {symbol: _fresh(symbol) for symbol in declared(function.body)}
-    changing = assigned(function.body)
-    bound = ((function.parameters[position], arguments[position]) for position in by_name)
-    written = {name: to.symbol for name, to in bound if name in changing and isinstance(to, Read)}
-    exposed = {*(node.symbol for node in find(arguments, AddressOf)), *written.values()}
+def with_arguments(
+    arguments: Mapping[Symbol, Expr], body: Body, result: Expr | None
+) -> tuple[Body, Body, Expr | None]:
+    """Gives each parameter its argument: in place of its uses, or else in a declaration that comes first."""
+    tree = (*body, result) if result else body
+    changing, uses = assigned(tree), Counter(node.symbol for node in find(tree, Read))
+    exposed = changing | {node.symbol for node in find(arguments.values(), AddressOf)}
+    is_one_step = not code_of(body) or (len(code_of(body)) == 1 and isinstance(code_of(body)[0], Return))
+    values: dict[Symbol, Expr] = {}
     setup: list[Stmt] = []
-    for position, (parameter, argument) in enumerate(zip(function.parameters, arguments, strict=True)):
-        uses = sum(node.symbol is parameter for node in find(function.body, Read))
-        stable = not any(node.symbol in exposed for node in find(argument, Read))
-        cheap = _is_trivial(argument) or (is_one_expression(function) and uses <= 1)
-        if parameter in written:
-            values[parameter] = written[parameter]
-        elif position in by_name or (parameter not in changing and (not uses or (stable and cheap))):
+    for parameter, argument in arguments.items():
+        is_cheap = _is_trivial(argument) or (is_one_step and uses[parameter] <= 1)
+        if parameter not in changing and (
+            not uses[parameter] or (is_cheap and not reads(argument) & exposed)
+        ):
             values[parameter] = argument
         else:
-            values[parameter] = copy = _fresh(parameter)
-            setup.append(Declare(copy, argument, span=argument.span))
+            setup.append(Declare(parameter, argument, span=argument.span))
+    substitute = substitution(values)
 
-    rename = substitution(values)
-    body = rewrite_body(function.body, lambda node: _through_address(rename(node)))
+    def rule(node: Node) -> Node:
+        return _through_address(substitute(node))
+
+    return tuple(setup), rewrite_body(body, rule), result and rewrite(result, rule)
+
+
+def expand(function: Function, arguments: Sequence[Expr]) -> tuple[Body, Expr | None]:
+    """The statements that do the call's work, and the expression for its result."""
+    own = (*function.parameters, *declared(function.body))
+    fresh = {symbol: _fresh(symbol) for symbol in own if symbol.space != "shared"}
+    given = {fresh[parameter]: value for parameter, value in zip(function.parameters, arguments, strict=True)}
+    setup, body, _ = with_arguments(given, rewrite_body(function.body, substitution(fresh)), None)
     if function.result == VOID:
         return (*setup, *without_returns(body)), None
     *work, last = code_of(body) or (None,)
     if isinstance(last, Return) and last.value is not None and not contains(body[: len(body) - 1], Return):
         if not work and not contains(last.value, Load):
-            return tuple(setup), last.value
+            return setup, last.value
         # A later call in the same expression may write what this one read, so the value is held.
         result = Symbol(f"{function.name}_result", function.result, const=True)
         return (*setup, *body[:-1], Declare(result, last.value, span=last.span)), read(result)
@@ -107,7 +122,7 @@ def _fresh(symbol: Symbol) -> Symbol:
 
 def _is_trivial(argument: Expr) -> bool:
     if isinstance(argument, Convert):
-        return _is_trivial(argument.operand)
+        return _is_trivial(argument.operand) and not isinstance(argument.type, Pointer)
     return isinstance(argument, Literal | Read | Coordinate | AddressOf) and argument != NULL
 
 

@@ -1,5 +1,6 @@
 """Compiles original and converted kernels together, from the text that the user gets."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +14,7 @@ from halfconv.emit.launcher import Launcher
 from halfconv.emit.records import definition, needed
 from halfconv.emit.source import preamble
 from halfconv.frontend.device_view import device_view
-from halfconv.frontend.members import leaves
+from halfconv.frontend.parameters import leaves
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.traverse import module_variables
@@ -47,9 +48,11 @@ class ModuleSource:
     text: str
     names: Mapping[str, str]  # NVRTC's name expressions, by what `Compiled.names` is to call them.
     options: tuple[str, ...]
+    arch: str | None = None  # If the text lacks what the code for newer GPUs needs.
 
     def compile(self, arch: str) -> Compiled:
         """Raises CompileError."""
+        arch = min(arch, self.arch or arch, key=lambda one: int(re.sub(r"\D", "", one)))
         module = compile_ptx(self.text, arch=arch, names=list(self.names.values()), options=self.options)
         return replace(module, names={key: module.names[name] for key, name in self.names.items()})
 
@@ -80,7 +83,9 @@ def module_source(
         for name, types in {kernel.name: kernel.types, **(emitted.types if emitted else {})}.items():
             names[qualified(kernel, name)] = _name_expression(kernel, name, types)
         names |= {f"&{one.name}": f"&{one.name}" for one in uninitialised_variables(program, kernel)}
-    return ModuleSource("\n".join([source, *displaced]), names, program.standard)
+    differs = any(test.tells_gpus_apart for kernel, _ in kernels for test in program.conditionals(kernel))
+    text = "\n".join([source, *displaced])
+    return ModuleSource(text, names, program.standard, program.arch if differs else None)
 
 
 def grouped(launch: Launch, kernel: Kernel, contents: Mapping[Symbol, bytes] | None = None) -> Launch:
