@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from halfconv.architectures import Alternative, alternatives_of, for_every_gpu, gpu_tests, narrowable
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
 from halfconv.emit.templates import constants_in_arithmetic
@@ -29,6 +30,7 @@ class Attempt:
     verdict: Verdict = field(default_factory=lambda: Verdict("skipped"))
     tried: list[Plan] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
+    alternatives: list[Alternative] = field(default_factory=list)  # For GPUs whose code differs.
     is_exported: bool = False  # Whether its launcher is called where its definition is not seen.
     is_launched: bool = False  # Whether host code was rewritten to launch it.
     needs_validation: bool = False
@@ -54,7 +56,11 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
     _check_convertible(attempt.program, kernel, options, read_only)
     assert kernel.function
     attempt.planner = Planner(kernel.function, kernel.hints, options)
-    plan = attempt.planner.plan()
+    if options.arch is None and (tests := gpu_tests(attempt.program, kernel)):
+        if not attempt.planner.used:
+            raise Unsupported("its code differs between GPUs; choose one with --arch", tests[0].span)
+        attempt.alternatives = alternatives_of(attempt.program, kernel, options)
+    plan = narrowable(attempt.planner.plan(), attempt.planner, attempt.alternatives)
     fixed = [one.name for one, record in kernel.records.items() if _files_of(record) & set(read_only)]
     narrowed = attempt.planner.without(
         plan.narrowed, {name for name in plan.narrowed if name.partition(".")[0] in fixed}
@@ -85,8 +91,6 @@ def _check_convertible(
         )
         raise Unsupported(reason, kernel.span, "included-file")
     for test in program.conditionals(kernel):
-        if test.tells_gpus_apart and options.arch is None:
-            raise Unsupported("its code differs between GPUs; choose one with --arch", test.span)
         if test.is_beyond_clang:
             raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
     wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
@@ -103,10 +107,21 @@ def apply(attempt: Attempt, plan: Plan) -> None:
     attempt.emitted = emit_kernel(
         attempt.program, attempt.kernel, plan, entries, exported=attempt.is_exported
     )
+    if alternatives := attempt.alternatives:
+        if narrowable(plan, attempt.planner, alternatives) != plan:
+            raise Unsupported("its code differs between GPUs; choose one with --arch", attempt.kernel.span)
+        attempt.emitted = for_every_gpu(
+            attempt.program, attempt.kernel, plan, attempt.emitted, alternatives, attempt.is_exported
+        )
+    if attempt.emitted is None:
+        message = f"{attempt.kernel.label} is not packed: its code differs between GPUs"
+        attempt.say("note", "not-packed", f"{message}; choose one with --arch")
+        return apply(attempt, replace(plan, width=1, least_threads=0))
     attempt.needs_validation = True
     # What half can hold was worked out from one instantiation's constants.
     is_narrow = attempt.emitted.has_narrow_arithmetic and plan.arith != "float"
-    if is_narrow and (names := sorted(constants_in_arithmetic(attempt.program, attempt.kernel))):
+    versions = [(attempt.program, attempt.kernel), *((one.program, one.kernel) for one in alternatives)]
+    if is_narrow and (names := sorted({name for one in versions for name in constants_in_arithmetic(*one)})):
         message = f"{attempt.kernel.label} computes in float, because {listed(names)} may have any value"
         attempt.say("note", "float-arithmetic", message)
         attempt.tried.pop()
@@ -151,6 +166,9 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
     assert attempt.planner and attempt.plan
     if verdict.status == "skipped" and options.check:
         attempt.say("warning", "not-validated", f"{name} is converted but not validated: {verdict.reason}")
+    if attempt.alternatives and verdict.status == "passed":
+        message = f"{name} has other code for other GPUs, which is converted too; validate that with --arch"
+        attempt.say("note", "other-gpus", message)
     if verdict.crossings:
         message = f"rounding the inputs of {name} moves {verdict.crossings} results across a threshold"
         attempt.say(

@@ -14,6 +14,7 @@ CHOICES = {
     "device": ("auto", "gpu", "cpu"),
 }
 DEFAULT_ARCH = "sm_80"
+ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
 
 def narrow_format(storage: str) -> Scalar:

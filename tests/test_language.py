@@ -187,7 +187,7 @@ def test_converted_code_computes_the_same(case, arith):
 
 REFUSALS = {
     "choose one with --arch": (
-        "\n#if __CUDA_ARCH__ >= 900\ny[i] = x[i];\n#else\ny[i] = 1;\n#endif\n",
+        "\n#if __CUDA_ARCH__ >= 900\ny[i] = x[i];\n#endif\n",
         "",
         "unsupported",
     ),
@@ -236,22 +236,6 @@ def test_a_kept_kernel_says_why_and_its_neighbour_converts(cause):
     assert name in names(result)
     assert entry(result, "good")["status"] == "converted"
     assert "void k_half" not in result.source
-
-
-def test_templates_overloads_and_classes_are_kept():
-    source = f"""
-        struct P {{ float a; P(); }};
-        template <class T> __global__ void generic(T *x) {{ x[0] = 1; }}
-        __global__ void twin(float *x) {{ x[0] = 1; }}
-        __global__ void twin(float *x, int n) {{ x[n] = 1; }}
-        __global__ void member(P p, float *x) {{ x[0] = p.a; }}
-        void host(float *x) {{ generic<<<1, 1>>>(x); }}
-        {SAXPY}"""
-    kernels = convert(source).report["kernels"]
-    assert [(kernel["name"], kernel["status"]) for kernel in kernels] == [
-        *((name, "kept") for name in ("generic", "twin", "twin", "member")),
-        ("saxpy", "converted"),
-    ]
 
 
 def test_namespaces_linkage_and_bounds_carry_over():

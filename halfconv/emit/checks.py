@@ -1,10 +1,11 @@
 """Stops a build whose macros differ in a way that the converted text would not follow."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from halfconv.diagnostics import listed
 from halfconv.emit.expressions import number_text
+from halfconv.frontend.conditionals import Conditional
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
@@ -38,12 +39,15 @@ def element_checks(kernel: Kernel, narrowed: Collection[str]) -> str:
     )
 
 
-def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str:
+def checks_text(program: Program, kernel: Kernel, assumptions: list[str], of_gpu: bool = True) -> str:
+    """`of_gpu` also stops a build for a GPU that has other code."""
     again = f"convert {kernel.name} again with this build's macros"
     advice = json.dumps(again, ensure_ascii=False)
     lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
     tests = [
-        test for test in program.conditionals(kernel) if test.tells_gpus_apart or not test.is_about_device
+        test
+        for test in program.conditionals(kernel)
+        if (of_gpu and test.tells_gpus_apart) or not test.is_about_device
     ]
     if others := " || ".join(dict.fromkeys(test.reversed for test in tests)):
         on_device = any(test.is_about_device for test in tests)  # nvcc reads the file for the host too.
@@ -51,3 +55,13 @@ def checks_text(program: Program, kernel: Kernel, assumptions: list[str]) -> str
         names = listed(list(dict.fromkeys(name for test in tests for name in test.names)))
         lines += [f"#error {json.dumps(f'{again}: it depends on {names}', ensure_ascii=False)}", "#endif"]
     return "\n".join(lines)
+
+
+def by_gpu(kernel: Kernel, branches: Sequence[tuple[Sequence[Conditional], str]]) -> str:
+    """Each text where its tests come out as they did. The host's pass of nvcc takes the first."""
+    lines: list[str] = []
+    for tests, text in branches:
+        condition = " && ".join(dict.fromkeys(test.repeated for test in tests)) or "1"
+        lines += [f"#elif {condition}" if lines else f"#if !defined(__CUDA_ARCH__) || ({condition})", text]
+    advice = json.dumps(f"convert {kernel.name} again with --arch for this GPU", ensure_ascii=False)
+    return "\n".join([*lines, "#else", f"#error {advice}", "#endif"])

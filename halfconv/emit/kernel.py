@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import checks_text, constants_relied_on
@@ -24,9 +25,17 @@ from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
 
+class Parts(NamedTuple):
+    """Of a text that does not ask which GPU it is built for."""
+
+    entries: str  # With the checks of what they rely on.
+    launcher: str
+
+
 @dataclass(frozen=True)
 class Emitted:
     text: str
+    parts: Parts
     helpers: frozenset[str]
     parameters: tuple[Symbol, ...]  # As declared.
     inputs: tuple[Symbol, ...]  # With the members of each struct in its place.
@@ -96,7 +105,7 @@ def emit_kernel(
     instantiations = template.instantiations(launcher_name(kernel), types[scalar]) if exported else ()
     launch = "\n".join([template.launcher_head(is_definition=True) + launch, *instantiations])
     purpose = comment(f"Stands for {name}{template.forwarded}<<<grid, block, shared, stream>>>(...).")
-    parts.append(f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif")
+    launch = f"#ifndef __CUDACC_RTC__\n{purpose}\n{launch}\n#endif"
 
     helpers = frozenset(template.helpers).union(*(printer.expressions.helpers for printer in printers))
     _check_macros(program, kernel, helpers, plan)
@@ -104,7 +113,8 @@ def emit_kernel(
     is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
     assumptions = [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
-    text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts]))
+    text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts, launch]))
+    bare = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions, of_gpu=False), *parts]))
     early = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
     opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=False)
     prototype = template.launcher_head(is_definition=False) + prototype_text(opening, early)
@@ -113,6 +123,7 @@ def emit_kernel(
     vectors = vectors_in(entries.scalar)
     return Emitted(
         text,
+        Parts(bare, launch),
         helpers,
         parameters,
         inputs,
@@ -139,8 +150,7 @@ def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], pla
 
 def _head(program: Program, kernel: Kernel) -> str:
     """What stands before an entry's name: the original's linkage and launch bounds."""
-    text = program.text_of(kernel.place.file)
-    signature = text.snippet(kernel.place.start, kernel.cursor.children[-1].place.start)
+    signature = program.active_code(replace(kernel.place, end=kernel.cursor.children[-1].place.start))
     macros = [
         one.name for one in program.macros.used_by(signature) if one.body.startswith("__launch_bounds__")
     ]

@@ -6,13 +6,14 @@ Inactive branches are not in clang's tree, so a conversion is right only while t
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Place
 from halfconv.frontend.text import Directive, Text, identifiers
 
 OLDEST_ARCH = 750
+_AGAINST_MACRO = re.compile(r"ARCH__\s*[<>=!]=?[\s(]*[A-Za-z_]|\b[A-Za-z_]\w*[\s)]*[<>=!]=?\s*__CUDA_ARCH__")
 _DIFFER = re.compile(r"__(clang|llvm|GNUC|NVPTX|CUDACC_RTC)\w*|__CUDA__|CUDA_VERSION")
 
 
@@ -47,13 +48,19 @@ class Conditional:
         return "!" * self.held + (self.condition if is_operand else f"({self.condition})")
 
     @property
+    def repeated(self) -> str:
+        """Holds in a build that decides the same."""
+        return replace(self, held=not self.held).reversed
+
+    @property
     def is_about_device(self) -> bool:
         return "__CUDA_ARCH__" in self.condition
 
     @property
     def tells_gpus_apart(self) -> bool:
         numbers = map(int, re.findall(r"\b\d{3,4}\b", self.condition))
-        return self.is_about_device and any(number >= OLDEST_ARCH for number in numbers)
+        is_newer = any(number >= OLDEST_ARCH for number in numbers)
+        return self.is_about_device and (is_newer or bool(_AGAINST_MACRO.search(self.condition)))
 
 
 def evaluated_tests(text: Text, inactive: Sequence[Place]) -> list[Conditional]:

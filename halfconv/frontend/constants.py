@@ -22,16 +22,14 @@ from halfconv.ir.traverse import find
 from halfconv.ir.types import Array, Pointer, Scalar
 
 _WORD = re.compile(rb'"(?:\\.|[^"\\\n])*"|(?<![\w.])([A-Za-z_]\w*)')
-_BOUNDS = re.compile(rb"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)")
+BOUNDS = r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)"
 _IF_CONSTEXPR = re.compile(rb"if[\s\\]*constexpr\b")
-_FUNCTIONS = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "CONVERSION_FUNCTION")
+WITH_BODIES = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "CONVERSION_FUNCTION")
 
 
 class Source(Unit, Protocol):
     unit: TranslationUnit
-
-    @property
-    def declarations(self) -> list[Cursor]: ...
+    declarations: list[Cursor]
 
 
 @dataclass(frozen=True)
@@ -70,7 +68,7 @@ class Constants:
         for caller in functions:
             for cursor in caller.walk():
                 callee = cursor.referenced if cursor.kind in ("DECL_REF_EXPR", "MEMBER_REF_EXPR") else None
-                if callee and callee.kind in _FUNCTIONS and callee.is_users:
+                if callee and callee.kind in WITH_BODIES and callee.is_users:
                     functions += [callee] * (callee not in self._mentions and callee != self.kernel)
                     self._mentions[callee].append((caller, cursor))
         return functions
@@ -172,7 +170,9 @@ class Constants:
         skipped = [(line.start, line.end) for line in text.directives_in(at.start, at.end)]
         skipped += [(place.start, place.end) for place in self.source.unit.inactive(at.file)]
         if function == self.kernel:  # The converted kernel has the same bounds.
-            skipped += [bounds.span() for bounds in _BOUNDS.finditer(text.code, at.start, at.end)]
+            skipped += [
+                bounds.span() for bounds in re.compile(BOUNDS.encode()).finditer(text.code, at.start, at.end)
+            ]
         for word in _WORD.finditer(text.code, at.start, at.end):
             if word[1] and not any(start <= word.start() < end for start, end in skipped):
                 yield from ((word.start(), name) for name in self._words(decode(word[1])) & names)

@@ -108,6 +108,7 @@ class _View:
         yield f"#line {text.span(start).line} {json.dumps(text.name)}"
         content = bytearray(text.content[start:end])
         edits = {edit for cursor in cursors for edit in self.host_edits(cursor, text)}
+        edits |= {edit for cursor in cursors for edit in _unqualified(cursor, text)}
         for first, last, replacement in sorted(edits, reverse=True):
             content[first - start : last - start] = replacement
         yield decode(bytes(content)) + ";"
@@ -150,3 +151,13 @@ class _View:
                 yield f"#include {line.rest}"
             elif line.rest in ("<assert.h>", "<cassert>"):  # NVRTC defined its own before it saw NDEBUG.
                 yield "#ifdef NDEBUG\n#undef assert\n#define assert(...) ((void)0)\n#endif"
+
+
+def _unqualified(cursor: Cursor, text: Text) -> Iterator[tuple[int, int, bytes]]:
+    """A function that is defined outside its namespace is put inside it."""
+    scopes, end = cursor.scopes, cursor.name_offset
+    if cursor.kind in FUNCTIONS and scopes and all(scope.kind == "NAMESPACE" for scope in scopes):
+        names = "|".join(re.escape(scope.name) for scope in scopes).encode()
+        qualifier = re.compile(rb"(::\s*)?(\b(%s)\s*::\s*)+\Z" % names)
+        if found := qualifier.search(text.code, cursor.place.start, end):
+            yield found.start(), end, b" "

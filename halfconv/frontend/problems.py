@@ -1,14 +1,14 @@
 """What clang's errors mean for one kernel, and for the file as a whole."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from halfconv.diagnostics import Diagnostic, Error, Unsupported
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.constants import Source
 from halfconv.frontend.text import identifiers
-from halfconv.frontend.translation_unit import Problem
+from halfconv.frontend.translation_unit import LIBRARY, Problem
 
 _STRICTER_MESSAGES = r"__shared__ variables|relocatable device code|inline assembly|variable-sized object"
 _STRICTER_LINES = rb"<<\s+<|>>\s+>\s*\(|\basm\b"
@@ -21,25 +21,58 @@ class Outcome(Protocol):
     refusal: Unsupported | None
 
 
-def check_compiles(source: Source, used: set[Cursor]) -> None:
+def is_declared_by_user(cursor: Cursor) -> bool:
+    """Clang declares a built-in function where it is first used."""
+    is_built_in = cursor.kind == "FUNCTION_DECL" and cursor.name.startswith("__") and not cursor.is_definition
+    return cursor.is_users and cursor.kind != "NAMESPACE" and not is_built_in
+
+
+def check_compiles(source: Source, kernel: Cursor) -> None:
     """Clang recovers from errors silently, so a tree with one in it is not the user's program."""
     problems = source.unit.problems
     if not problems:
         return
+    used = _needed(kernel)
+    places = [place for cursor in used for place in _device_parts(cursor)]
     for problem in problems:
-        if any(problem.place in cursor.place for cursor in used):
+        if any(problem.place in place for place in places):
             if _nvcc_accepts(source, problem):
                 raise Unsupported(f"clang cannot read it: {problem.message}", problem.span)
             reason = f"it does not compile: {problem.message}; check -I and -D"
             raise Unsupported(reason, problem.span, "does-not-compile")
     # A statement that names a broken declaration vanishes, with no error of its own.
-    code = " ".join(source.text_of(one.place.file).snippet(one.place.start, one.place.end) for one in used)
+    code = " ".join(source.text_of(at.file).snippet(at.start, at.end) for at in places)
     words = {*identifiers(code), *(w for m in source.macros.used_by(code) for w in identifiers(m.body))}
     for cursor in (*used, *source.declarations):
         if cursor.name in words and cursor.is_invalid:
             cause = next((p.message for p in problems if p.place in cursor.place), "it is invalid")
             reason = f"it uses {cursor.name}, which does not compile: {cause}; check -I and -D"
             raise Unsupported(reason, cursor.span, "does-not-compile")
+
+
+def _needed(kernel: Cursor) -> set[Cursor]:
+    """Unlike all that it depends on, this leaves out what only a class's host functions use."""
+    used, pending = {kernel}, [kernel]
+    while pending:
+        cursor = pending.pop()
+        target = cursor.referenced if "REF" in cursor.kind else None
+        if target and target not in used and is_declared_by_user(target):
+            used.add(target)
+            pending.append(target)
+        pending += (child for child in cursor.children if not _is_host_member(child))
+    return used
+
+
+def _is_host_member(cursor: Cursor) -> bool:
+    return cursor.kind == "CXX_METHOD" and not cursor.has("CUDADEVICE_ATTR") and not cursor.is_virtual
+
+
+def _device_parts(declaration: Cursor) -> Iterator[Place]:
+    at, start = declaration.place, declaration.place.start
+    for member in (one.place for one in declaration.children if _is_host_member(one) and one.place in at):
+        yield Place(at.file, start, member.start)
+        start = member.end
+    yield Place(at.file, start, at.end)
 
 
 def _nvcc_accepts(source: Source, problem: Problem) -> bool:
@@ -68,7 +101,9 @@ def warnings_for(source: Source, kernels: Sequence[Outcome]) -> list[Diagnostic]
     ]
     if syntax:
         raise _ill_formed(syntax[0])
-    if (others or (missing and not kernels)) and len(broken) == len(kernels):
+    # A header that is missing may hold the kernels, unless it is a library's.
+    is_hiding = any(not LIBRARY.search(problem.message) for problem in missing)
+    if len(broken) == len(kernels) and (is_hiding if missing and not kernels else others):
         at_kernels = [problem for problem in others if any(problem.span == one.span for one in broken)]
         raise _ill_formed((missing or at_kernels or others)[0])
     elsewhere = [p for p in others if not any(p.place in kernel.place for kernel in kernels)]

@@ -66,6 +66,9 @@ class Template:
         is_excluded = any(overlap(case, given) for case in self.excluded)
         return bool(given) and not is_excluded and any(overlap(case, given) for case in self.cases)
 
+    def includes(self, case: Case) -> bool:
+        return _is_among(case, self.cases)
+
     def hand_over(self, others: Sequence["Template"]) -> bool:
         """Gives its instances to those `others` that serve them. Whether it has none left."""
         for instance, arguments in list(self.instances.items()):
@@ -77,9 +80,15 @@ class Template:
 
     def leave_to(self, others: Sequence["Template"]) -> None:
         """Excludes what the texts for `others` are right for."""
-        for case in (case for other in others for case in other.cases):
-            if case not in self.excluded and any(overlap(own, case) for own in self.cases):
-                self.excluded.append(case)
+        for other in others:
+            contested = [own for own in self.cases if not _is_among(own, other.excluded)]
+            for case in other.cases:
+                if case not in self.excluded and any(overlap(own, case) for own in contested):
+                    self.excluded.append(case)
+
+
+def _is_among(case: Case, wider: Iterable[Case]) -> bool:
+    return any(one.items() <= case.items() for one in wider)
 
 
 def overlap(first: Case, second: Case) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,9 @@ _HARMLESS = (
     "cannot jump from switch statement to this case label",
     "expected a for, while, or do-while loop to follow '#pragma unroll'",
 )
+LIBRARY = re.compile(r"'(cu(blas|sparse|solver|dnn|fft|rand|tensor)|nccl|npp)\w*\.h' file not found")
+_FROM_LIBRARIES = ("cuda_fp16.h", "cuda_bf16.h", "cuComplex.h")  # Programs rely on getting these with one.
+_THEIR_NAMES = re.compile(r"(type name|undeclared identifier) '\w*(half|bfloat16|cu\w*Complex)\w*'")
 _CONSTRUCTS_SHARED = "initialization is not supported for __shared__ variables"
 
 
@@ -55,6 +59,10 @@ class TranslationUnit:
         check_file_size(path, len(texts[path]))
         texts = {**texts, path: texts[path] + appended}
         self._parse(path, texts, arch, arguments)
+        messages = "\n".join(one.spelling for one in self._errors())
+        if LIBRARY.search(messages) and _THEIR_NAMES.search(messages):
+            arguments = [*arguments, *(word for name in _FROM_LIBRARIES for word in ("-include", name))]
+            self._parse(path, texts, arch, arguments)
         if lines := {one.location.line for one in self._errors() if _CONSTRUCTS_SHARED in one.spelling}:
             self._parse(path, texts, arch, [*arguments, *_without_constructors(lines)])
 
