@@ -28,9 +28,11 @@ MAX_NESTING = 200  # Statements within statements. Each `else if` is one more.
 MAX_DEPTH = 400  # Expressions within expressions.
 MAX_CALL_DEPTH = 100
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
+MAX_EXPANDED_SIZE = 200_000  # Nodes in a kernel, if every call were inlined.
 MAX_STEPS = 20_000_000  # Visits to a node, in reading a kernel or in one attempt at converting it.
 STEPS_TO_ANALYSE = 10  # What a visit counts for that does more than pass by.
-STEPS_TO_ASK = 5000  # And a question to isl.
+STEPS_TO_READ = 50  # A node that is fetched from clang.
+STEPS_TO_ASK = 5000  # A question to isl.
 KERNEL_SECONDS = 60
 
 # Past these, an analysis answers "unknown".

@@ -1,8 +1,10 @@
-"""Refuses a function that is too large or too deeply nested, before any time goes into lowering it."""
+"""Refuses code that is too large or too deeply nested, before much time goes into it."""
 
 from halfconv import limits
-from halfconv.diagnostics import Unsupported
+from halfconv.diagnostics import Span, Unsupported
 from halfconv.frontend.clang import Cursor
+from halfconv.ir.inline import size_of
+from halfconv.ir.nodes import Function
 
 _NESTING = ("IF_STMT", "FOR_STMT", "CXX_FOR_RANGE_STMT", "WHILE_STMT", "DO_STMT", "SWITCH_STMT")
 
@@ -28,3 +30,17 @@ def check_extent(definition: Cursor, callers: int) -> None:
             (child, depth + (child.kind in _NESTING or (is_scope and child.kind == cursor.kind)))
             for child in cursor.children
         )
+
+
+def check_expanded_size(kernel: Function) -> Function:
+    """NVIDIA's compiler inlines the calls that halfconv leaves."""
+    if size_of(kernel) > limits.MAX_EXPANDED_SIZE:
+        reason = f"with its calls inlined it has more than {limits.MAX_EXPANDED_SIZE:,} nodes"
+        raise Unsupported(reason, kernel.span, limits.NAME)
+    return kernel
+
+
+def check_kernel_count(path: str, count: int) -> None:
+    if count > limits.MAX_KERNELS:
+        cause = f"it has {count:,} kernels and instantiations, and halfconv takes {limits.MAX_KERNELS}"
+        raise limits.refusal(cause, "split it up", Span(path))
