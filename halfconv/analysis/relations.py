@@ -5,6 +5,7 @@ relation is to the flat index. With `n` symbolic, the index is delinearised into
 the assumption that a column stays within its row.
 """
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,6 +80,8 @@ class Relations:
     def __init__(self, accesses: Sequence[Access], setting: Setting) -> None:
         self.accesses, self.setting = accesses, setting
         self._maps: dict[Access, Any] = {}
+        self._footprints: dict[object, tuple[float, float] | None] = {}
+        self._extents: dict[object, list[int | None]] = {}
         self._names: dict[Monomial, str] = {}
         self._context = isl.Context()
         self._context.set_on_error(isl.on_error.CONTINUE)
@@ -122,20 +125,27 @@ class Relations:
 
     def footprint(self, access: Access) -> tuple[float, float] | None:
         """The least and greatest flat index, which may be infinite; None if the access never happens."""
-        cells = self.ask(self.of(access).range)
-        if self.ask(cells.is_empty):
-            return None
-        ends = self.ask(cells.dim_min_val, 0), self.ask(cells.dim_max_val, 0)
-        low, high = (end.to_python() if end.is_int() else None for end in ends)
-        return float("-inf") if low is None else low, float(
-            "inf"
-        ) if high is None else high + access.reach - 1
+        index = access.index.substituted(self.setting.value_of)
+        # In unrolled code, many accesses differ only by a constant.
+        key = index - Polynomial.of(index.offset), access.conditions
+        if key not in self._footprints:
+            cells = self.ask(self.of(access).range)
+            if self.ask(cells.is_empty):
+                self._footprints[key] = None
+            else:
+                ends = self.ask(cells.dim_min_val, 0), self.ask(cells.dim_max_val, 0)
+                low, high = (end.to_python() - index.offset if end.is_int() else None for end in ends)
+                self._footprints[key] = -math.inf if low is None else low, math.inf if high is None else high
+        span = self._footprints[key]
+        return span and (span[0] + index.offset, span[1] + index.offset + access.reach - 1)
 
     def extents(self, access: Access) -> list[int | None]:
         """How many values each block, thread and loop index takes, for an access that happens."""
-        domain = self.ask(self.of(access).domain)
-        ends = (self.ask(domain.dim_max_val, position) for position in range(domain.dim(_SET)))
-        return [end.to_python() + 1 if end.is_int() else None for end in ends]
+        if access.conditions not in self._extents:
+            domain = self.ask(self.of(access).domain)
+            ends = (self.ask(domain.dim_max_val, position) for position in range(domain.dim(_SET)))
+            self._extents[access.conditions] = [end.to_python() + 1 if end.is_int() else None for end in ends]
+        return self._extents[access.conditions]
 
     def is_revisited(self, store: Access, load: Access) -> bool:
         """Whether a thread may load, in a later iteration, an element that it stored."""
@@ -290,6 +300,8 @@ class _Writer:
         # C rounds quotients towards zero.
         ends = [f"{rounding}(({a}) / {right})" for rounding in ("floor", "ceil")]
         up, down = ends if operation.op == "/" else (f"{a} - {right}*{end}" for end in ends)
+        if _is_natural(operation.operands[0], self.setting):  # Each choice doubles isl's work.
+            return f"{name} = {up}"
         return f"(({a} >= 0 and {name} = {up}) or ({a} < 0 and {name} = {down}))"
 
     def condition(self, condition: Condition) -> str:
@@ -298,6 +310,18 @@ class _Writer:
         if condition.parts:
             return "(" + f" {condition.op} ".join(map(self.condition, condition.parts)) + ")"
         return "0 = 0" if condition.op == "unknown" else f"{self.affine(condition.value)} {condition.op} 0"
+
+
+def _is_natural(value: Polynomial, setting: Setting) -> bool:
+    """Whether its form alone keeps it from being negative."""
+
+    def is_natural(atom: Atom) -> bool:
+        if atom.kind == "operation" and atom.detail.op in ("/", "%", ">>"):
+            return all(_is_natural(operand, setting) for operand in atom.detail.operands)
+        return atom.kind in ("coordinate", "counter")
+
+    terms = value.substituted(setting.value_of).terms
+    return all(factor > 0 and all(map(is_natural, atoms)) for atoms, factor in terms)
 
 
 def _is_bounded(value: Polynomial, setting: Setting) -> bool:

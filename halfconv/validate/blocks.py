@@ -15,7 +15,7 @@ from halfconv.validate.usage import Usage, with_unit_parameters
 MOST_THREADS = 1024
 _USUAL = {0: (), 1: (64,), 2: (32, 4), 3: (16, 4, 2)}
 # For threads that cooperate: several whole warps, square tiles, and a power of two for trees.
-_COOPERATING = {
+_COOPERATING: dict[int, list[tuple[int, ...]]] = {
     0: [()],
     1: [(128,), (32,), (256,), (1024,)],
     2: [(16, 16), (32, 8), (32, 4), (8, 8)],

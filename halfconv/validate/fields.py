@@ -9,7 +9,7 @@ from halfconv.analysis.buffers import Buffers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import find
-from halfconv.ir.types import BFLOAT16, HALF, Opaque, Scalar, Type, innermost
+from halfconv.ir.types import BFLOAT16, HALF, Opaque, Scalar, Type, element_of, innermost
 from halfconv.validate.arrays import Array, dtype_of
 
 _PAIRS = {"__half2": HALF, "__nv_bfloat162": BFLOAT16}
@@ -52,9 +52,7 @@ class Fields:
             member, held = named[start], innermost(named[start].type)
             scalar = _PAIRS.get(held.name) if isinstance(held, Opaque) else held
             if isinstance(scalar, Scalar) and following - start >= (width := scalar.bits // 8):
-                is_several = member.is_array or member.type != ir.Pointer(
-                    scalar, getattr(member.type, "const", False)
-                )
+                is_several = member.is_array or element_of(member.type) != scalar
                 count = (following - start) // width if is_several else 1
                 fields.append(Field(member.path, scalar, start, start + count * width))
         return fields

@@ -11,7 +11,7 @@ from itertools import islice
 
 from halfconv.analysis.accesses import FROM_FLOAT, Access, element_bytes
 from halfconv.analysis.buffers import Buffers
-from halfconv.analysis.relations import Dim3, Relations, Setting, TooHard
+from halfconv.analysis.relations import Dim3, Relations, Setting, TooHard, is_fixed_at_launch
 from halfconv.diagnostics import Error
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
@@ -28,6 +28,7 @@ MOST_ITERATIONS = 1 << 22  # Of the busiest access, in all threads together.
 MOST_THREADS = 1 << 16
 MOST_COOPERATING_THREADS, MOST_COOPERATING_ELEMENTS = 1 << 14, 4_000_000
 MOST_SHARED_BYTES = 48 << 10  # A GPU gives no more unless it is asked.
+MOST_DIVISIONS = 2  # With more in an index, isl takes seconds to look for a race.
 MOST_GUESSES = 20
 GENEROUS_SIZE = 1 << 20
 
@@ -64,9 +65,6 @@ class Sizer:
         handed = (argument for node in find(function.body, ir.Foreign) for argument in node.arguments)
         self._unseen = set[Symbol]().union(*map(buffers.of, handed))  # No index says how far these are used.
         self._sized = usage.accesses + [one for one in usage.shared if _is_dynamic(one.buffer)]
-        if usage.cooperates:
-            self._sized = _extremes(self._sized)
-            self.stores = [one for one in self._sized if one in self.stores]
         self._preferred: list[Dim3] = []
         self._is_too_hard = False
 
@@ -136,7 +134,7 @@ class Sizer:
                 raise Underivable(f"it stores nothing at the sizes tried; {self.advice()}")
             elements = {buffer.name: self._elements(buffer, spans, guess) for buffer in self.function.buffers}
             total = sum(map(sum, elements.values()))
-            work = max((self._work(one, relations) for one in self._busiest(spans)), default=0)
+            work = max((self._work(one, relations) for one in spans), default=0)
             most = MOST_COOPERATING_ELEMENTS if self.usage.cooperates else MOST_ELEMENTS
             if guess.setting.grid or max(grid) == 1 or (work <= MOST_ITERATIONS and total <= most):
                 break
@@ -148,23 +146,19 @@ class Sizer:
         )
         if self.usage.cooperates:  # The device judges these better and sooner than isl.
             return sizes
-        races = any(self._races(store, spans, relations) for store in self.stores if store in spans)
+        written = {store.buffer for store in self.stores}
+        contested = [one for one in spans if one.buffer in written]
+        simple = [one for one in contested if one.exact and _divisions(one) <= MOST_DIVISIONS]
+        races = any(self._races(store, simple, relations) for store in self.stores if store in simple)
         flaws = (
             any(_overruns_array(one, span) for one, span in spans.items()),
             races,
             any(before for before, _ in elements.values()),
             any(store not in spans for store in self.stores),
         )
-        written = {store.buffer for store in self.stores}
-        is_known = all(
-            one.exact and not isinstance(one.node, ir.Atomic) for one in spans if one.buffer in written
-        )
+        is_known = all(one in simple and not isinstance(one.node, ir.Atomic) for one in contested)
         is_foreign = any(map(ir.has_effects, find(self.function.body, ir.Foreign)))
         return replace(sizes, flaws=flaws, is_race_free=is_known and not races and not is_foreign)
-
-    def _busiest(self, spans: Footprints) -> list[Access]:
-        """One access for each set of loops."""
-        return list({one.counters: one for one in spans}.values() if self.usage.cooperates else spans)
 
     def _work(self, access: Access, relations: Relations) -> int:
         return math.prod(count or 1 for count in relations.extents(access))
@@ -249,11 +243,11 @@ class Sizer:
         )
         return int(min(max(ends, default=0), room))
 
-    def _races(self, store: Access, spans: Footprints, relations: Relations) -> bool:
-        if not isinstance(store.node, ir.Store) or not store.exact:
+    def _races(self, store: Access, accesses: Sequence[Access], relations: Relations) -> bool:
+        if not isinstance(store.node, ir.Store):
             return False
         sets_flag = isinstance(store.node.value, ir.Literal)  # Any number of threads may do that.
-        others = (one for one in spans if one.buffer is store.buffer and one.exact)
+        others = (one for one in accesses if one.buffer is store.buffer)
         return any(
             relations.is_shared(store, other) for other in others if other is not store or not sets_flag
         )
@@ -266,18 +260,13 @@ def _overruns_array(access: Access, span: tuple[float, float]) -> bool:
     )
 
 
+def _divisions(access: Access) -> int:
+    operations = (atom for atom in access.index.all_atoms if atom.kind == "operation")
+    return sum(atom.detail.op in ("/", "%") and not is_fixed_at_launch(atom) for atom in operations)
+
+
 def _is_dynamic(buffer: Symbol) -> bool:
     return buffer.space == "shared" and isinstance(buffer.type, Array) and buffer.type.length < 0
-
-
-def _extremes(accesses: Sequence[Access]) -> list[Access]:
-    """Of those that differ by a constant, as in unrolled code, the first and the last."""
-    groups: dict[object, list[Access]] = {}
-    for one in accesses:
-        varying = tuple(term for term in one.index.terms if term[0])
-        groups.setdefault((one.buffer, one.writes, one.reach, varying, one.conditions), []).append(one)
-    ends = (end(group, key=lambda one: one.index.offset) for group in groups.values() for end in (min, max))
-    return list(dict.fromkeys(ends))
 
 
 def _last(guessed: Iterable[Guess], is_unlikely: Callable[[Guess], bool]) -> Iterator[Guess]:

@@ -76,7 +76,7 @@ class Trials:
 
     def pair(self) -> list[Trial]:
         """One with ragged sizes, if the kernel takes them, and one with whole packs."""
-        trials, causes = list[Trial](), []
+        trials, causes = list[Trial](), list[Underivable]()
         for ragged in (True, False):
             try:
                 trials.append(self.search(ragged))
