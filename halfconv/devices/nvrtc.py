@@ -71,6 +71,7 @@ def _unsupported(arch: str) -> DeviceError:
 def _compiled(source: str, arch: str, names: Sequence[str], options: Sequence[str]) -> Iterator[Any]:
     include = cuda_root() / "include"
     flags = [f"--gpu-architecture={arch}", f"-I{include}", f"-I{include / 'cccl'}", *options]
+    flags.append("--device-as-default-execution-space")  # Or it takes a generic lambda for a host function.
     if not any(option.startswith(("-std", "--std")) for option in options):
         flags.append("--std=c++17")
     # NVRTC silently ends the source at either of these bytes, even inside a comment.
