@@ -84,6 +84,9 @@ BODIES = {
     "range_for": "float t[STEPS] = {v, 1, 2}; for (auto &e : t) e *= 2; for (float e : t) { e += 1; v += e; }"
     " for (const float &w : weights) { if (w > 1) break; v += w; }",
     "range_for_rows": "float t[2][2] = {{v, 1}, {2, 3}}; for (int e : t[i & 1]) v += e;",
+    "range_for_structs": "float2 t[2] = {{v, 1}, {2, 3}}; for (auto &e : t) e.x += e.y;"
+    " float u[2][2] = {{v, 1}, {2, 3}}; for (auto &row : u) for (float e : row) v += e;"
+    " for (auto [a, b] : t) v += a * b;",
     "loop_declarations": "int k = i % 5; while (int left = k--) { if (left == 2) continue; v += left; }"
     " for (int a = 0; int d = i % 4 - a; a += d > 0) { if (d == 1) continue; v += d; }",
     "continue_with_effects": "int k = 0; do { if (k == 1) continue; v += 1; } while (k++ < i % 4);"
@@ -199,6 +202,7 @@ def test_random_jumps():
 
 REFUSALS = {
     "goto inside jumps into a block": "if (i & 1) goto inside; if (i & 2) { inside: v = 1; }",
+    "goto same jumps into a block": "[&] { goto same; { same: v = 1; } }(); same:;",
     "switch jumps into a block": "switch (i & 1) { case 0: if (v > 0) { case 1: v = 1; } }",
     "a switch with an initialiser": "switch (v += 1; i) { case 0: v = 0; }",
     "across the declaration of t": "again: float t[2] = {v, 1}; if (v++ < 2) goto again; v = t[i & 1];",

@@ -3,6 +3,8 @@
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
 
+_NAMED = ("VAR_DECL", "ENUM_CONSTANT_DECL", "TYPEDEF_DECL", "TYPE_ALIAS_DECL")
+
 
 def assumed_in(constant: Cursor, macros: Macros) -> str | None:
     """Holds while its macros, and those of the constants that it names, keep their values."""
@@ -12,7 +14,7 @@ def assumed_in(constant: Cursor, macros: Macros) -> str | None:
             if cursor.kind.endswith("LITERAL"):
                 text, name, other = macros.spelling_of(cursor)
                 conditions[f"({name}) == ({text})" if name else other or ""] = None
-            elif cursor.kind == "DECL_REF_EXPR" and (named := cursor.referenced):
-                is_constant = named.kind in ("VAR_DECL", "ENUM_CONSTANT_DECL") and named.is_users
+            elif cursor.kind in ("DECL_REF_EXPR", "TYPE_REF") and (named := cursor.referenced):
+                is_constant = named.kind in _NAMED and named.is_users
                 reached += [named] if is_constant and named not in reached else []
     return " && ".join(filter(None, conditions)) or None

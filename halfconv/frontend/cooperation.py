@@ -1,15 +1,12 @@
 """Lowers barriers, fences and the operations of warps."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Unit
 from halfconv.frontend.shared import Shared
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Expr, Stmt, Symbol
-from halfconv.ir.traverse import map_bodies, reads
+from halfconv.ir.nodes import Expr
 from halfconv.ir.types import INT, UNSIGNED, VOID, Scalar
 
 WHOLE_WARP = ir.Literal(0xFFFFFFFF, text="0xffffffff", type=UNSIGNED)
@@ -24,14 +21,6 @@ _FOREIGN = re.compile(
 
 
 class Cooperation(Shared):
-    def __init__(self, unit: Unit, definition: Cursor) -> None:
-        super().__init__(unit, definition)
-        self._results: set[Symbol] = set()
-
-    def function(self) -> ir.Function:
-        function = super().function()
-        return replace(function, body=self._folded(function.body)) if self._results else function
-
     def _reference(self, cursor: Cursor) -> Expr:
         if cursor.name == "warpSize" and cursor.referenced and not cursor.referenced.is_users:
             return ir.Literal(ir.WARP, text="warpSize", type=INT, span=cursor.span)
@@ -59,37 +48,25 @@ class Cooperation(Shared):
         if _FOREIGN.fullmatch(name):
             arguments = self.given(cursor)
             text = f"{name}({holes(len(arguments))})"
-            return self.performed(ir.Foreign(text, tuple(arguments), type=cursor.type, span=span), wanted)
+            return self.performed(
+                ir.Foreign(text, tuple(arguments), type=cursor.type, span=span), wanted, name
+            )
         return super().call(cursor, wanted)
 
     def given(self, call: Cursor) -> list[Expr]:
         """Its arguments, less those left to their defaults."""
         return [self.value(argument) for argument in call.arguments if argument.place.file]
 
-    def performed(self, operation: ir.Collective | ir.Foreign, wanted: bool) -> Expr:
+    def performed(self, operation: ir.Collective | ir.Foreign, wanted: bool, name: str = "") -> Expr:
         if not wanted or operation.type == VOID:
             self.pending.append(ir.Evaluate(operation, span=operation.span))
             return ir.FALSE
-        op = operation.op if isinstance(operation, ir.Collective) else ""
-        name = (
-            "vote" if op in ir.VOTES else "reduced" if op in ir.REDUCTIONS else "shuffled" if op else "agreed"
+        if isinstance(operation, ir.Foreign):
+            return self.held(operation, f"{name.strip('_')}_result")
+        op = operation.op
+        return self.held(
+            operation, "vote" if op in ir.VOTES else "reduced" if op in ir.REDUCTIONS else "shuffled"
         )
-        result = self.held(operation, name)
-        self._results.add(result.symbol)
-        return result
-
-    def _folded(self, body: Body) -> Body:
-        """`t = shuffle; x = t;` is `x = shuffle;`, as the author wrote it."""
-        result: list[Stmt] = []
-        for position, stmt in enumerate(body):
-            match result[-1:], stmt:
-                case [ir.Declare(held, Expr() as operation)], ir.Declare(_, ir.Read(copied)) | ir.Assign(
-                    _, ir.Read(copied)
-                ) if copied is held and held in self._results and held not in reads(body[position + 1 :]):
-                    result[-1] = replace(stmt, value=operation)
-                case _:
-                    result.append(map_bodies(stmt, self._folded))
-        return tuple(result)
 
 
 def holes(count: int, first: int = 0) -> str:

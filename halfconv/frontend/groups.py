@@ -15,10 +15,12 @@ from halfconv.frontend import ranks
 from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.cooperation import Cooperation, holes
-from halfconv.frontend.expressions import refusal
+from halfconv.frontend.expressions import symbol_for
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.ranks import NAMESPACE, Group, group_named, plain_name
+from halfconv.frontend.shapes import shape_of
 from halfconv.frontend.text import identifiers
+from halfconv.frontend.values import Parts, stripped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import assigned, find, map_bodies, reads
@@ -41,21 +43,16 @@ class Groups(Cooperation):
 
     def declare(self, declaration: Cursor) -> None:
         initialiser = declaration.initialiser if declaration.kind == "VAR_DECL" else None
-        if not initialiser or not _group_of(declaration) or isinstance(declaration.type, Pointer):
+        is_plain = initialiser and not declaration.is_reference and declaration not in self.context.in_memory
+        if not initialiser or not is_plain or not _group_of(declaration):
             return super().declare(declaration)
-        value = self.value(initialiser)
-        symbol = self.symbols[declaration] = Symbol(
-            declaration.name,
-            _type_of(declaration),
-            const=declaration.holds_const,
-            spelling=self._shortened(_type_of(declaration).name, declaration),
-            authored=self.is_kernel,
-            span=declaration.span,
+        value, name = self.value(initialiser), _name_of(declaration)
+        symbol = replace(
+            symbol_for(declaration, None, self.is_kernel), spelling=self._shortened(name, declaration)
         )
-        if isinstance(value, ir.Foreign) and value.text == f"{_type_of(declaration).name}({{0}})":
+        self.symbols[declaration], self.context.origins[symbol] = symbol, declaration
+        if isinstance(value, ir.Foreign) and value.text == f"{name}({{0}})":
             value = replace(value, text="{0}")  # The declaration converts by itself.
-        elif value.type != symbol.type:
-            value = ir.Foreign("{0}", (value,), "none", type=symbol.type, span=value.span)
         self.pending.append(ir.Declare(symbol, value, span=declaration.span))
 
     def _shortened(self, name: str, cursor: Cursor) -> str:
@@ -76,15 +73,6 @@ class Groups(Cooperation):
             return self.value(cursor.children[0])
         return super().value(cursor, macro)
 
-    def member(self, cursor: Cursor) -> Expr:
-        """As in `block.group_index().x`."""
-        call = _unwrapped(cursor.expressions[0]) if cursor.expressions else cursor
-        if _is_of_groups(call) and (owner := _owner(call)) and (group := _group_of(owner)):
-            position = ranks.position(group, call.name, cursor.name)
-            if position:
-                return self._spelled(position, self.value(owner), f"{call.name}().{cursor.name}", cursor)
-        return super().member(cursor)
-
     def call(self, cursor: Cursor, wanted: bool) -> Expr:
         callee = cursor.referenced
         if not _is_of_groups(cursor) or callee is None:
@@ -95,7 +83,7 @@ class Groups(Cooperation):
             if len(sources) == 1 and _group_of(sources[0]):
                 return self._as_group(self.value(sources[0]), cursor)
         if callee.kind not in ("FUNCTION_DECL", "CXX_METHOD") or name.startswith("operator"):
-            raise refusal(cursor, f"{name} of cooperative groups")
+            return super().call(cursor, wanted)
         method = name
         if callee.kind == "FUNCTION_DECL":
             method = _AS_METHODS.get(name, name if name == "reduce" else "")
@@ -105,9 +93,9 @@ class Groups(Cooperation):
         return known or self._foreign(cursor, callee, wanted)
 
     def _as_group(self, source: Expr, cursor: Cursor) -> Expr:
-        if isinstance(source.type, Opaque) and plain_name(source.type.name) == _type_of(cursor).name:
+        if source.type == cursor.type:
             return source
-        return ir.Foreign(f"{_type_of(cursor).name}({{0}})", (source,), "none", type=_type_of(cursor))
+        return ir.Foreign(f"{_name_of(cursor)}({{0}})", (source,), "none", type=cursor.type)
 
     def _known(
         self,
@@ -126,6 +114,11 @@ class Groups(Cooperation):
         if count := ranks.count(group, method):
             count = ir.converted(count, cursor.type)
             return self._spelled(count, self.value(owner), f"{method}()", cursor) if owner else count
+        if (shape := shape_of(cursor)) and ranks.position(group, method, "x"):
+            named = self.value(owner) if owner else ir.NULL
+            axes = ((axis, ranks.position(group, method, axis)) for axis in "xyz")
+            parts = (self._spelled(one, named, f"{method}().{axis}", cursor) for axis, one in axes if one)
+            return Parts(shape, tuple(parts), type=shape.type, span=cursor.span)
         if not owner or not group.is_in_warp:
             return None
         if method in ("meta_group_rank", "meta_group_size"):
@@ -133,7 +126,7 @@ class Groups(Cooperation):
             return self._spelled(ranks.among_tiles(tile, group, method), tile, f"{method}()", cursor)
         op: Any = method if method in _TILE_OPERATIONS else None
         if method == "reduce" and isinstance(cursor.type, Scalar):
-            functor = _FUNCTOR.fullmatch(_type_of(rest[1]).name)
+            functor = _FUNCTOR.fullmatch(_name_of(rest[1]))
             op, rest = functor[1] if functor and functor[1] in ir.REDUCTIONS else None, rest[:1]
         if not op or not (isinstance(cursor.type, Scalar) or cursor.type == VOID):
             return None
@@ -150,22 +143,24 @@ class Groups(Cooperation):
 
     def _foreign(self, cursor: Cursor, callee: Cursor, wanted: bool) -> Expr:
         owner, made = _owner(cursor), _group_of(cursor)
-        operands, texts = [self.value(owner)] if owner else [], list[str]()
-        for argument, parameter in zip(cursor.arguments, callee.arguments, strict=False):
-            if not argument.place.file:
-                break
-            if _FUNCTOR.fullmatch(name := _type_of(argument).name):
-                texts.append(f"{name}()")
-                continue
-            is_plain = isinstance(argument.type, Scalar | Pointer) or _group_of(argument)
-            if not is_plain or (callee.name == "match_all" and parameter.is_reference):
-                return super().call(cursor, wanted)
-            texts.append(holes(1, len(operands)))
-            operands.append(self.value(argument))
-        if not (made or isinstance(cursor.type, Scalar | Pointer) or cursor.type == VOID):
+        given = [argument for argument in cursor.arguments if argument.place.file]
+        is_plain = all(
+            isinstance(one.type, Scalar | Pointer) or _group_of(one) or _FUNCTOR.fullmatch(_name_of(one))
+            for one in given
+        )
+        gives_plain = made or isinstance(cursor.type, Scalar | Pointer) or cursor.type == VOID
+        lacks_owner = callee.kind == "CXX_METHOD" and not owner
+        if (
+            not is_plain or not gives_plain or lacks_owner or callee.name == "match_all"
+        ):  # It writes an argument.
             return super().call(cursor, wanted)
-        if callee.kind == "CXX_METHOD" and not owner:
-            raise refusal(cursor, f"{callee.name} of cooperative groups, without a group")
+        operands, texts = [self.value(owner)] if owner else [], list[str]()
+        for argument in given:
+            if _FUNCTOR.fullmatch(name := _name_of(argument)):
+                texts.append(f"{name}()")
+            else:
+                texts.append(holes(1, len(operands)))
+                operands.append(self.value(argument))
         name = f"{{0:operand}}.{callee.name}" if owner else f"{NAMESPACE}::{callee.name}"
         if number := next((one for one in callee.template_arguments[:1] if one and one[-1].isdigit()), None):
             name += f"<{holes(1, len(operands))}>"
@@ -179,14 +174,15 @@ class Groups(Cooperation):
             self._shortened(f"{name}({', '.join(texts)})", cursor),
             tuple(operands),
             "none" if is_inert else "any",
-            type=_type_of(cursor) if made else cursor.type,
+            type=cursor.type,
             span=cursor.span,
         )
-        return call if is_inert else self.performed(call, wanted)
+        return call if is_inert else self.performed(call, wanted, callee.name)
 
 
-def _type_of(cursor: Cursor) -> Opaque:
-    return Opaque(plain_name(cursor.resolved_spelling))
+def _name_of(cursor: Cursor) -> str:
+    """Of its type."""
+    return plain_name(cursor.resolved_spelling)
 
 
 def _group_of(cursor: Cursor) -> Group | None:
@@ -199,18 +195,12 @@ def _is_of_groups(call: Cursor) -> bool:
     return bool(callee and not callee.is_users and callee.qualified_name.startswith(f"{NAMESPACE}::"))
 
 
-def _unwrapped(cursor: Cursor) -> Cursor:
-    while cursor.kind in _WRAPPERS and len(cursor.children) == 1:
-        cursor = cursor.children[0]
-    return cursor
-
-
 def _owner(call: Cursor) -> Cursor | None:
     """The object of a call to a member function, with its own type and not its base's."""
-    method = _unwrapped(call.children[0]) if call.children else call
+    method = stripped(call.children[0]) if call.children else call
     if method.kind != "MEMBER_REF_EXPR" or not method.expressions or method.referenced != call.referenced:
         return None
-    return _unwrapped(method.expressions[0])
+    return stripped(method.expressions[0])
 
 
 def _without_unused(body: Body, macros: Macros) -> Body:

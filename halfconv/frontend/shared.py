@@ -8,6 +8,7 @@ import re
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
+from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.declarations import Declarations
 from halfconv.frontend.expressions import Unit, checked_type, refusal, symbol_for
@@ -15,13 +16,13 @@ from halfconv.frontend.text import identifiers
 from halfconv.frontend.values import element_at
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
-from halfconv.ir.traverse import declared, find, reads, rewrite_body
-from halfconv.ir.types import Array, Opaque, Scalar, Type, innermost
+from halfconv.ir.traverse import contains, declared, find, reads, rewrite_body
+from halfconv.ir.types import INT, Array, Opaque, Scalar, Type, innermost
 
 WIDEST_ACCESS = 16  # In bytes.
 
 _SCOPES = ("TRANSLATION_UNIT", "NAMESPACE", "LINKAGE_SPEC")
-_VARIABLES: WeakKeyDictionary[Unit, dict[Cursor, ir.Declare]] = WeakKeyDictionary()
+_VARIABLES: WeakKeyDictionary[Unit, dict[Cursor, Symbol]] = WeakKeyDictionary()
 
 
 class Shared(Declarations):
@@ -35,24 +36,24 @@ class Shared(Declarations):
         if not _is_shared(declaration):
             return super().declare(declaration)
         if self.is_kernel and declaration.lexical_parent == self.definition:
-            self._variables[declaration] = self._declared(declaration, is_own=True)
-            self.pending.append(self._variables[declaration])
+            self._variables[declaration] = self._symbol(declaration, is_own=True)
+            self.pending.append(self._declared(declaration))
 
     def _reference(self, cursor: Cursor) -> Expr:
         declaration = cursor.referenced
         if declaration is None or not _is_shared(declaration):
             return super()._reference(cursor)
         if declaration not in self._variables:
-            self._variables[declaration] = self._declared(declaration, is_own=False)
-        variable = replace(ir.read(self._variables[declaration].symbol), span=cursor.span)
+            self._variables[declaration] = self._symbol(declaration, is_own=False)
+        variable = replace(ir.read(self._variables[declaration]), span=cursor.span)
         is_bare = isinstance(variable.type, Array) and variable.type.is_bare
         return element_at(variable, ir.number(0), cursor) if is_bare else variable
 
     @property
-    def _variables(self) -> dict[Cursor, ir.Declare]:
+    def _variables(self) -> dict[Cursor, Symbol]:
         return _VARIABLES.setdefault(self.unit, {})
 
-    def _declared(self, declaration: Cursor, is_own: bool) -> ir.Declare:
+    def _symbol(self, declaration: Cursor, is_own: bool) -> Symbol:
         type_, initialiser = declaration.unqualified_type, declaration.initialiser
         if initialiser and (
             declaration.layers.base != "record" or initialiser.kind != "CALL_EXPR" or initialiser.arguments
@@ -67,7 +68,7 @@ class Shared(Declarations):
         name, spelling = declaration.name, symbol_for(declaration, self.unit.macros, is_own).spelling
         if type_.length < 0 and not is_own:  # All the extern arrays of one name must have one type.
             name = re.sub(r"\W+", "_", f"{name}_{_name_of(type_)}").strip("_")
-        symbol = Symbol(
+        return Symbol(
             name,
             type_,
             "shared",
@@ -78,27 +79,38 @@ class Shared(Declarations):
             volatile=declaration.holds_volatile,
             alignment=_alignment(declaration),
         )
-        return ir.Declare(symbol, None, self._extents(declaration, type_, is_own), span=declaration.span)
 
-    def _extents(self, declaration: Cursor, type_: Type, is_own: bool) -> tuple[Expr, ...]:
-        lengths = []
+    def _declared(self, declaration: Cursor) -> ir.Declare:
+        """In the kernel, whose template parameters may give the extents their names."""
+        symbol, lengths = self._variables[declaration], []
+        type_ = symbol.type
         while isinstance(type_, Array) and not type_.is_bare and not type_.vector:
             lengths += [type_.length] * (type_.length >= 0)
             type_ = type_.element
         written = [part for part in reversed(declaration.expressions) if part != declaration.initialiser]
-        if [part.constant for part in written] != lengths:  # A typedef gives some of them.
-            return ()
-        extents = []
-        for part, length in zip(written, lengths, strict=True):
-            with self.collecting() as work:
-                extent = self.value(part)
-            is_nameable = not work and not any(find(extent, ir.Call)) and (is_own or not reads(extent))
-            extents.append(extent if is_nameable else ir.number(length))
-        return tuple(extents)
+        assumes = assumed_in(declaration, self.unit.macros)
+        extents: list[Expr] = [ir.Literal(length, assumes=assumes, type=INT) for length in lengths]
+        if [part.constant for part in written] == lengths:  # Or else a typedef gives some of them.
+            extents = [
+                self._extent(part, symbol.authored) or folded
+                for part, folded in zip(written, extents, strict=True)
+            ]
+        return ir.Declare(symbol, None, tuple(extents), span=declaration.span)
+
+    def _extent(self, written: Cursor, is_own: bool) -> Expr | None:
+        """None if the kernel cannot say what the author did."""
+        named = (one.referenced for one in written.walk() if one.kind == "DECL_REF_EXPR")
+        visible = self.symbols if is_own else {}
+        if any(one and _is_local(one) and one not in visible for one in named):
+            return None
+        work, extent = self.apart(self.value, written)
+        return None if work or contains(extent, ir.Call, ir.Foreign) else extent
 
     def _with_outer_variables(self, body: Body) -> Body:
         outer = {symbol for symbol in reads(body) if symbol.space == "shared"} - set(declared(body))
-        hoisted = {cursor: stmt for cursor, stmt in self._variables.items() if stmt.symbol in outer}
+        hoisted = {
+            one: self._declared(one) for one, symbol in list(self._variables.items()) if symbol in outer
+        }
         if not hoisted:
             return body
         _check_unseen({one for one in hoisted if one.storage != "EXTERN"}, self.definition, body)
@@ -117,6 +129,10 @@ def _is_shared(declaration: Cursor) -> bool:
         child.kind == "CUDASHARED_ATTR" or (child.kind == "ANNOTATE_ATTR" and child.name == "__shared__")
         for child in declaration.children
     )
+
+
+def _is_local(named: Cursor) -> bool:
+    return named.kind in ("VAR_DECL", "PARM_DECL") and named.lexical_parent.kind not in _SCOPES
 
 
 def _name_of(type_: Type) -> str:
@@ -150,8 +166,7 @@ def _check_unseen(variables: set[Cursor], kernel: Cursor, body: Body) -> None:
     if not variables or not carried:
         return
     for named in _reached(kernel):
-        is_local = named.kind in ("VAR_DECL", "PARM_DECL") and named.lexical_parent.kind not in _SCOPES
-        if named.name in carried and not is_local and (seen := variables & {named, *_reached(named)}):
+        if named.name in carried and not _is_local(named) and (seen := variables & {named, *_reached(named)}):
             name = min(variable.name for variable in seen)
             raise refusal(named, f"the shared variable {name} through {named.name}, which cannot be inlined")
 

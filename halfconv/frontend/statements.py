@@ -30,13 +30,6 @@ class _Statements(Loops):
         self.position = definition.children[-1].place.start if definition.children else 0
         # Comments before this offset have been placed.
 
-    def function(self) -> ir.Function:
-        function = super().function()
-        for jump in find(function.body, Jump):
-            reason = f"its goto {jump.label} jumps into a block; move the label out to the level of the goto"
-            raise Unsupported(reason, jump.span)
-        return function
-
     def body(self, cursor: Cursor) -> Body:
         is_block = cursor.kind == "COMPOUND_STMT"
         with self.collecting() as statements:
@@ -48,7 +41,11 @@ class _Statements(Loops):
                 self.position = max(self.position, cursor.place.end)
         while statements and statements[-1] == ir.Comment(""):
             statements.pop()
-        return without_labels(tuple(statements))
+        body = without_labels(tuple(statements))
+        for jump in find(body, Jump) if cursor == self.definition.children[-1] else ():
+            reason = f"its goto {jump.label} jumps into a block; move the label out to the level of the goto"
+            raise Unsupported(reason, jump.span)
+        return body
 
     def comments(self, end: int) -> None:
         """Places the comments and blank lines up to the offset `end`."""

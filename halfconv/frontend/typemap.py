@@ -105,7 +105,11 @@ def is_nameable(name: str) -> bool:
 
 
 def _spelling(raw: Any) -> str:
-    return re.sub(r"^((const|volatile) )+", "", raw.spelling.replace("(anonymous namespace)::", ""))
+    return re.sub(
+        r"^((const|volatile) )+|(?<=cooperative_groups::)__v\d+::",
+        "",
+        raw.spelling.replace("(anonymous namespace)::", ""),
+    )
 
 
 def _is_reachable(raw: Any) -> bool:
