@@ -29,6 +29,7 @@ class Printer:
         self._taken = reserved | authored | outside | {symbol.name for symbol in module_variables(function)}
         self._names = {member: member.name for member in function.parameters if member not in signature}
         self.expressions = ExpressionPrinter(self.name_of, authored, narrow)
+        self.expressions.assumptions |= dict.fromkeys(function.assumes)
         self.parameters = [self.declarator(symbol) for symbol in signature]
 
     def name_of(self, symbol: Symbol) -> str:

@@ -14,8 +14,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import refusal
 from halfconv.frontend.groups import Groups
+from halfconv.frontend.lowering import refusal
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import copied, reads

@@ -5,10 +5,11 @@ from typing import Literal
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import COORDINATES, escaped, refusal, takes_address
+from halfconv.frontend.expressions import COORDINATES
 from halfconv.frontend.inlining import Recursive, TooLarge, with_defaults
 from halfconv.frontend.intrinsics import Intrinsics
 from halfconv.frontend.islands import owner_exists, uses_operator
+from halfconv.frontend.lowering import escaped, refusal, takes_address
 from halfconv.frontend.reach import FUNCTIONS
 from halfconv.frontend.shapes import shape_of
 from halfconv.frontend.values import Closure, Parts, Stored, stripped
@@ -157,7 +158,9 @@ class Calls(Intrinsics):
     ) -> Expr:
         statements = len(self.pending)
         arguments = [self.value(argument) for argument in with_defaults(callee, given)]
-        if not is_pure(function) or callee.is_instantiation or not callee.name.isidentifier():
+        self.context.assumed |= dict.fromkeys(function.assumes)
+        has_halves = any(is_narrow(one.type) for one in (cursor, *arguments))
+        if not is_pure(function) or callee.is_instantiation or has_halves or not callee.name.isidentifier():
             if size_of(function) > MAX_SIZE:
                 raise TooLarge(cursor)
             work, result = expand(function, arguments)

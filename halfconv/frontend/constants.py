@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from halfconv.frontend.clang import Cursor, Place
-from halfconv.frontend.expressions import Unit
+from halfconv.frontend.lowering import Unit
 from halfconv.frontend.templates import parameter_cursors, substituted_name
 from halfconv.frontend.text import decode, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from halfconv.frontend.calls import Calls
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import DROPPED, checked_type, refusal, symbol_for, takes_address
 from halfconv.frontend.islands import Holes
+from halfconv.frontend.lowering import DROPPED, checked_type, refusal, symbol_for, takes_address
 from halfconv.frontend.objects import construction_in, zero_of
 from halfconv.frontend.parameters import changed_tables, flattened, record_held
 from halfconv.frontend.reach import is_ever_written
@@ -25,7 +25,7 @@ from halfconv.frontend.values import (
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import contains, declared, find, reads, walk
-from halfconv.ir.types import INT, Array, Opaque, Type, is_integer
+from halfconv.ir.types import Array, Opaque, Type, is_integer
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -69,12 +69,14 @@ class Declarations(Calls):
         if not definition.has("COMPOUND_STMT"):
             raise refusal(definition, f"{definition.name}, whose body does not compile")
         self.context.active.append(definition)
+        self.assume_types()
         with self.collecting() as start:
             parameters = [symbol for one in definition.arguments for symbol in self._parameter(one)]
         body = (*start, *self.body(definition.children[-1]))
         self._check_finished(parameters, body)
         body = tidied(body, self.context.generated)
-        return ir.Function(definition.name, tuple(parameters), body, definition.result_type, definition.span)
+        result, assumed = definition.result_type, tuple(self.context.assumed)
+        return ir.Function(definition.name, tuple(parameters), body, result, definition.span, assumed)
 
     def _check_finished(self, parameters: list[Symbol], body: Body) -> None:
         origins = self.context.origins
@@ -228,6 +230,7 @@ class Declarations(Calls):
                 not contains(work, ir.Store, ir.Atomic, ir.Report)
                 and (constant := initialiser.constant) is not None
             ):
+                self.assume(initialiser)
                 return ir.Literal(constant, type=type_, span=initialiser.span)
         self.pending += work
         if isinstance(type_, Opaque) and value.type != type_:
@@ -281,10 +284,8 @@ class Declarations(Calls):
             return
         with self.collecting() as work:
             self.initialised(ir.read(symbol), type_, shape, initialiser)
-        if work:  # Each element has a statement, so another build must not change their number.
-            named = [one for one in find(extents, ir.Literal) if one.name]
-            assumes = " && ".join(f"({one.name}) == {one.value}" for one in named) or None
-            extents = (ir.Literal(_last_length(type_), assumes=assumes, type=INT),)
+        for part in declaration.expressions[:-1] if work else ():  # Each element has a statement.
+            self.assume(part)
         self.pending += [ir.Declare(symbol, None, extents, span=declaration.span), *work]
 
     def braced(self, cursor: Cursor) -> Expr:
@@ -312,8 +313,3 @@ class Declarations(Calls):
             return replace(item, items=tuple(map(self._settled, item.items)))
         is_settled = all(symbol.const for symbol in reads(item)) and not contains(item, ir.Load)
         return item if is_settled else self.held(item, "item", const=True)
-
-
-def _last_length(type_: Array) -> int:
-    inner = type_.element
-    return _last_length(inner) if isinstance(inner, Array) and not inner.vector else type_.length

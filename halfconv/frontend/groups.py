@@ -15,7 +15,7 @@ from halfconv.frontend import ranks
 from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.cooperation import Cooperation, holes
-from halfconv.frontend.expressions import symbol_for
+from halfconv.frontend.lowering import symbol_for
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.ranks import NAMESPACE, Group, group_named, plain_name
 from halfconv.frontend.shapes import shape_of

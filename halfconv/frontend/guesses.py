@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor, Place
-from halfconv.frontend.expressions import Unit
+from halfconv.frontend.lowering import Unit
 from halfconv.frontend.templates import Parameter, arguments_of, bracketed, number_argument, parameters_of
 from halfconv.frontend.text import encode, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit

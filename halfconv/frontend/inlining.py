@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import refusal, symbol_for
 from halfconv.frontend.islands import Islands
+from halfconv.frontend.lowering import DROPPED, refusal, symbol_for
 from halfconv.frontend.shapes import Shape, shape_for, shape_of
 from halfconv.frontend.values import Closure, Parts, Pointing, Stored, is_place, stripped
 from halfconv.ir import nodes as ir
@@ -133,10 +133,20 @@ class Inlining(Islands):
     def _has_address(variable: ir.Read, work: Body) -> bool:
         return any(isinstance(node, ir.AddressOf) and node.symbol is variable.symbol for node in walk(work))
 
+    def assume_types(self) -> None:
+        """Converted code spells a local type, or a class template, with its constants worked out."""
+        for one in self.definition.walk():
+            if one.kind in DROPPED and one != self.definition:
+                self.assume(one)
+            elif one.kind == "VAR_DECL" and one.layers.record and one.layers.record.is_instantiation:
+                for argument in (part for part in one.expressions if part.place.end <= one.name_offset):
+                    self.assume(argument)
+
     def _expanded(self) -> tuple[Body, Expr | None]:
         definition, call = self.definition, self._call
         assert call
         block = definition.children[-1]
+        self.assume_types()
         exits = [one for one in _statements_in(block) if one.kind in ("RETURN_STMT", "LABEL_STMT")]
         self._returns_once = len(exits) == 1 and exits[0] is block.children[-1]
         variable, shape, name = None, shape_of(call), _result_name(definition)

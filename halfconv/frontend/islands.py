@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from halfconv.frontend import library, reach
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import checked_name, escaped, refusal, takes_address
 from halfconv.frontend.library import Effects
+from halfconv.frontend.lowering import checked_name, escaped, refusal, takes_address
 from halfconv.frontend.objects import Objects
 from halfconv.frontend.shapes import runs_destructor, shape_of
 from halfconv.frontend.values import Closure, Parts, Stored, element_at, is_place, stripped
@@ -179,6 +179,7 @@ class Islands(Objects):
         is_own_text = at.start == named.written_at.start and self.is_reusable(written)
         if not written or re.fullmatch(r"[\d\s,]+", written) or (is_own_text and self.is_plain_kernel):
             return f"<{escaped(written)}>"
+        self.assume(named)
         return _spelled(known if len(known) == count else [None], call)
 
 

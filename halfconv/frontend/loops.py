@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from halfconv.frontend.assembly import Assembly
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Unit, refusal
 from halfconv.frontend.jumps import Jump
+from halfconv.frontend.lowering import Unit, refusal
 from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import without_exits
@@ -31,6 +31,7 @@ class Loops(Assembly):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self._iterators: dict[Cursor, Expr] = {}  # The hidden variables of range-based loops.
+        self._positions: set[Symbol] = set()
 
     @abstractmethod
     def simple(self, cursor: Cursor) -> None:
@@ -95,6 +96,7 @@ class Loops(Assembly):
         if not isinstance(array, ir.Read):
             array = self.held(array, "elements")
         position = ir.read(Symbol("position", INT))
+        self._positions.add(position.symbol)
         for named in (one.referenced for one in variable.walk() if one.name.startswith("__begin")):
             if named:
                 self._iterators[named] = ir.address(array, position)
@@ -123,6 +125,12 @@ class Loops(Assembly):
 
     def _names_variable(self, cursor: Cursor) -> bool:
         return any(one.kind == "CALL_EXPR" or one.referenced in self.symbols for one in cursor.walk())
+
+    def held(self, value: Expr, name: str, const: bool = False) -> ir.Read:
+        """Only its own loop's step changes a position, so a reference to an element needs no copy of it."""
+        if isinstance(value, ir.Read) and value.symbol in self._positions:
+            return value
+        return super().held(value, name, const)
 
     def _reference(self, cursor: Cursor) -> Expr:
         if cursor.referenced in self._iterators:

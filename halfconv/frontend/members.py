@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from halfconv.frontend.bits import as_floats, bit_cast
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Expressions, checked_name, refusal
+from halfconv.frontend.expressions import Expressions
+from halfconv.frontend.lowering import checked_name, refusal
 from halfconv.frontend.shapes import Field, Shape, shape_for, shape_of
 from halfconv.frontend.values import (
     Closure,
@@ -176,6 +177,8 @@ class Members(Expressions):
         assert isinstance(struct, Parts | Stored), struct
         found: list[Expr] = []
         for field in (one for one in shape.fields if not one.is_bound):
+            if isinstance(field.type, Array):
+                self.assume(field.cursor)
             for leaf in self.leaves_in(self.field(struct, field, cursor), field.type, field.shape, cursor):
                 found.append(leaf)
                 if len(found) > MOST_MEMBERS:

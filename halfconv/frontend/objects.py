@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import replace
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import checked_name, refusal
+from halfconv.frontend.lowering import checked_name, refusal
 from halfconv.frontend.members import MOST_MEMBERS, Members
 from halfconv.frontend.reach import effects_of
 from halfconv.frontend.shapes import Field, Shape, runs_destructor, shape_of
@@ -52,19 +52,10 @@ class Objects(Members):
         symbol = Symbol(name, field.type, span=origin.span, alignment=alignment if is_aligned else 0)
         self.context.origins[symbol] = origin
         self.context.generated.add(symbol)
-        self.pending.append(ir.Declare(symbol, None, self._fixed_extent(field), span=origin.span))
+        self.pending.append(ir.Declare(symbol, span=origin.span))
+        if isinstance(field.type, Array):
+            self.assume(field.cursor)
         return ir.read(symbol)
-
-    def _fixed_extent(self, field: Field) -> tuple[Expr, ...]:
-        """Copies are written out element by element, so another build must not change their number."""
-        type_, macros, at = field.type, self.unit.macros, field.cursor.place
-        if not isinstance(type_, Array) or not field.cursor.is_users:
-            return ()
-        while isinstance(type_.element, Array) and not type_.element.vector:
-            type_ = type_.element
-        used = macros.used_by(self.unit.text_of(at.file).snippet(at.start, at.end))
-        tests = [f"({one.name}) == ({one.body})" for one in used if macros.is_constant(one.name)]
-        return (replace(ir.number(type_.length), assumes=" && ".join(tests)),) if tests else ()
 
     def check_declarable(self, shape: Shape, cursor: Cursor) -> None:
         """The declaration of a struct in memory runs its default constructor, ahead of the lowered one."""

@@ -14,11 +14,11 @@ from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.constants import BOUNDS, WITH_BODIES, Constants, key_of
 from halfconv.frontend.declarations import module_symbol
-from halfconv.frontend.expressions import symbol_for
 from halfconv.frontend.extent import check_expanded_size, check_extent, check_kernel_count
 from halfconv.frontend.guesses import guesses_for, with_guesses
 from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.instances import groups_of
+from halfconv.frontend.lowering import symbol_for
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.parameters import flattened, record_held
 from halfconv.frontend.problems import check_compiles, is_declared_by_user, warnings_for

@@ -11,13 +11,24 @@ from weakref import WeakKeyDictionary
 from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.declarations import Declarations
-from halfconv.frontend.expressions import Unit, checked_type, refusal, symbol_for
+from halfconv.frontend.lowering import Unit, checked_type, refusal, symbol_for
 from halfconv.frontend.text import identifiers
 from halfconv.frontend.values import element_at
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
-from halfconv.ir.traverse import contains, declared, find, reads, rewrite_body
-from halfconv.ir.types import INT, Array, Opaque, Scalar, Type, innermost
+from halfconv.ir.traverse import changed, contains, declared, find, reads, rewrite_body
+from halfconv.ir.types import (
+    INT,
+    VOID,
+    Array,
+    Opaque,
+    Pointer,
+    Scalar,
+    Type,
+    element_of,
+    innermost,
+    is_integer,
+)
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -29,7 +40,9 @@ class Shared(Declarations):
     def function(self) -> ir.Function:
         function = super().function()
         return (
-            replace(function, body=self._with_outer_variables(function.body)) if self.is_kernel else function
+            replace(function, body=_as_they_are_used(self._with_outer_variables(function.body)))
+            if self.is_kernel
+            else function
         )
 
     def declare(self, declaration: Cursor) -> None:
@@ -67,7 +80,7 @@ class Shared(Declarations):
             type_ = Array(declaration.element_type, 1, is_bare=True)
         name, spelling = declaration.name, symbol_for(declaration, self.unit.macros, is_own).spelling
         if type_.length < 0 and not is_own:  # All the extern arrays of one name must have one type.
-            name = re.sub(r"\W+", "_", f"{name}_{_name_of(type_)}").strip("_")
+            name = _typed_name(name, type_)
         return Symbol(
             name,
             type_,
@@ -129,6 +142,35 @@ def _is_shared(declaration: Cursor) -> bool:
         child.kind == "CUDASHARED_ATTR" or (child.kind == "ANNOTATE_ATTR" and child.name == "__shared__")
         for child in declaration.children
     )
+
+
+def _as_they_are_used(body: Body) -> Body:
+    """Templates declare dynamic memory as words or bytes. With the type of its casts it can be narrowed."""
+    for old in declared(body):
+        if not isinstance(old.type, Array) or old.type.length >= 0 or not is_integer(old.type.element):
+            continue
+        casts = [node for node in find(body, ir.Convert) if node.operand == ir.read(old)]
+        types = {cast.type.element if isinstance(cast.type, Pointer) else VOID for cast in casts}
+        is_only_cast = len(casts) == sum(node.symbol is old for node in find(body, ir.Read))
+        if is_only_cast and len(types) == 1 and isinstance(element := types.pop(), Scalar):
+            type_ = Array(element, old.type.length)
+            name = _typed_name(old.name.removesuffix(_typed_name("x", old.type)[1:]), type_)
+            body = _retyped(body, old, replace(old, name=name, type=type_, spelling=None, authored=False))
+    return body
+
+
+def _retyped(body: Body, old: Symbol, new: Symbol) -> Body:
+    def rule(node: ir.Node) -> ir.Node:
+        if isinstance(node, ir.Convert) and node.operand == ir.read(old):
+            is_plain = node.type == Pointer(element_of(new.type))
+            return replace(ir.read(new), span=node.span) if is_plain else changed(node, operand=ir.read(new))
+        return replace(node, symbol=new) if isinstance(node, ir.Declare) and node.symbol is old else node
+
+    return rewrite_body(body, rule)
+
+
+def _typed_name(name: str, type_: Type) -> str:
+    return re.sub(r"\W+", "_", f"{name}_{_name_of(type_)}").strip("_")
 
 
 def _is_local(named: Cursor) -> bool:

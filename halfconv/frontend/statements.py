@@ -7,9 +7,9 @@ from dataclasses import replace
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.assumptions import assumed_in
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Unit, refusal
 from halfconv.frontend.jumps import Case, Jump, Label, chosen_case, without_labels
 from halfconv.frontend.loops import Loops
+from halfconv.frontend.lowering import Unit, refusal
 from halfconv.frontend.text import decode
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol

@@ -7,7 +7,7 @@ from typing import Literal
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.expressions import Unit
+from halfconv.frontend.lowering import Unit
 from halfconv.frontend.text import identifiers
 from halfconv.ir.types import BOOL, Pointer, Scalar
 

@@ -10,15 +10,21 @@ from dataclasses import replace
 from halfconv.frontend.bits import without_bit_casts
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Stmt, Symbol
-from halfconv.ir.traverse import map_bodies, reads, rewrite_body, substitution, walk
+from halfconv.ir.traverse import copied, map_bodies, map_operands, reads, rewrite_body, substitution, walk
 from halfconv.ir.types import Array
 
 
 def tidied(body: Body, generated: set[Symbol]) -> Body:
     if not generated:
         return body
+    body = _apart(body)
     body = _without_unread(without_bit_casts(body, generated), generated)
     return _merged(body, generated)
+
+
+def _apart(body: Body) -> Body:
+    """Analyses tell expressions apart by identity, and a member's may have been used twice."""
+    return tuple(map_bodies(map_operands(stmt, copied), _apart) for stmt in body)
 
 
 def _named(tree: Stmt) -> set[Symbol]:

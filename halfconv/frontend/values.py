@@ -64,6 +64,7 @@ class Context:
     stand_ins: set[Symbol] = field(default_factory=set)  # Copies, where C++ has a reference.
     functions: dict[str, Cursor] = field(default_factory=dict)  # By the text of a pointer to them.
     active: list[Cursor] = field(default_factory=list)
+    assumed: dict[str, None] = field(default_factory=dict)  # Of macros, in order.
     expansions: int = 0
 
 
@@ -99,7 +100,8 @@ def element_at(base: Expr, index: Expr, cursor: Cursor) -> Expr:
         return ir.read(base.symbol) if isinstance(base, ir.AddressOf) else base.struct
     if isinstance(row := element_of(base.type), Array):
         if isinstance(base, ir.Convert) and base.cast is None and index == ir.number(0) and not row.vector:
-            return base.operand  # `*&array`
+            if element_of(base.operand.type) == row.element:
+                return base.operand  # `*&array`
         return ir.Row(base, index, type=pointer_like(base, row.element), span=cursor.span)
     return ir.load(base, index, cursor.span)
 

@@ -291,6 +291,7 @@ class Function:
     body: Body
     result: Type
     span: Span
+    assumes: tuple[str, ...] = ()  # What must hold of macros that were worked into it.
 
     @property
     def buffers(self) -> list[Symbol]:
