@@ -18,6 +18,7 @@ from halfconv.frontend.text import Directive, Text, decode
 from halfconv.frontend.view_contents import FUNCTIONS, Contents
 
 _CONDITIONALS = ("if", "ifdef", "ifndef", "elif", "elifdef", "elifndef", "else", "endif")
+_FOR_THE_DEVICE = ("CUDADEVICE_ATTR", "CUDAGLOBAL_ATTR", "CUDACONSTANT_ATTR")
 _CLASSES = (
     "STRUCT_DECL",
     "CLASS_DECL",
@@ -107,7 +108,7 @@ class _View:
         )
         yield f"#line {text.span(start).line} {json.dumps(text.name)}"
         content = bytearray(text.content[start:end])
-        edits = {edit for cursor in cursors for edit in self.host_edits(cursor, text)}
+        edits = {edit for cursor in cursors for edit in self.edits(cursor, text)}
         edits |= {edit for cursor in cursors for edit in _unqualified(cursor, text)}
         for first, last, replacement in sorted(edits, reverse=True):
             content[first - start : last - start] = replacement
@@ -115,29 +116,22 @@ class _View:
         yield from (self.after[cursor] for cursor in cursors if cursor in self.after)
         yield "}" * len(namespaces)
 
-    def host_edits(self, cursor: Cursor, text: Text) -> Iterator[tuple[int, int, bytes]]:
-        """Drops a class's host functions, and marks its `constexpr` ones as the device's."""
+    def edits(self, cursor: Cursor, text: Text) -> Iterator[tuple[int, int, bytes]]:
+        """Drops host functions, and makes constants of what nvcc takes for constants."""
+        at = cursor.place
+        head = text.code[at.start : cursor.name_offset]
         if cursor.kind in _CLASSES:
             for member in cursor.children:
-                yield from self.host_edits(member, text)
-        if cursor.kind == "VAR_DECL" and cursor.holds_const and isinstance(cursor.constant, float):
-            # To NVRTC, one `const float` is no constant in another's initialiser.
-            start = cursor.place.start
-            is_plain = re.match(rb"(static\s+)?const\b", text.code[start : start + 80]) and not any(
-                "ATTR" in one.kind for one in cursor.children
-            )
-            yield from [(start, start, b"constexpr ")] * bool(
-                is_plain and b"constexpr" not in text.code[start : cursor.name_offset]
-            )
-        if cursor.kind not in FUNCTIONS or cursor.has("CUDADEVICE_ATTR") or cursor.has("CUDAGLOBAL_ATTR"):
+                yield from self.edits(member, text)
+        elif b"constexpr" in head or any(child.kind in _FOR_THE_DEVICE for child in cursor.children):
             return
-        at, name = cursor.place, cursor.name_offset
-        if cursor.spelled_at != Place(text.name, name, name) or cursor.is_defaulted:  # It is in a macro.
-            return
-        if re.search(rb"\bconstexpr\b", text.code[at.start : name]):
-            yield from [(name, name, b"__device__ ")] * (not text.code[:name].endswith(b"::"))
-        elif not text.directives_in(at.start, at.end):
-            yield at.start, at.end, b"\n" * text.content.count(b"\n", at.start, at.end)
+        elif cursor.kind == "VAR_DECL" and cursor.holds_const and isinstance(cursor.constant, float):
+            if re.match(rb"(static\s+)?const\b", head):  # Or NVRTC lets no other initialiser use it.
+                yield at.start, at.start, b"constexpr "
+        elif cursor.kind in FUNCTIONS and not cursor.is_defaulted:
+            is_in_macro = cursor.spelled_at != Place(text.name, cursor.name_offset, cursor.name_offset)
+            if not is_in_macro and not text.directives_in(at.start, at.end):
+                yield at.start, at.end, b"\n" * text.content.count(b"\n", at.start, at.end)
 
     def directive(self, text: Text, line: Directive, inside: tuple[str, ...]) -> Iterator[str]:
         is_layout = line.word == "pragma" and re.match(r"pack\b", line.rest)

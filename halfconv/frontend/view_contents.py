@@ -31,7 +31,8 @@ _INDIRECT_HEADERS = re.compile(
     r"/(cuda_(?:fp16|bf16|fp8)\.h|cuComplex\.h|driver_types\.h|cub/(?:block|warp|thread)/\w+\.cuh)(?:pp)?$"
 )
 _STANDARD_HEADERS = ("type_traits", "limits", "utility")
-_STANDARD_CLASSES = ("array", "tuple", "complex", "initializer_list")  # Each has a header of its name.
+_BUILT_IN = {"move", "forward", "initializer_list"}
+_STANDARD_CLASSES = ("array", "tuple", "complex")  # Each has a header of its name.
 
 
 class Contents:
@@ -50,6 +51,8 @@ class Contents:
             places[cursor.place.file].append(cursor.place)
 
         def is_wanted(cursor: Cursor) -> bool:
+            if cursor.kind == "VAR_DECL" and not cursor.holds_const and not _has_attribute(cursor):
+                return False  # Only a host function can have needed it.
             is_prototype = cursor.name in names and not cursor.is_definition and cursor.has("CUDADEVICE_ATTR")
             holds_needed = any(place in cursor.place for place in places[cursor.place.file])
             return is_prototype or holds_needed or cursor.kind == "USING_DIRECTIVE"
@@ -116,7 +119,11 @@ class Contents:
         named = set(re.findall(r"(?<!cuda::)\bstd\s*::\s*(\w+)", code))
         paths = (cursor.qualified_name.split("::") for cursor in self._library if cursor.kind != "NAMESPACE")
         named |= {path[1] for path in paths if path[0] == "std" and len(path) > 1} & set(identifiers(code))
-        if missing := sorted(named - set(re.findall(r"using ::(\w+)", prelude))):
+        if missing := sorted(named - _BUILT_IN - set(re.findall(r"using ::(\w+)", prelude))):
             headers = [*_STANDARD_HEADERS, *(name for name in _STANDARD_CLASSES if name in missing)]
             yield from (f"#include <cuda/std/{header}>" for header in headers)
             yield from (f"namespace std {{ using cuda::std::{name}; }}" for name in missing)
+
+
+def _has_attribute(cursor: Cursor) -> bool:
+    return any("ATTR" in child.kind for child in cursor.children)

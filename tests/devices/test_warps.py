@@ -56,3 +56,31 @@ def test_a_contrary_launch_runs_every_thread_backwards(wait):
     launch = launch_of(source, np.zeros(241, "i4"), grid=(2, 3), block=(8, 5))
     assert np.array_equal(run(launch)[1:], np.arange(240))
     assert np.array_equal(run(launch, contrary=True)[1:], np.arange(240)[::-1])
+
+
+WAITING = """#include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cuda/barrier>
+namespace cg = cooperative_groups;
+#pragma nv_diag_suppress static_var_with_dynamic_init
+__global__ void k(int *x) {
+    __shared__ int s[128];
+    __shared__ cuda::barrier<cuda::thread_scope_block> all;
+    auto block = cg::this_thread_block();
+    int t = threadIdx.x;
+    if (t == 0) init(&all, 128);
+    block.sync();
+    for (int round = 0; round < 3; round++) {
+        cuda::memcpy_async(&s[t], &x[t], cuda::aligned_size_t<4>(4), all);
+        all.arrive_and_wait();
+        x[t] = s[(t + 33) % 128];
+        all.arrive_and_wait();
+    }
+    x[128 + t] = cg::reduce(cg::tiled_partition<64>(block), x[t], cg::plus<int>()); }"""
+
+
+@pytest.mark.parametrize("contrary", [False, True])
+def test_barriers_in_memory_and_tiles_of_several_warps(contrary):
+    got = run(launch_of(WAITING, np.arange(256, dtype="i4"), block=128), contrary=contrary)
+    moved = np.roll(np.arange(128), -99)
+    assert np.array_equal(got, [*moved, *np.repeat(moved.reshape(2, 64).sum(axis=1), 64)])

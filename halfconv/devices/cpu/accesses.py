@@ -81,7 +81,7 @@ def copy(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
     if thread.counting:
         with code.when(length().test("ne", 0)):
             _count(thread, "global", source.inside, size)
-    into = _checked(thread, "shared", target.inside, size, Fault.WRITE)
+    into = checked(thread, "shared", target.inside, size, Fault.WRITE)
     into.store(code.constant(f"i{8 * size}", 0))
     with code.each(length()) as index:
         byte = _host_pointer(thread.context, _generic(thread, "global", source.inside), index, 1, Fault.READ)
@@ -124,9 +124,11 @@ def _elements(thread: Thread, opcode: Opcode, address: Operand, kind: Fault) -> 
     if first is None:
         if thread.counting and space in ("global", None):
             _count(thread, space, address.inside, size)
-        elif "volatile" in opcode:  # Code that predates __syncwarp relies on a warp's moving in step.
+        elif "volatile" in opcode or (
+            opcode.base == "ld" and opcode.choice("acquire", "relaxed")
+        ):  # Code that predates __syncwarp relies on a warp's moving in step.
             thread.converge()
-        first = _checked(thread, space, address.inside, size, kind)
+        first = checked(thread, space, address.inside, size, kind)
     return [first.at(offset) if offset else first for offset in range(0, size, width)]
 
 
@@ -171,7 +173,7 @@ def _from_shared(address: Value) -> Value:
     return address.code.helper("from_shared", body, address)
 
 
-def _checked(thread: Thread, space: str | None, operand: Operand, size: int, kind: Fault) -> Value:
+def checked(thread: Thread, space: str | None, operand: Operand, size: int, kind: Fault) -> Value:
     """The slot is found from the base of `[base+8]`, so that neighbouring accesses share the look-up."""
     displacement = operand.offset if isinstance(operand, Name) else 0
     base = _generic(thread, space, Name(operand.text) if isinstance(operand, Name) else operand)

@@ -18,6 +18,8 @@ from halfconv.devices.ptx_module import PtxModule
 from halfconv.devices.ptx_syntax import TYPE_BITS, FloatBits, Function, Group, Name, Operand, Variable
 
 _SINK = Name("_")
+# Where cooperative groups keep what the warps of a wide tile exchange.
+_RESERVED = Variable("reserved by CUDA", "shared", "b8", 1024, 16, None, (), False)
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Thread:
             return self.get(found)
         if found is not None:
             return self._address(found)
+        if name == "%reserved_smem_offset_1":
+            return self._address(_RESERVED)
         if name in self._module.functions:
             raise DeviceError(f"the CPU device does not support pointers to functions, such as {name}")
         return special_register(name, self.context, self.record)

@@ -10,6 +10,7 @@ from contextlib import nullcontext
 
 from halfconv.devices.cpu import (  # noqa: F401 - four of these are imported for the rules they register.
     accesses,
+    arrivals,
     collectives,
     comparisons,
     conversions,
@@ -40,6 +41,11 @@ def _nothing(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
     """Fences, prefetches and sleeps have no effect when threads take turns."""
 
 
+def _copy(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
+    effect: Callable[..., None] = arrivals.arrive_after_copies if "mbarrier" in opcode else accesses.copy
+    effect(thread, opcode, *operands)
+
+
 def _computation(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
     rule = rule_for(opcode)
     target, *rest = operands
@@ -60,7 +66,8 @@ _EFFECTS: dict[str, Callable[..., None]] = {
     "st": accesses.store,
     "atom": accesses.atomic,
     "red": accesses.atomic,
-    "cp": accesses.copy,
+    "cp": _copy,
+    "mbarrier": arrivals.mbarrier,
     "cvta": accesses.convert_address,
     "isspacep": accesses.is_in_space,
     "bar": collectives.barrier,
@@ -74,7 +81,7 @@ _EFFECTS: dict[str, Callable[..., None]] = {
     "brkpt": _trap,
     **dict.fromkeys(("membar", "fence", "prefetch", "prefetchu", "nanosleep", "pmevent"), _nothing),
 }
-_POLLING = frozenset({"volatile", "acquire", "relaxed", "cas", "exch"})
+_POLLING = frozenset({"volatile", "acquire", "relaxed", "cas", "exch", "test_wait", "try_wait"})
 
 
 def translate(module: PtxModule, entry: str, counting: bool, native_half: bool) -> tuple[str, Shape]:
