@@ -154,6 +154,7 @@ def test_declarations_stay_as_written():
     assert "__shared__ float s[THREADS / 16][16 + 1];" in text_of("tile")
     assert "__shared__ float one;" in text_of("scalars")
     assert "extern __shared__ __align__(16) float s[];" in text_of("dynamic")
+    assert "extern __shared__ float words_float[];" in text_of("idiom")
     assert "__shared__ volatile float s[THREADS];" in text_of("volatile")
     assert "float w = __shfl_down_sync(0xffffffff, v, 1, 16);" in text_of("shuffles")
 

@@ -154,7 +154,9 @@ class ExpressionPrinter:
         return f"{self.text(base, POSTFIX)}[{self.text(index)}]"
 
     def _collective(self, call: ir.Collective) -> str:
-        arguments = [self.text(argument) for argument in call.arguments]
+        arguments = [self.assigned(argument) for argument in call.arguments]
+        if call.arguments and call.op not in ir.VOTES:  # The value's type chooses the overload.
+            arguments[0] = self.text(call.arguments[0])
         if isinstance(call.members.type, Opaque):
             tile, groups = self.text(call.members, POSTFIX), "cooperative_groups"
             if call.op in ("plus", "less", "greater"):
