@@ -166,6 +166,11 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
     assert attempt.planner and attempt.plan
     if verdict.status == "skipped" and options.check:
         attempt.say("warning", "not-validated", f"{name} is converted but not validated: {verdict.reason}")
+    template = attempt.kernel.template
+    if template and template.is_guessed and template.constants.keys() - template.varying:
+        guess = attempt.kernel.name + attempt.kernel.explicit_arguments()
+        message = f"{guess} is a guess, and is converted for those constants alone"
+        attempt.say("warning", "guessed-arguments", f"{message}; add explicit instantiations for yours")
     if attempt.alternatives and verdict.status == "passed":
         message = f"{name} has other code for other GPUs, which is converted too; validate that with --arch"
         attempt.say("note", "other-gpus", message)

@@ -15,7 +15,8 @@ from halfconv.emit.kernel import is_generated
 from halfconv.emit.records import definitions
 from halfconv.emit.source import kernel_edits, top_edit, why_needed
 from halfconv.emit.tree import Tree, mirrored, pasted
-from halfconv.frontend.program import Kernel, Program, parse, read_source, tell_apart
+from halfconv.frontend.kernels import tell_apart
+from halfconv.frontend.program import Kernel, Program, parse, read_source
 from halfconv.frontend.text import Text
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.frontend.units import Unit
@@ -52,7 +53,8 @@ class Conversion:
 def read_program(source: Source, content: bytes, options: Options) -> Program:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     arch = options.arch or DEFAULT_ARCH
-    return Program(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)
+    settings = source.include_dirs, source.defines, source.extra_args
+    return Program(source.path, content, arch, *settings, options.narrow_double)
 
 
 def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[Program, Kernel]]:

@@ -18,6 +18,8 @@ _MOST_LISTED = 12
 def find_kernel(attempts: Sequence[Attempt], name: str) -> Attempt:
     """For a template, the result's kernel has the template arguments that were asked for."""
     found = list(_matches(attempts, name))
+    own = [one for one in found if not (one[0].kernel.template and one[0].kernel.template.is_guessed)]
+    found = own or found
     if len(found) != 1:
         alike = [one for one in attempts if one.kernel.name in identifiers(name)[:1] + name.split("::")[-1:]]
         names = list(dict.fromkeys(name for attempt in alike or attempts for name in _names_of(attempt)))
@@ -28,7 +30,7 @@ def find_kernel(attempts: Sequence[Attempt], name: str) -> Attempt:
 
 def _names_of(attempt: Attempt) -> Iterator[str]:
     kernel = attempt.kernel
-    signature = f"({', '.join(kernel.types)})" * kernel.is_overloaded
+    signature = f"({', '.join(kernel.types)})" * kernel.has_namesakes
     instances = kernel.template.instances.values() if kernel.template else [()]
     for arguments in instances:
         yield kernel.scope + kernel.name + bracketed(arguments) * bool(arguments) + signature

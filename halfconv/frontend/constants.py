@@ -62,6 +62,7 @@ class Constants:
             if (name := substituted_name(source, use) or "") in meanings
         }
         self.assertions = dict(self._assertions())
+        self.reaches_helpers = bool(self._handed_on)
 
     def _reached(self) -> list[Cursor]:
         functions = [self.kernel]

@@ -4,92 +4,40 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple
 from functools import cache, partial
 from pathlib import Path
 
-from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
+from halfconv.diagnostics import Diagnostic, Unsupported, as_refusal
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.constants import BOUNDS, WITH_BODIES, Constants, key_of
 from halfconv.frontend.declarations import module_symbol
 from halfconv.frontend.extent import check_expanded_size, check_extent, check_kernel_count
 from halfconv.frontend.guesses import guesses_for, with_guesses
-from halfconv.frontend.hints import Clause, Hints, gather, parse_pragma, read_configuration
 from halfconv.frontend.instances import groups_of
+from halfconv.frontend.kernels import Kernel, as_written, tell_apart
 from halfconv.frontend.lowering import symbol_for
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.parameters import flattened, record_held
+from halfconv.frontend.parsing import DEFINITIONS, check_is_text, parse, read_source
 from halfconv.frontend.problems import check_compiles, is_declared_by_user, warnings_for
-from halfconv.frontend.records import Record
+from halfconv.frontend.stated import attach_hints
 from halfconv.frontend.statements import lower_function
-from halfconv.frontend.templates import Template, bracketed
-from halfconv.frontend.text import BOM, Directive, Text, encode, identifiers
+from halfconv.frontend.templates import Template
+from halfconv.frontend.text import Text, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.types import DOUBLE, FLOAT, Pointer, Type, innermost
+from halfconv.ir.types import DOUBLE, FLOAT
 from halfconv.ir.verify import verify
-from halfconv.limits import MAX_FILE_BYTES, budget
+from halfconv.limits import budget
 
-# `-D` options become this header, so that their macros have a place like any other.
-DEFINITIONS = "/halfconv/command-line.h"
-_SPACED_LAUNCH = re.compile(rb"(?<!operator)<<([ \t]+)<([^;]*?)>>([ \t]*)>(?=\s*\()")
-_AS_NVCC = ("-D__NVCC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0")
+__all__ = ["DEFINITIONS", "Kernel", "Program", "parse", "read_source"]
+
 _FUNCTIONS = ("FUNCTION_DECL", "FUNCTION_TEMPLATE")
 _SCOPES = ("NAMESPACE", "LINKAGE_SPEC")
 _PREPROCESSOR = ("MACRO_DEFINITION", "MACRO_INSTANTIATION", "INCLUSION_DIRECTIVE")
-
-
-@dataclass
-class Kernel:
-    """A kernel, or those instantiations of a kernel template that one converted text serves."""
-
-    cursor: Cursor  # The definition that is lowered. For a template, that is one instantiation.
-    parameters: tuple[Symbol, ...]  # As declared.
-    place: Place  # With any `extern "C"` or `template <...>` of its own.
-    records: dict[Symbol, Record]  # For the parameters that are plain structs.
-    inputs: tuple[Symbol, ...]  # The parameters, with the members of those structs in their place.
-    template: Template | None = None
-    function: Function | None = None
-    refusal: Unsupported | None = None  # Why there is no `function`.
-    hints: Hints = field(default_factory=Hints)
-    pragmas: list[Directive] = field(default_factory=list)
-    is_overloaded: bool = False  # Another function, or another template, has its name.
-    has_siblings: bool = False  # Another `Kernel` stands for other instantiations of its template.
-
-    def __post_init__(self) -> None:
-        # Asked once, because validation runs in threads and libclang is not safe there.
-        self.name, self.span = self.cursor.name, self.cursor.span
-        self.scope = self.cursor.qualified_name.removesuffix(self.name)  # Such as "outer::inner::".
-        self.declaration = _as_written(self.cursor)  # The one of `Program.declarations`.
-        self.types = self.cursor.parameter_types
-
-    @property
-    def cursors(self) -> list[Cursor]:
-        """Every definition that it stands for: what a launch refers to is one of these."""
-        return list(self.template.instances) if self.template else [self.cursor]
-
-    def explicit_arguments(self, instance: Cursor | None = None) -> str:
-        """What follows the name of an entry or of the launcher, for one of `cursors`: `<float, 16>` or ""."""
-        if self.template is None or not self.template.arguments:
-            return ""
-        return bracketed(self.template.instances[instance] if instance else self.template.arguments)
-
-    @property
-    def label(self) -> str:
-        """Its name, with what tells it from the other kernels of that name."""
-        arguments = self.explicit_arguments() * self.has_siblings
-        return self.name + arguments + f"({', '.join(self.types)})" * self.is_overloaded
-
-    @property
-    def home(self) -> tuple[str, int, str]:
-        """The same for all the kernels of one template, in every file that includes it."""
-        place = self.template.cursor.place if self.template else self.place
-        return os.path.realpath(place.file), place.start, self.name
-
-    def has_buffer_of(self, elements: Collection[Type]) -> bool:
-        return any(isinstance(one.type, Pointer) and innermost(one.type) in elements for one in self.inputs)
 
 
 class Program:
@@ -103,10 +51,13 @@ class Program:
         include_dirs: Sequence[str] = (),
         defines: Sequence[str] = (),
         extra_args: Sequence[str] = (),
+        doubles: bool = False,
     ) -> None:
-        _check_is_text(path, content)
+        """`doubles` also reads the instantiations of templates that have only buffers of doubles."""
+        check_is_text(path, content)
         self.path, self.arch = path, arch
-        self.for_arch = cache(lambda other: Program(path, content, other, include_dirs, defines, extra_args))
+        self._elements, options = (FLOAT, DOUBLE)[: 1 + doubles], (include_dirs, defines, extra_args)
+        self.for_arch = cache(lambda other: Program(path, content, other, *options, doubles))
         self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
         unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
         self._texts = {path: Text(path, content), DEFINITIONS: Text(DEFINITIONS, definitions)}
@@ -128,7 +79,7 @@ class Program:
         self.kernels = list(self._find_kernels(own))
         tell_apart(self.kernels)
         self.diagnostics: list[Diagnostic] = warnings_for(self, self.kernels)
-        self._attach_hints()
+        attach_hints(self, path, self.kernels)
 
     def _adopt(self, unit: TranslationUnit) -> None:
         self.unit, self.macros = unit, Macros(unit.cursors, self.text_of)
@@ -249,10 +200,9 @@ class Program:
             return check_expanded_size(self._lowered(definition, constants))
 
     def _lowered(self, definition: Cursor, constants: Constants | None) -> Function:
-        if constants is None:
-            return verify(self.function(definition), "lowering")
-        # A helper's literals are named after the parameters of whichever kernel calls it.
-        shared, self._functions, self._constants = self._functions, {}, constants
+        shared, self._constants = self._functions, constants
+        if constants and constants.reaches_helpers:  # Their literals are then named after its parameters.
+            self._functions = {}
         try:
             return verify(self.function(definition), "lowering")
         finally:
@@ -262,9 +212,11 @@ class Program:
         """`own` has the identities of the instantiations that the file itself makes."""
         instances = (one for found in self._templates.values() for one in found)
         check_kernel_count(self.path, len({*filter(_defines_kernel, self.declarations), *instances}))
-        overloads = defaultdict(set)
+        overloads: dict[str, dict[str, bool]] = defaultdict(dict)  # Whether each is a kernel.
         for cursor in (one for one in self.declarations if one.kind in _FUNCTIONS):
-            overloads[cursor.qualified_name].add((cursor.template or cursor).identity)
+            overloads[cursor.qualified_name][(cursor.template or cursor).identity] = cursor.has(
+                "CUDAGLOBAL_ATTR"
+            )
         for cursor in self.declarations:
             if cursor in self._templates and not cursor.qualified_name.startswith("halfconv::"):
                 kernels = list(self._instantiations(cursor, own))
@@ -277,11 +229,12 @@ class Program:
                 continue
             for kernel in kernels:
                 kernel.is_overloaded = len(overloads[cursor.qualified_name]) > 1
+                kernel.has_namesakes = sum(overloads[cursor.qualified_name].values()) > 1
                 yield kernel
 
     def _instantiations(self, primary: Cursor, own: set[str]) -> Iterator[Kernel]:
         def is_wanted(instance: Cursor) -> bool:
-            return self._kernel(instance).has_buffer_of((FLOAT, DOUBLE))
+            return self._kernel(instance).has_buffer_of(self._elements)
 
         instances = self._templates[primary]
         if not primary.is_definition and not any(one.is_definition for one in instances):
@@ -312,56 +265,11 @@ class Program:
             inputs = list(function.parameters)
             separate = (symbol for symbol in inputs if "." not in symbol.name)
             parameters = [symbol if symbol in records else next(separate) for symbol in parameters]
-        place = self._with_linkage(_as_written(cursor).place)
+        place = self._with_linkage(as_written(cursor).place)
         return Kernel(cursor, tuple(parameters), place, records, tuple(inputs), template, function, refusal)
 
     def _with_linkage(self, place: Place) -> Place:
         return Place(place.file, self.text_of(place.file).with_linkage(place.start), place.end)
-
-    def _attach_hints(self) -> None:
-        files = dict.fromkeys([self.path, *(kernel.place.file for kernel in self.kernels)])
-        configured = {file: read_configuration(Path(os.path.abspath(file))) for file in files}
-        stated: dict[int, list[Clause]] = {id(kernel): [] for kernel in self.kernels}
-        for file in files:
-            text, inactive = self.text_of(file), self.unit.inactive(file)
-            for line in text.directives:
-                word, _, rest = line.rest.partition(" ")
-                at = Place(file, line.start, line.start)
-                if (line.word, word) != ("pragma", "halfconv") or any(at in skipped for skipped in inactive):
-                    continue
-                clauses = parse_pragma(rest, text.span(line.start))
-                later = (c for c in self.declarations if c.place.file == file and c.place.end > line.start)
-                following = next(later, None)
-                below = [kernel for kernel in self.kernels if kernel.declaration == following]
-                if not below and not (following and _defines_kernel(following)):
-                    advice = "put it directly above a kernel's definition"
-                    raise Error(
-                        "bad-hint", text.span(line.start), f"this pragma belongs to no kernel; {advice}"
-                    )
-                for kernel in below:
-                    stated[id(kernel)] += clauses
-                    kernel.pragmas.append(line)
-        for kernel in self.kernels:
-            # The file that is converted has the last word over the folder of a header that it includes.
-            tables = (configured[file] for file in dict.fromkeys([kernel.place.file, self.path]))
-            clauses = [one for table in tables for one in table.get(kernel.name, [])] + stated[id(kernel)]
-            if kernel.template and not kernel.function:  # Its parameters may have no types yet.
-                continue
-            constants = kernel.template.constants if kernel.template else {}
-            kernel.hints = gather(clauses, kernel.inputs, self.macros, constants)
-
-
-def tell_apart(kernels: Sequence[Kernel]) -> None:
-    """Leaves no instantiation of a template to two kernels. They may come from several programs."""
-    families = defaultdict(list)
-    for kernel in kernels:
-        if kernel.template:
-            families[kernel.home].append((kernel, kernel.template))
-    for family in families.values():
-        for position, (kernel, template) in enumerate(family):
-            kernel.has_siblings = len(family) > 1
-            template.has_rivals = sum(bool(one.function) for one, _ in family) > 1
-            template.leave_to([earlier for _, earlier in family[:position]])
 
 
 def _at_namespace_scope(cursors: list[Cursor]) -> Iterator[Cursor]:
@@ -376,54 +284,6 @@ def _defines_kernel(cursor: Cursor) -> bool:
     return cursor.kind in _FUNCTIONS and cursor.is_definition and cursor.has("CUDAGLOBAL_ATTR")
 
 
-def _as_written(definition: Cursor) -> Cursor:
-    return (definition.template if definition.is_implicit_instantiation else None) or definition
-
-
 def _is_apart(target: Cursor, user: Cursor) -> bool:
     """The instantiations of one template share its place."""
     return target.place not in user.place or (target.kind == "FUNCTION_DECL" and target.is_instantiation)
-
-
-def parse(
-    path: str,
-    content: bytes,
-    arch: str,
-    include_dirs: Sequence[str],
-    defines: Sequence[str],
-    extra_args: Sequence[str],
-    appended: bytes = b"",
-) -> tuple[TranslationUnit, bytes]:
-    """Also gives the text of the header that stands for the `-D` options."""
-    defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
-    arguments = [*_AS_NVCC, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
-    arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
-    definitions = encode("".join(map(_definition, defines)))
-    # Visual Studio writes `<< <grid, block>> >`, which nvcc accepts. Closing the gaps moves no other byte.
-    content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)
-    texts = {path: content, DEFINITIONS: definitions}
-    return TranslationUnit(path, texts, arch, arguments, appended), definitions
-
-
-def read_source(path: str) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            return file.read(MAX_FILE_BYTES + 1)  # Enough for the parser to refuse it.
-    except OSError as error:
-        raise Error("unreadable-input", Span(path), f"cannot read it: {error.strerror}") from None
-
-
-def _check_is_text(path: str, content: bytes) -> None:
-    if not content.removeprefix(BOM).strip():
-        raise Error("empty-input", Span(path), "the file is empty")
-    if b"\0" in content:
-        raise Error("binary-input", Span(path), "this is not source text; if it is UTF-16, save it as UTF-8")
-    if os.fsencode(path).decode(errors="replace") != path:
-        raise Error("unreadable-input", None, f"the file name {path!a} is not UTF-8; rename the file")
-
-
-def _definition(option: str) -> str:
-    name, equals, value = option.partition("=")
-    if not re.fullmatch(r"[A-Za-z_]\w*(\([\w\s,.]*\))?", name) or re.search(r"[\r\n]|\\$", value):
-        raise Error("bad-option", None, f"-D {option!r} is not NAME or NAME=VALUE on one line")
-    return f"#define {name} {value if equals else 1}\n"

@@ -9,7 +9,7 @@ from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.lowering import Unit
 from halfconv.frontend.text import identifiers
-from halfconv.ir.types import BOOL, Pointer, Scalar
+from halfconv.ir.types import BOOL, Scalar
 
 Arguments = tuple[str, ...]  # One for each parameter that has a name, as code at namespace scope spells it.
 Case = Mapping[str, str]  # Arguments by parameter. A parameter that it leaves out may have any value.
@@ -125,7 +125,7 @@ def parameters_of(unit: Unit, template: Cursor, others: Sequence[Cursor] = ()) -
             raise refusal("on a pack or on another template")
         is_type, type_ = cursor.kind == "TEMPLATE_TYPE_PARAMETER", cursor.type
         kind: Literal["type", "number", "address"] = "number"
-        if is_type or isinstance(type_, Pointer):
+        if is_type or cursor.layers.around:
             kind = "type" if is_type else "address"
         scalar = type_ if isinstance(type_, Scalar) else None
         parameters.append(Parameter(cursor.name, kind, declaration, default, scalar))
