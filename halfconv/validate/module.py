@@ -13,6 +13,7 @@ from halfconv.emit.kernel import Emitted
 from halfconv.emit.launcher import Launcher
 from halfconv.emit.records import definition, needed
 from halfconv.emit.source import preamble
+from halfconv.frontend.clang import Cursor
 from halfconv.frontend.device_view import device_view
 from halfconv.frontend.parameters import leaves
 from halfconv.frontend.program import Kernel, Program
@@ -39,8 +40,14 @@ def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
     return [
         symbol
         for cursor, symbol in program.module_variables.items()
-        if symbol in used and not cursor.initialiser
+        if symbol in used and not _is_initialised(cursor)
     ]
+
+
+def _is_initialised(variable: Cursor) -> bool:
+    """Clang gives a struct with no initialiser a call to its constructor."""
+    value = variable.initialiser
+    return value is not None and not (value.kind == "CALL_EXPR" and not value.arguments)
 
 
 @dataclass(frozen=True)

@@ -155,6 +155,8 @@ class Trials:
         return bool(bounds) and max(bounds) <= OFFSET
 
     def _usable(self, sizes: Sizes, first_choice: Scheme) -> Trial:
+        floats = [b.name for b in self.sizer.function.buffers if is_floating(innermost(b.type))]
+        inputs = [name for name in floats if name in self.read]
         for scheme in dict.fromkeys((first_choice, POSITIVE, FRACTIONS)):
             workload = self.generator.generate(sizes, scheme)
             expected = self._results(workload, False)
@@ -162,14 +164,16 @@ class Trials:
             written = [values[changed(before[name], values)] for name, values in expected.items()]
             # A kernel that only sets a flag has not been put to the test, if it has floats to write.
             results = [values for values in written if holds_floats(values.dtype) or not self._writes_floats]
-            if not any(np.isnan(values).any() for values in written) and any(
-                np.isfinite(values).any() for values in results
-            ):
+            finite = [values[np.isfinite(values)] for values in results]
+            if not any(values.size for values in results):
+                outcome = "changes nothing"
+            elif any(np.isnan(values).any() for values in written) or not any(one.size for one in finite):
+                outcome = "gives NaN or infinity"
+            elif inputs and self._writes_floats and not any(values.any() for values in finite):
+                outcome = "gives only zeros"
+            else:
                 return self._ordered(Trial(sizes, scheme, workload, expected))
-        floats = [b.name for b in self.sizer.function.buffers if is_floating(innermost(b.type))]
-        names = [name for name in floats if name in self.read][:3] or ["NAME"]
-        clauses = " ".join(f"range({name}, LOW, HIGH)" for name in names)
-        outcome = "gives NaN or infinity" if any(values.size for values in results) else "changes nothing"
+        clauses = " ".join(f"range({name}, LOW, HIGH)" for name in inputs[:3] or ["NAME"])
         raise Underivable(
             f"the original {outcome} on generated inputs; add `#pragma halfconv {clauses}` above it"
         )
