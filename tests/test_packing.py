@@ -152,3 +152,14 @@ def test_packed_iterations_keep_their_order_when_buffers_overlap(shift):
         launch(convert(ROWS, pack=pack), 1, 1, x, y, memory[30:31], 40)
         results.append(memory.tobytes())
     assert results[0] == results[1]
+
+
+def test_pointers_and_indices_that_are_moved_along_stay_contiguous():
+    body = """int at = 0; at += blockIdx.x * blockDim.x; at += threadIdx.x;
+      x += at; y += i; for (int k = 0; k < 2; ++k) { *y += *x; x += n; }"""
+    packed, scalar = convert(elementwise(body), pack="always"), convert(elementwise(body), pack="never")
+    for n in (61, 64):
+        arguments = 2, 32, uniform(2 * n), uniform(n, seed=1), n
+        assert run(packed, *arguments)[1].tobytes() == run(scalar, *arguments)[1].tobytes()
+    counts = launch(packed, *arguments, count=True).counts
+    assert counts.global_bytes == 16 * counts.global_accesses

@@ -11,9 +11,9 @@ could reorder two accesses to one element, the thread tests for it and takes the
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
-from itertools import product
+from itertools import combinations, count, product
 
 from halfconv.analysis.accesses import step_of
 from halfconv.analysis.buffers import Buffers
@@ -22,6 +22,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
     assigned,
+    children,
     contains,
     declared,
     defined,
@@ -41,12 +42,29 @@ from halfconv.passes.widen import can_be_wide, over_lanes
 _STAYS_IN_ORDER = (ir.Loop, ir.Break, ir.Continue, ir.Return, ir.Atomic, ir.Report, ir.Barrier)
 
 
-@dataclass(frozen=True)
-class _Access:
-    node: ir.Load | ir.Store
+@dataclass
+class _Stream:
+    """The accesses that name one element in any one iteration."""
+
     address: Expr | None  # In terms of what is known before the iteration; None if it cannot be.
-    stride: int | None
-    is_wide: bool
+    moves_by_one: bool
+    nodes: dict[int, ir.Load | ir.Store] = field(default_factory=dict)  # By their order in the loop.
+    sure: list[ir.Load | ir.Store] = field(default_factory=list)  # Those under no condition.
+    can_be_wide: bool = True
+
+    @property
+    def first(self) -> ir.Load | ir.Store:
+        return self.nodes[min(self.nodes)]
+
+    @property
+    def stores(self) -> list[int]:
+        return [order for order, node in self.nodes.items() if isinstance(node, ir.Store)]
+
+    @property
+    def is_wide(self) -> bool:
+        """An element that the original may leave alone may be another thread's, or nobody's."""
+        is_sure = any(isinstance(node, ir.Store) or not self.stores for node in self.sure)
+        return self.moves_by_one and self.can_be_wide and is_sure
 
 
 def pack_loops(function: Function, width: int) -> Function:
@@ -63,13 +81,14 @@ def walked_accesses(function: Function, width: int) -> set[int]:
     """The `id` of each access that `pack_loops` would make wide."""
     buffers = Buffers(function)
     walks = filter(None, (_Walk.of(loop, buffers, width) for loop in find(function.body, ir.Loop)))
-    return {id(access.node) for one in walks for access in one.accesses if access.is_wide}
+    return {id(node) for one in walks for stream in one.wide for node in stream.nodes.values()}
 
 
 class _Walk:
     def __init__(self, loop: ir.Loop, counter: Symbol, buffers: Buffers, width: int) -> None:
         self.loop, self.counter, self.buffers, self.width = loop, counter, buffers, width
-        self.accesses = list(self._accesses())
+        self.streams = self._streams()
+        self.wide = [stream for stream in self.streams if stream.is_wide]
         self.tests = self._tests()
 
     @staticmethod
@@ -91,25 +110,21 @@ class _Walk:
         if isinstance(bound, ir.Literal) and bound.value < width:
             return None
         found = _Walk(loop, counter, buffers, width)
-        gains = any(
-            access.is_wide and is_floating(element_of(access.node.base.type)) for access in found.accesses
-        )
+        gains = any(is_floating(element_of(stream.first.base.type)) for stream in found.wide)
         return found if gains and found.tests is not None else None
 
-    def _accesses(self) -> Iterator[_Access]:
-        """In the order that they happen, but for those under a branch."""
+    def _streams(self) -> list[_Stream]:
         body, known = self.loop.body, dict[Symbol, Expr]()
-        inner, changing = defined(body), assigned(body)
+        inner, changing, order = defined(body), assigned(body), count()
+        streams: dict[object, _Stream] = {}
         for stmt in body:
             sure = {id(load) for load in surely_loaded(stmt)} | {id(stmt)}
-            nodes: list[ir.Load | ir.Store] = [*find(stmt, ir.Load), *find(stmt, ir.Store)]
-            for node in nodes:
-                if all(buffer.space == "local" for buffer in self.buffers.of(node.base)) and self.buffers.of(
-                    node.base
-                ):
+            for node in _in_order(stmt):
+                if {buffer.space for buffer in self.buffers.of(node.base)} == {"local"}:
                     continue
-                base, index = (rewrite(part, substitution(known)) for part in (node.base, node.index))
-                base, index = _with_offset_in_index(base, index)
+                base, index = _with_offset_in_index(
+                    *(rewrite(part, substitution(known)) for part in (node.base, node.index))
+                )
                 slope = local_form(index).slope(variable_atom(self.counter))
                 is_known = not reads((base, index)) & inner and not contains((base, index), ir.Load)
                 stride = (
@@ -117,8 +132,13 @@ class _Walk:
                     if is_known and slope is not None and self.counter not in reads(base)
                     else None
                 )
-                is_wide = stride == 1 and id(node) in sure and can_be_wide(node, self.buffers)
-                yield _Access(node, ir.address(base, index) if stride in (0, 1) else None, stride, is_wide)
+                address = ir.address(base, index) if stride in (0, 1) else None
+                stream = streams.setdefault(
+                    (base, local_form(index)) if address else id(node), _Stream(address, stride == 1)
+                )
+                stream.nodes[next(order)] = node
+                stream.sure += [node] * (id(node) in sure)
+                stream.can_be_wide &= can_be_wide(node, self.buffers)
             if (
                 isinstance(stmt, ir.Declare)
                 and stmt.value
@@ -126,28 +146,27 @@ class _Walk:
                 and stmt.symbol not in changing
             ):
                 known[stmt.symbol] = rewrite(stmt.value, substitution(known))
+        return list(streams.values())
 
     def _tests(self) -> list[Expr] | None:
         """What shows that moving the wide accesses changes nothing; None if nothing can."""
-        tests: dict[Expr, None] = {}
-        for (first, earlier), (second, later) in product(enumerate(self.accesses), repeat=2):
-            stores = [isinstance(one.node, ir.Store) for one in (earlier, later)]
-            if first >= second or not any(stores) or not (earlier.is_wide or later.is_wide):
-                continue
-            if not self._may_alias(earlier.node.base, later.node.base):
+        tests: list[Expr] = []
+        for earlier, later in combinations(self.streams, 2):
+            matters = (earlier.stores or later.stores) and (earlier.is_wide or later.is_wide)
+            if not matters or not self._may_alias(earlier.first.base, later.first.base):
                 continue
             if earlier.address is None or later.address is None:
                 return None
             # An element that is read and then written in one iteration still is.
-            in_place = stores == [False, True] and earlier.is_wide and later.is_wide
-            if earlier.address == later.address and not in_place:
-                return None
-            if earlier.address != later.address:
-                name = "apart_or_same" if in_place else "apart"
-                tests[ir.Helper(name, (ir.number(self.width), earlier.address, later.address), type=BOOL)] = (
-                    None
-                )
-        return list(tests)
+            in_place = (
+                earlier.is_wide
+                and later.is_wide
+                and not earlier.stores
+                and max(earlier.nodes) < min(later.stores)
+            )
+            arguments = ir.number(self.width), earlier.address, later.address
+            tests.append(ir.Helper("apart_or_same" if in_place else "apart", arguments, type=BOOL))
+        return tests
 
     def _may_alias(self, pointer: Expr, other: Expr) -> bool:
         ours, theirs = self.buffers.of(pointer), self.buffers.of(other)
@@ -159,46 +178,41 @@ class _Walk:
 
     def packed(self) -> Stmt:
         loop, counter, lane = self.loop, self.counter, Symbol("lane", INT)
-        packs: dict[tuple[Expr, bool], Symbol] = {}
         of_node: dict[int, Symbol] = {}
         before: list[Stmt] = []
         after: list[Stmt] = []
-        for access in self.accesses:
-            if not access.is_wide or access.address is None:
-                continue
-            node, is_load = access.node, isinstance(access.node, ir.Load)
-            if (key := (access.address, is_load)) not in packs:
-                name = min(buffer.name for buffer in self.buffers.of(node.base)) + (
-                    "_lanes" if is_load else "_results"
+        for stream in self.wide:
+            assert stream.address
+            name = min(buffer.name for buffer in self.buffers.of(stream.first.base))
+            type_ = Pack(element_of(stream.first.base.type), self.width)
+            pack = Symbol(f"{name}_lanes", type_, const=not stream.stores)
+            is_overwritten = isinstance(stream.first, ir.Store) and stream.first is stream.sure[0]
+            before.append(
+                ir.Declare(
+                    pack, None if is_overwritten else ir.Helper("load_any", (stream.address,), type=type_)
                 )
-                packs[key] = pack = Symbol(name, Pack(element_of(node.base.type), self.width), const=is_load)
-                before.append(
-                    ir.Declare(
-                        pack, ir.Helper("load_any", (access.address,), type=pack.type) if is_load else None
-                    )
-                )
-                if not is_load:
-                    after.append(
-                        ir.Evaluate(ir.Helper("store_any", (access.address, ir.read(pack)), type=VOID))
-                    )
-            of_node[id(node)] = packs[key]
-
-        def through_packs(node: Node) -> Node:
-            pack = of_node.get(id(node))
-            if pack and isinstance(node, ir.Load):
-                return ir.load(ir.read(pack), ir.read(lane), node.span)
-            node = map_operands(node, through_packs)  # type: ignore[arg-type]
-            return (
-                ir.Store(ir.read(pack), ir.read(lane), node.value)
-                if pack and isinstance(node, ir.Store)
-                else node
             )
+            if stream.stores:
+                after.append(ir.Evaluate(ir.Helper("store_any", (stream.address, ir.read(pack)), type=VOID)))
+            of_node |= dict.fromkeys(map(id, stream.nodes.values()), pack)
+
+        def expression(expr: Expr) -> Expr:
+            pack = of_node.get(id(expr))
+            return (
+                ir.load(ir.read(pack), ir.read(lane), expr.span) if pack else map_operands(expr, expression)
+            )
+
+        def statement(stmt: Stmt) -> Stmt:
+            if isinstance(stmt, ir.Store) and (pack := of_node.get(id(stmt))):
+                return ir.Store(ir.read(pack), ir.read(lane), expression(stmt.value), span=stmt.span)
+            return map_bodies(map_operands(stmt, expression), lambda body: tuple(map(statement, body)))
 
         def ahead(by: Expr) -> dict[Symbol, Expr]:
             return {counter: ir.binary("+", ir.read(counter), ir.converted(by, counter.type))}
 
-        each: Body = tuple(through_packs(stmt) for stmt in loop.body)  # type: ignore[misc]
-        each = rewrite_body(_without_unread(each), substitution(ahead(ir.read(lane))))
+        each = rewrite_body(
+            _without_unread(tuple(map(statement, loop.body))), substitution(ahead(ir.read(lane)))
+        )
         has_room = rewrite(loop.condition, substitution(ahead(ir.number(self.width - 1))))
         # A negative counter that is compared as unsigned is past its bound.
         is_converted = isinstance(getattr(loop.condition, "left", None), ir.Convert)
@@ -208,6 +222,13 @@ class _Walk:
             (), test, (*before, over_lanes(lane, self.width, each), *after), (step,), span=loop.span
         )
         return ir.Block((*loop.start, wide, replace(loop, start=(), pragma=None)))
+
+
+def _in_order(node: Node) -> Iterator[ir.Load | ir.Store]:
+    for child in children(node):
+        yield from _in_order(child)
+    if isinstance(node, ir.Load | ir.Store):
+        yield node
 
 
 def _is_index(symbol: Symbol) -> bool:

@@ -40,6 +40,7 @@ from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Shrunk, map_coordinates
 from halfconv.passes.fusion import fused
 from halfconv.passes.vectors import row_of, stores_of_vector
+from halfconv.passes.versions import with_versions
 from halfconv.passes.warps import without_groups
 from halfconv.passes.widen import can_be_wide
 from halfconv.plan import Plan
@@ -55,7 +56,7 @@ class Packed:
 
 
 def pack_threads(function: Function, plan: Plan) -> Packed:
-    function = expose_accesses(_copy_changing_parameters(structured(function)))
+    function = expose_accesses(structured(function))
     mapping = map_coordinates(function, plan.width)
     lanes = Lanes(mapping.function, plan.width, mapping.shapes | multiples_of(function, plan))
     packer = _Packer(mapping.function, lanes, plan.narrow)
@@ -69,7 +70,7 @@ def structured(function: Function) -> Function:
     """In the form that `Lanes` reads, and with shared memory aligned for wide accesses."""
     body = _without_breaks_from_meetings(without_continues(without_returns(without_groups(function).body)))
     shared = {symbol: _aligned(symbol) for symbol in declared(body) if symbol.space == "shared"}
-    return replace(function, body=rewrite_body(body, substitution(shared)) if shared else body)
+    return with_versions(replace(function, body=rewrite_body(body, substitution(shared)) if shared else body))
 
 
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
@@ -96,17 +97,6 @@ def _aligned(shared: Symbol) -> Symbol:
     kind = "".join(filter(str.isalnum, element.name)) + "s"
     name = "_".join(filter(None, [shared.name.strip("_"), "aligned", kind]))
     return replace(shared, name=name, alignment=ACCESS_BYTES, authored=False)
-
-
-def _copy_changing_parameters(function: Function) -> Function:
-    """A parameter is one value for all lanes, so one that changes becomes a variable."""
-    changing = [symbol for symbol in function.parameters if symbol in assigned(function.body)]
-    copies = {
-        symbol: replace(symbol, name=f"{symbol.name}_now", space="local", authored=False)
-        for symbol in changing
-    }
-    setup = tuple(ir.Declare(copy, ir.read(symbol)) for symbol, copy in copies.items())
-    return replace(function, body=setup + rewrite_body(function.body, substitution(copies)))
 
 
 class _Packer(Collectives):
