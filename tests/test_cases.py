@@ -34,9 +34,6 @@ def test_a_converted_program_is_right_or_loud(case, tmp_path):
     assert original.returncode == 0, original.stdout + original.stderr
     conversion = halfconv(case, "-o", tmp_path / "out.cu", "--pack", "always")
     assert conversion.returncode == 0
-    if "[cooperating-threads]" in conversion.stderr or "it is a template" in conversion.stderr:
-        assert (tmp_path / "out.cu").read_bytes() == case.read_bytes()
-        return
     converted, after = run(tmp_path / "out.cu", tmp_path / "after.json")
     if expected == "loud":
         assert converted.returncode == 1

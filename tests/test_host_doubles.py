@@ -16,6 +16,7 @@ __global__ void twice(const double *from, double *to, int count) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < count) to[i] = 2 * from[i] + 1;
 }
+struct Held { double *values; };
 const int n = 203;
 static double in[n], out[n];
 int main() {
@@ -64,6 +65,7 @@ def test_doubles_beyond_the_format_are_reported(tmp_path):
     [
         ("cudaMemcpyAsync(x, in, 8, UP);", "only in a synchronous copy"),
         ("float two[2] = {}; cudaMemcpy(x, two, 8, UP);", "not known to be double"),
+        ("Held one = {x}, other = {in}; (void)one, (void)other;", "whose objects would differ"),
         ("float *view = (float *)x; cudaMemset(view + 1, 0, 4);", "as floats and as doubles"),
     ],
 )

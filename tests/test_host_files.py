@@ -98,6 +98,30 @@ def test_a_buffer_is_followed_across_files_into_a_folder_that_builds_by_itself()
     assert all(Path(name).read_text() == text for name, text in PROJECT.items())
 
 
+def test_a_host_template_is_copied_for_a_file_that_sees_only_its_prototype():
+    library = """#include "scale.h"
+template <class T> __global__ void times(T *x, int n) { if (threadIdx.x < n) x[threadIdx.x] *= 3; }
+namespace library {
+template <class T> void scale(T *x, int n) { times<<<1, 32>>>(x, n); }
+template void scale<float>(float *, int);
+template void scale(int *, int);
+}
+"""
+    use = USE.replace("halve<<<1, 32>>>", "library::scale")
+    counts = use.replace("float", "int").replace("%g", "%d")
+    write(
+        {
+            "scale.h": "#include <cuda_runtime.h>\n"
+            "namespace library { template <class T> void scale(T *, int); }\n",
+            "scale.cu": library,
+            "main.cpp": f'#include <stdio.h>\n#include "scale.h"\n'
+            f"int main() {{ {{ float *x; {use} }} {{ int *x; {counts} }} }}",
+        }
+    )
+    assert formats(convert("main.cpp", "scale.cu", "-o", "out", "--device", "cpu")) == {"x": "half"}
+    assert printed("out/main.cpp", "out/scale.cu") == "6 12 18\n" * 2
+
+
 def test_a_compilation_database_gives_the_files_and_their_options():
     write(PROJECT | {"build/flags.rsp": '-I"../include"'})
     commands = ["nvcc --options-file flags.rsp -std=c++17 -c", "g++ -isystem/none -I ../include -DA=1 -o x.o"]

@@ -12,6 +12,8 @@ from halfconv.host.expressions import name_in
 from halfconv.host.facts import Allocation, Facts, Launch, Site
 from halfconv.host.formats import Formats
 
+_MOST_ALIKE = 3
+
 
 @dataclass(frozen=True)
 class Lines:
@@ -102,7 +104,8 @@ def _lines(facts: Facts, call: Cursor) -> Lines:
 
 
 def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
-    said = set[Span]()
+    """A `switch` over block sizes has dozens of launches with one reason, which is given once."""
+    said, alike = set[Span](), defaultdict[tuple[str, str], list[Span]](list)
     for launch, cells in formats.bound.items():
         offer, span = formats.offers.get(launch.kernel), launch.cursor.span
         if (
@@ -118,7 +121,11 @@ def _unchanged_launches(formats: Formats) -> Iterator[Diagnostic]:
             why = cause.text if cause and launch in formats.fixed else "none of its buffers can be narrowed"
             if cause and cause.span != span and not formats.allocated.intersection(cells.values()):
                 why += f" ({cause.text})"
-            message = f"this launch still runs the original {offer.kernel.name}: {why}"
+            alike[offer.kernel.name, why].append(span)
+    for (name, why), spans in alike.items():
+        others = f", as do {len(spans) - 1} more" * (len(spans) > _MOST_ALIKE)
+        for span in spans[:1] if others else spans:
+            message = f"this launch still runs the original {name}{others}: {why}"
             yield Diagnostic("warning", "launch-unchanged", span, message)
 
 

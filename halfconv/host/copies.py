@@ -1,5 +1,6 @@
 """Copies of functions and macros under new names, for the callers whose buffers have another format."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -55,6 +56,14 @@ class Copies:
                 Edit(after, f"\n\n{purpose}\n{copy}" if declaration.is_definition else f"\n{copy};")
             )
         return name
+
+    def instantiate(self, routine: Routine, name: str) -> None:
+        """For the files that see only the prototype of a template's copy. `name` has its arguments."""
+        unit = os.path.realpath(routine.definition.unit)
+        scope = routine.definition.qualified_name.removesuffix(routine.definition.name)
+        text = f"\ntemplate decltype({scope}{name}) {scope}{name};\n"
+        if (edit := inserting(unit, len(self.words.texts[unit].content), text)) not in self.edits:
+            self.edits.append(edit)
 
     def invocation(self, at: Place, edits: Sequence[Edit]) -> Edit:
         """Makes the invocation at `at` expand as if its macros had `edits`.

@@ -36,6 +36,7 @@ class Routine:
     is_copyable: bool  # Whether callers with other formats can be given a copy under another name.
     is_generic: bool  # Whether its text is a template's, which is never changed.
     instances: list["Instance"] = field(default_factory=list)
+    is_called_from_afar: bool = False  # It is a template's instance, and a caller has only its prototype.
     outermost: "Instance | None" = None  # The one that has no caller of its own.
 
 
@@ -86,6 +87,7 @@ class Declared(Site):
 
     declarators: list[tuple[Cursor, Cell | None]]
     can_split: bool
+    model: Cursor | None = None  # Has the type that the prototype of a template leaves open.
 
 
 @dataclass(eq=False)

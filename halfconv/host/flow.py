@@ -195,8 +195,12 @@ class _Flow:
 
     def instance_for(self, callee: Cursor) -> Instance | None:
         if callee.template and not callee.is_definition:
-            self.unresolved.add(callee.identity)
-            return None
+            definition = self.definitions.get(self.facts.key(callee))
+            routine = self._routine(callee) if definition and definition.is_implicit_instantiation else None
+            if not (routine and routine.is_copyable):
+                self.unresolved.add(callee.identity)
+                return None
+            routine.is_called_from_afar = True
         routine = self._routine(callee)
         if routine is None:
             return None

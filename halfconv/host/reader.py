@@ -51,10 +51,12 @@ class Reader(Library):
         instance.result = self.result = self.fresh(definition) if definition.kind != "CONSTRUCTOR" else None
         instance.parameters = [self._local(parameter) for parameter in definition.arguments]
         for declaration in (definition, *instance.routine.prototypes):
-            self.site(Declared, declaration, [(declaration, instance.result)], False)
+            self.site(Declared, declaration, [(declaration, instance.result)], False, definition)
             parameters = [child for child in declaration.children if child.kind == "PARM_DECL"]
-            for parameter, cell in zip(parameters, instance.parameters, strict=False):
-                self.site(Declared, parameter, [(parameter, cell)], False)
+            for parameter, cell, model in zip(
+                parameters, instance.parameters, definition.arguments, strict=False
+            ):
+                self.site(Declared, parameter, [(parameter, cell)], False, model)
                 self._initialiser(parameter, cell)
 
     def body(self, definition: Cursor) -> None:

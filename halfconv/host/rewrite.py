@@ -192,4 +192,7 @@ class Rewrite:
                     self._blame([wish] if wish.edits else bound, str(obstacle))
                     continue
                 arguments = ", ".join(filter(None, instance.routine.definition.template_arguments))
-                self._renamed[instance] = names[wish.edits] + f"<{arguments}>" * routine.is_generic, wish
+                name = names[wish.edits] + f"<{arguments}>" * routine.is_generic
+                self._renamed[instance] = name, wish
+                if instance.routine.is_called_from_afar:
+                    self._copies.instantiate(instance.routine, name)

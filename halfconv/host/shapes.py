@@ -11,6 +11,7 @@ from halfconv.frontend.clang import Cursor
 from halfconv.frontend.records import Record, plain_record
 from halfconv.ir.types import DOUBLE, FLOAT, Array, Scalar, innermost
 
+_SCALARS = {"float": FLOAT, "double": DOUBLE}
 RECORDS = ("STRUCT_DECL", "CLASS_DECL", "UNION_DECL")
 
 
@@ -84,7 +85,7 @@ class Shapes:
     def element(self, cursor: Cursor) -> Scalar | Array | None:
         """Its innermost type, if that is one whose buffers are followed."""
         layers = cursor.layers
-        type_ = layers.record.type if layers.record else {"float": FLOAT, "double": DOUBLE}.get(layers.base)
+        type_ = layers.record.element_type if layers.record else _SCALARS.get(layers.base)
         is_plain = isinstance(type_, Scalar) or (isinstance(type_, Array) and type_.vector)
         if isinstance(type_, Scalar | Array) and is_plain and innermost(type_) in self._formats:
             return type_

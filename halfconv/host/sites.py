@@ -76,8 +76,7 @@ class Sites:
         shape = self.facts.shapes.of
         match site:
             case Declared():
-                types = [(cursor, self.types.of(cell, shape(cursor))) for cursor, cell in site.declarators]
-                return Change(retyped(self.words, types, site.can_split))
+                return self._declared(site)
             case TypeNamed() if type_ := self.types.of(site.cell, shape(site.cursor)):
                 return Change(recast(self.words, site.cursor, type_))
             case Measured():
@@ -95,6 +94,14 @@ class Sites:
                     if site.helper == "set_attribute":  # The other is only a hint.
                         raise
         return Change()
+
+    def _declared(self, site: Declared) -> Change:
+        shape, model = self.facts.shapes.of, site.model
+        types = [(one, self.types.of(cell, shape(model or one))) for one, cell in site.declarators]
+        is_open = model and types[0][1] and shape(site.cursor) is None
+        if model and is_open and model.layers.around != site.cursor.layers.around:
+            raise Uneditable("halfconv cannot rewrite the way its type is written in this prototype")
+        return Change(retyped(self.words, types, site.can_split))
 
     def _launch(self, site: Launch) -> Change:
         offer, reference = self.formats.offers[site.kernel], callee_of(site.cursor)

@@ -84,6 +84,14 @@ class Types:
             if struct.plain and struct.plain.place.file in self._read_only:
                 text = f"it is a member of {struct.definition.name}, whose file cannot name CUDA's half"
                 yield from ((cell, Reason(text, struct.definition.span)) for cell in cells)
+        for struct, cells in self._objects.items():
+            for name, shape in struct.fields.items() if struct.plain and struct not in self._in_place else ():
+                members = [
+                    one.member(name) for one in cells if shape.element and self.of(one.member(name), shape)
+                ]
+                if struct.plain and name not in struct.plain.buffers:
+                    text = f"it is a member of {struct.definition.name}, whose objects would differ in type"
+                    yield from ((member, Reason(text, struct.definition.span)) for member in members)
         for cell, struct in self._behind_pointers():
             text = f"a {struct.definition.name} points to the struct that holds it"
             yield cell, Reason(text, struct.definition.span)
