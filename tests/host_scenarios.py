@@ -32,6 +32,18 @@ __global__ void twice(const float *from, float *to, int count) {
   if (i < count) to[i] = 2 * from[i] + 1;
 }
 """
+MIRROR = """__global__ void mirror(const float *from, float *to) {
+  extern __shared__ float tile[];
+  tile[threadIdx.x] = from[blockIdx.x * blockDim.x + threadIdx.x];
+  __syncthreads();
+  to[blockIdx.x * blockDim.x + threadIdx.x] = tile[blockDim.x - 1 - threadIdx.x];
+}"""
+ADD = """
+template <int amount, class T> __global__ void add(const T *from, T *to, int count) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) to[i] = from[i] + amount;
+}
+"""
 ALLOCATE = "float *x, *y; cudaMalloc(&x, bytes); cudaMalloc(&y, bytes); cudaMemcpy(x, in, bytes, UP);\n"
 LAUNCH = "twice<<<4, 64>>>(x, y, n);\n"
 FETCH = "cudaMemcpy(out, y, bytes, DOWN);\n"
@@ -357,10 +369,133 @@ SCENARIOS = {
     "pointer_kept_on_device": escaping(
         "cudaMemcpyToSymbol(held, &x, sizeof x);", "raw bytes", "__device__ float *held;"
     ),
-    "cooperating_kernel": escaping(
-        "rotate<<<1, 32>>>(x);",
-        "passed to rotate, which is kept",
-        "__global__ void rotate(float *p) { p[threadIdx.x] = __shfl_xor_sync(~0u, p[threadIdx.x], 1); }",
+    "kept_kernel": escaping(
+        "flip<<<1, 32>>>(x);",
+        "passed to flip, which is kept|in flip",
+        "__global__ void flip(float *p) { ((unsigned *)p)[threadIdx.x] ^= 0x80000000u; }",
+    ),
+    "cooperating_kernel": Scenario(
+        f"{ALLOCATE}mirror<<<3, 64, 64 * sizeof(float)>>>(x, y); cudaMemcpy(out, y, 192 * 4, DOWN);",
+        "x y",
+        MIRROR,
+        shows=("halfconv_launch_mirror(3, 64, 64 * sizeof(float), 0, x, y)",),
+    ),
+    "more_shared_memory": Scenario(
+        ALLOCATE
+        + """CHECK(cudaFuncSetAttribute(&mirror, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536));
+        cudaFuncSetCacheConfig((const void *)mirror, cudaFuncCachePreferShared);
+        int blocks; cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, mirror, 64, 65536);
+        mirror<<<3, 64, 65536>>>(x, y); CHECK(cudaGetLastError()); cudaMemcpy(out, y, 192 * 4, DOWN);""",
+        "x y",
+        MIRROR,
+        shows=("halfconv::set_attribute(&mirror, ", "65536, more_shared_memory_::mirror_half"),
+    ),
+    "attribute_through_a_pointer": Scenario(
+        ALLOCATE
+        + """auto chosen = mirror;
+        CHECK(cudaFuncSetAttribute(chosen, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536));
+        mirror<<<3, 64, 65536>>>(x, y); CHECK(cudaGetLastError()); cudaMemcpy(out, y, 192 * 4, DOWN);""",
+        "",
+        MIRROR,
+        ("x y", "attributes of the original through a pointer"),
+    ),
+    "blocks_that_wait_for_others": Scenario(
+        ALLOCATE
+        + """int blocks, *flag; cudaMalloc(&flag, 4); cudaMemset(flag, 0xff, 4);
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, patient, 64, 0);
+        patient<<<3, 64>>>(x, y, flag); cudaMemcpy(out, y, 192 * 4, DOWN);""",
+        "",
+        """__global__ void patient(const float *from, float *to, int *flag) {
+          while (atomicAdd(flag, 0) == 0) {}
+          to[blockIdx.x * 64 + threadIdx.x] = from[blockIdx.x * 64 + threadIdx.x];
+        }""",
+        ("x y", "may wait for one another"),
+    ),
+    "kernel_templates": Scenario(
+        ALLOCATE
+        + """#define TILE 32
+        int *ids; cudaMalloc(&ids, 64); cudaMemset(ids, 0, 64); add<1><<<1, 16>>>(ids, ids, 16);
+        add<TILE><<<4, 64>>>(x, y, n); add<(3 > 2) << 1, float><<<4, 64>>>(y, x, n); copy<<<4, 64>>>(x, y, n);
+        """
+        + FETCH,
+        "x y",
+        ADD
+        + """template <typename T, int step = 1> __global__ void copy(const T *from, T *to, int count) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < count) to[i] = from[i] + step;
+        }""",
+        shows=("add<1><<<1, 16>>>", "launch_add<TILE, float>(4", "<< 1, float>(4", "launch_copy<float>(4"),
+    ),
+    "switch_in_a_host_template": Scenario(
+        ALLOCATE + "int *ids; cudaMalloc(&ids, bytes); cudaMemset(ids, 0, bytes); apply(2, ids, ids);"
+        "apply(2, x, y); apply(4, y, x); apply(8, x, y);" + FETCH,
+        "x y",
+        ADD
+        + """#define CASE(size) case size: add<size><<<4, 64>>>(from, to, n); break;
+        template <class T> void apply(int size, T *from, T *to) {
+          cudaFuncSetAttribute(add<2, T>, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536);
+          switch (size) { case 2: add<2, T><<<4, 64, 65536>>>(from, to, n); break; CASE(4) CASE(8) }
+          CHECK(cudaGetLastError());
+        }""",
+        shows=("launch_add<2, T>(4, 64, 65536, 0, ", "launch_add<size, float>(", "add_half<2, T>"),
+    ),
+    "template_declared_first": Scenario(
+        f"{ALLOCATE}start(x, y);{FETCH}",
+        "x y",
+        """template <int amount, class T> __global__ void add(const T *from, T *to, int count);
+        void start(float *from, float *to) { add<3><<<4, 64>>>(from, to, n); }"""
+        + ADD,
+    ),
+    "template_on_a_functor": Scenario(
+        ALLOCATE
+        + "each<<<4, 64>>>(x, y, Halve()); each<<<4, 64>>>(y, x, Raise{3}); early<Raise>(x, y);"
+        + FETCH,
+        "",
+        """template <class Op> __global__ void each(const float *from, float *to, Op op) {
+          int i = blockIdx.x * blockDim.x + threadIdx.x;
+          if (i < n) to[i] = op(from[i]);
+        }
+        template <class Op> void early(float *from, float *to) { each<<<4, 64>>>(from, to, Op{1}); }
+        struct Halve { __device__ float operator()(float v) const { return v / 2; } };
+        struct Raise { float by; __device__ float operator()(float v) const { return v + by; } };""",
+        ("x y", "needs declarations that come after this"),
+    ),
+    "overloaded_kernels": Scenario(
+        ALLOCATE
+        + """cudaFuncSetCacheConfig((void (*)(float *, int))twice, cudaFuncCachePreferL1);
+        twice<<<4, 50>>>(x, n);"""
+        + LAUNCH
+        + FETCH,
+        "x y",
+        "__global__ void twice(float *p, int count) { p[blockIdx.x * 50 + threadIdx.x] *= 2; }",
+        shows=("launch_twice(4, 50, 0, 0, x, n)", "static_cast<void (*)(__half *, int)>("),
+    ),
+    "vectors": Scenario(
+        """float4 *x, one = {}; float *y; cudaMalloc(&x, 50 * sizeof(*x)); cudaMalloc(&y, bytes);
+        cudaMemcpy(x, in, 50 * sizeof x[0], UP); cudaMemcpy(x + 3, &one, sizeof one, UP);
+        turn<<<1, 50>>>(x, reinterpret_cast<float2 *>(y)); twice<<<1, 64>>>((float *)(x + 1), y + 100, 64);
+        cudaMemcpy(out, y, 164 * 4, DOWN);""",
+        "x y",
+        """__global__ void turn(const float4 *from, float2 *to) {
+          float4 v = from[threadIdx.x];
+          to[threadIdx.x] = make_float2(v.w + v.x, v.y);
+        }""",
+        shows=("halfconv::half4 *x; float4 one", "50 * sizeof(float4)", "<halfconv::half2 *>(y)"),
+    ),
+    "structs_of_floats": Scenario(
+        """std::vector<Point> points(60); memcpy((void *)points.data(), in, 60 * sizeof(Point));
+        Cloud cloud; cudaMalloc((void **)&cloud.points, 60 * sizeof(Point));
+        cudaMemcpy(cloud.points, points.data(), 60 * sizeof(Point), UP);
+        shift<<<1, 59>>>(cloud.points + 1); cudaMemcpy(out, cloud.points, 60 * sizeof(Point), DOWN);""",
+        "cloud.points",
+        """typedef struct { float x, y, z; } Point; struct Cloud { Point *points; };
+        __global__ void shift(Point *p) { p[threadIdx.x].z = p[threadIdx.x].x - 2 * p[threadIdx.x].y; }""",
+    ),
+    "member_of_a_vector": escaping("cudaMemcpy(&((float2 *)x)->y, in + 9, 4, UP);", "host reads or writes"),
+    "method_of_a_vector": escaping(
+        "((Pair *)x)->fill(in + 9);",
+        "host reads or writes",
+        "struct Pair { float a, b; void fill(float *from) { cudaMemcpy(this, from, 8, UP); } };",
     ),
     "skipped_branch": escaping("\n#ifdef DEBUG\ncudaMemcpy(out, x, bytes, DOWN);\n#endif", "#if branch"),
     "macro_of_another_build": escaping(

@@ -58,6 +58,7 @@ class Expressions(ABC):
         self.element, self.is_storage = facts.shapes.element, facts.shapes.is_storage
         self.depth = instance.depth if instance else 0
         self.loops = 0
+        self.asked_about: set[int] = set()  # The hashes of references to kernels that go no further.
 
     def site(self, kind: type[Site], cursor: Cursor, *details: Any) -> Site:
         self.facts.sites.append(site := kind(self.instance, cursor, self.loops > 0, *details))

@@ -120,6 +120,7 @@ class Library(Expressions):
                 self.facts.tuned_by_pointer = cursor.span
             return
         key = self.facts.kernel_key(reference.referenced)
+        self.asked_about.add(hash(reference))
         if name.startswith("cudaOccupancy"):
             self.facts.resident[key] = cursor.span
         elif name == "cudaFuncSetCacheConfig":

@@ -160,7 +160,7 @@ class Reader(Library):
         declaration = cursor.referenced
         if declaration and declaration.kind in FUNCTIONS:
             self.context.note_use(declaration, is_called=False)
-            if declaration.has("CUDAGLOBAL_ATTR"):
+            if declaration.has("CUDAGLOBAL_ATTR") and hash(cursor) not in self.asked_about:
                 self.facts.pointed_to.add(self.facts.kernel_key(declaration))
             return None
         if declaration in self.lambdas:
