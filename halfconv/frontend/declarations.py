@@ -24,7 +24,17 @@ from halfconv.frontend.values import (
 )
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol
-from halfconv.ir.traverse import contains, declared, find, reads, walk
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    declared,
+    find,
+    reads,
+    rewrite,
+    rewrite_body,
+    substitution,
+    walk,
+)
 from halfconv.ir.types import Array, Opaque, Type, is_integer
 
 WIDEST_ACCESS = 16  # In bytes.
@@ -90,11 +100,9 @@ class Declarations(Calls):
                 raise refusal(
                     self.definition, "a whole struct or a lambda where only numbers are known to work"
                 )
-            if isinstance(node, ir.Foreign) and node.text in self.context.functions:
-                if not is_nameable(node.text):
-                    raise refusal(
-                        self.definition, "a pointer to a function that converted code could not name"
-                    )
+            text = node.text if isinstance(node, ir.Foreign) else ""
+            if text in self.context.functions and not is_nameable(text):
+                raise refusal(self.definition, "a pointer to a function that converted code could not name")
 
     def _parameter(self, declaration: Cursor) -> list[Symbol]:
         symbol, shape = symbol_for(declaration, self.unit.macros, self.is_kernel), shape_of(declaration)
@@ -151,9 +159,9 @@ class Declarations(Calls):
             return
         if initialiser and declaration.is_reference:
             self.aliases[declaration] = referent = self.referent(initialiser, declaration.name)
-            if copies := reads(referent) & self.context.stand_ins:
-                if isinstance(referent, ir.Read | Parts) and is_place(initialiser):
-                    raise NeedsMemory(*(self.context.origins.get(symbol) for symbol in copies))
+            copies = reads(referent) & self.context.stand_ins
+            if copies and isinstance(referent, ir.Read | Parts) and is_place(initialiser):
+                raise NeedsMemory(*(self.context.origins.get(symbol) for symbol in copies))
         elif initialiser and (shape := shape_of(declaration)):
             self.aliases[declaration] = self._struct(declaration, shape, initialiser)
         elif initialiser and record and record.is_closure and not declaration.layers.around:
@@ -170,7 +178,19 @@ class Declarations(Calls):
         ):
             target = self.aliases[declaration] = self.new_struct(shape, declaration.name, declaration)
             return self.initialised(target, shape.type, shape, initialiser)
-        return self.copy_of(self.value(initialiser), shape, declaration.name, declaration)
+        work, struct = self.apart(
+            lambda given: self.copy_of(self.value(given), shape, declaration.name, declaration), initialiser
+        )
+        # It takes over the arrays of a temporary, and they take its name.
+        renamed = {
+            symbol: replace(symbol, name=f"{declaration.name}.{symbol.name.partition('.')[2]}")
+            for symbol in reads(struct) & set(declared(work))
+            if isinstance(struct, Parts) and isinstance(symbol.type, Array) and "." in symbol.name
+        }
+        self.context.generated |= set(renamed.values())
+        self.context.origins |= dict.fromkeys(renamed.values(), declaration)
+        self.pending += rewrite_body(work, substitution(renamed)) if renamed else work
+        return rewrite(struct, substitution(renamed))
 
     def _unpack(self, declaration: Cursor) -> None:
         """A structured binding."""
@@ -194,24 +214,25 @@ class Declarations(Calls):
         shape = shape_for(record) if record else None
         if record and (record.is_users or not self.is_kernel) and runs_destructor(record):
             raise refusal(declaration, f"a variable of the class {record.name}, which has a destructor")
-        if initialiser and any(
-            one.referenced == declaration for one in initialiser.walk() if one.kind == "DECL_REF_EXPR"
-        ):
-            if not initialiser.constant and not any(
-                one.kind == "CXX_UNARY_EXPR" for one in initialiser.walk()
-            ):
-                raise refusal(declaration, f"{symbol.name} in its own initialiser")
         extents = self._written_extents(declaration)
         if shape and initialiser:
             return self._struct_array(declaration, replace(symbol, const=False), extents, shape, initialiser)
+        self.symbols[declaration], self.context.origins[symbol], start = (
+            symbol,
+            declaration,
+            len(self.pending),
+        )
         value = self._initial(declaration, type_, initialiser) if initialiser else None
+        if value and symbol in reads((*self.pending[start:], value)) | assigned(
+            (*self.pending[start:], value)
+        ):
+            raise refusal(declaration, f"{symbol.name} in its own initialiser")
         if not isinstance(type_, Array) and (declaration in self.context.in_memory or symbol.volatile):
             self.aliases[declaration] = self.in_memory(symbol, value)
             return
         if value and self.function_in(value) and declaration.holds_const:
             self.aliases[declaration] = value
             return
-        self.symbols[declaration], self.context.origins[symbol] = symbol, declaration
         self.pending.append(ir.Declare(symbol, value, extents, span=declaration.span))
 
     def _initial(self, declaration: Cursor, type_: Type, initialiser: Cursor) -> Expr | None:
@@ -225,13 +246,11 @@ class Declarations(Calls):
             value = self.value(initialiser)
         # It may be the length of an array, or a template's argument.
         is_constant = declaration.holds_const and is_integer(type_) and bool(work)
-        if is_constant and not reads(work) - set(declared(work)) - self._constants:
-            if (
-                not contains(work, ir.Store, ir.Atomic, ir.Report)
-                and (constant := initialiser.constant) is not None
-            ):
-                self.assume(initialiser)
-                return ir.Literal(constant, type=type_, span=initialiser.span)
+        is_constant = is_constant and not reads(work) - set(declared(work)) - self._constants
+        is_silent = is_constant and not contains(work, ir.Store, ir.Atomic, ir.Report, ir.Evaluate)
+        if is_silent and (constant := initialiser.constant) is not None:
+            self.assume(initialiser)
+            return ir.Literal(constant, type=type_, span=initialiser.span)
         self.pending += work
         if isinstance(type_, Opaque) and value.type != type_:
             return ir.Foreign("{0}", (value,), "none", type=type_, span=value.span)

@@ -237,13 +237,11 @@ class Expressions(Lowering, ABC):
 
     def _unary(self, cursor: Cursor) -> Expr:
         op, (inner,) = cursor.unary_operator, cursor.children
-        operand = self.value(inner) if op != "*" or inner.kind != "CXX_THIS_EXPR" else None
-        if operand is None:
-            assert self.this
+        if op == "*" and inner.kind == "CXX_THIS_EXPR" and self.this:
             return copied(self.this)
-        if "function" in (inner.layers.base, cursor.layers.base) and isinstance(operand.type, Opaque):
-            if op in "&*+" and isinstance(cursor.type, Opaque):
-                return operand
+        operand = self.value(inner)
+        if inner.layers.base == "function" and operand.type == cursor.type:
+            return operand
         if op == "&" and isinstance(inner.type, Array):
             return ir.Convert(operand, type=checked_type(cursor), span=cursor.span)
         if op == "&":

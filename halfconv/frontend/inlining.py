@@ -1,4 +1,4 @@
-"""Lowers one of the user's functions in place of its call, with its references bound to the caller's values."""
+"""Lowers one of the user's functions in place of its call, with references bound to the caller's values."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -241,9 +241,20 @@ class Inlining(Islands):
         )
         at = cursor.place
         text = self.unit.text_of(at.file).snippet(at.start, at.end)
-        is_portable = not values and self.is_plain_kernel and self.unit.macros.is_stable(text)
+        is_portable = not values and self._is_portable(cursor) and self.unit.macros.is_stable(text)
         return Closure(
             list(values), tuple(values.values()), changing, text if is_portable else None, type=cursor.type
+        )
+
+    def _is_portable(self, cursor: Cursor) -> bool:
+        """Whether its text will mean the same in the converted kernel, which lacks the local types."""
+        kernel = self.definition
+        if not self.is_kernel or kernel.is_instantiation or self.unit.macros.invocation_of(cursor):
+            return False
+        named = (one.referenced for one in cursor.walk() if "REF" in one.kind)
+        is_local = any(one and one.place in kernel.place and one.place not in cursor.place for one in named)
+        return not is_local and not any(
+            one.kind.startswith(("USING", "NAMESPACE_A")) for one in kernel.walk()
         )
 
     def object_of(self, call: Cursor, written: Cursor | None, exists: bool) -> Expr:

@@ -27,9 +27,9 @@ class Intrinsics(Inlining):
         is_number = isinstance(type_, Scalar) and not is_narrow(type_)
         if is_number and name in ("__builtin_expect", "__builtin_expect_with_probability"):
             return self.value(given[0])
-        if is_number and (name.startswith("__builtin_") or not given):
-            if (constant := cursor.constant) is not None:
-                return ir.Literal(constant, type=type_, span=span)
+        may_fold = is_number and (name.startswith("__builtin_") or not given)
+        if may_fold and (constant := cursor.constant) is not None:
+            return ir.Literal(constant, type=type_, span=span)
         if owner is not None:
             is_widening = is_narrow(owner.type) and type_ == FLOAT and callee.kind == "CONVERSION_FUNCTION"
             return ir.Convert(owner, "", type=FLOAT, span=span) if is_widening else None

@@ -138,7 +138,7 @@ class Islands(Objects):
         shape = value.shape
         assert isinstance(shape.type, Opaque)
         name = checked_name(shape.type.name, cursor)
-        is_aggregate = not shape.constructors and not shape.bases or name == "dim3"
+        is_aggregate = not (shape.constructors or shape.bases) or name == "dim3"
         if is_aggregate and all(one.is_named and not one.is_bound and not one.shape for one in shape.fields):
             members = self.leaves(value, shape, cursor)
             if isinstance(value, Stored):
@@ -177,7 +177,11 @@ class Islands(Objects):
         written = self.unit.text_of(at.file).snippet(opening.end(), end)
         known = callee.template_arguments[:count]
         is_own_text = at.start == named.written_at.start and self.is_reusable(written)
-        if not written or re.fullmatch(r"[\d\s,]+", written) or (is_own_text and self.is_plain_kernel):
+        if (
+            not written
+            or re.fullmatch(r"[\d\s,]+", written)
+            or (is_own_text and not self.definition.is_instantiation)
+        ):
             return f"<{escaped(written)}>"
         self.assume(named)
         return _spelled(known if len(known) == count else [None], call)

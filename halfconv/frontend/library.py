@@ -39,9 +39,9 @@ _FETCH = re.compile(r"tex(1D|2D|3D|Cubemap)(fetch|Layered)?(Lod|Grad|gather)?")
 _SURFACE = re.compile(r"surf(1D|2D|3D|Cubemap)(Layered)?(read|write)")
 _OF_NUMBERS = re.compile(r"__v[a-z]+[24]|__vi[a-z\d_]+|__dp[24]a\w*|__u?r?hadd|__fns|__funnelshift_\w+|nanf?")
 _OF_ONE_THREAD = re.compile(
-    r"""memcpy | memset | __builtin_mem(cpy|set) | malloc | free | printf | clock(64)? | __trap | __assert_fail
-      | __builtin_(assume|assume_aligned|unreachable) | curand\w* | skipahead\w* | (frexp|modf|remquo|sincospi)f?
-      | (r?norm|sincos|__sincos)f?""",
+    r"""memcpy | memset | __builtin_mem(cpy|set) | malloc | free | printf | clock(64)? | __trap
+      | __assert_fail | __builtin_(assume|assume_aligned|unreachable) | curand\w* | skipahead\w*
+      | (frexp|modf|remquo|sincospi|r?norm|sincos|__sincos)f?""",
     re.VERBOSE,
 )
 _HEADERS_OF_NUMBERS = re.compile(r"(cuda_(fp|bf)\d+\.h(pp)?|cuComplex\.h|vector_(functions|types)\.h(pp)?)$")
@@ -67,7 +67,7 @@ def effects_of(function: Cursor) -> Effects:
 
 def steers(name: str) -> bool:
     """Whether its float arguments may choose an element."""
-    return bool(_FETCH.fullmatch(name) or _SURFACE.fullmatch(name))
+    return bool(_FETCH.fullmatch(name))
 
 
 def operation_of(name: str) -> str | None:

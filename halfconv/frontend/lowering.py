@@ -131,11 +131,6 @@ class Lowering:
         # helper's text to another scope, and lowering drops local declarations other than variables.
         inside = list(definition.walk())[1:] if self.is_kernel else []
         self._keeps_scope = self.is_kernel and not any(map(_is_dropped, inside))
-        self.is_plain_kernel = (
-            self.is_kernel
-            and not definition.is_instantiation
-            and not any(one.kind in DROPPED for one in inside)
-        )
 
     def is_reusable(self, text: str) -> bool:
         macros = self.unit.macros
@@ -226,7 +221,7 @@ class Lowering:
                 return replace(pointer_to(base, index), span=cursor.span)
             case ir.Read(Symbol(space="module")):
                 return ir.Foreign("(&{0})", (value,), "none", type=Pointer(value.type, const=True))
-            case ir.Read(symbol):
+            case ir.Read(symbol) if symbol not in self.context.stand_ins:
                 return ir.AddressOf(symbol, type=Pointer(value.type, symbol.const), span=cursor.span)
             case ir.Select(condition, chosen, other):
                 a, b = self.address_of(chosen, cursor), self.address_of(other, cursor)

@@ -71,10 +71,9 @@ class Members(Expressions):
         type_ = Pointer(field.type.element, const=True) if isinstance(field.type, Array) else field.type
         text = f"{{0:operand}}.{field.name}"
         if not field.is_named:
-            if isinstance(field.type, Array):
-                raise refusal(cursor, f"the private array {field.name} of a struct from elsewhere")
-            name = checked_name(field.cursor.canonical_spelling, cursor)
-            text = f"(*({name} const *)((const char *)&{{0:operand}} + {field.offset}))"
+            element, bracket, lengths = checked_name(field.cursor.canonical_spelling, cursor).partition("[")
+            pointer = f"{element} const (*)[{lengths}" if bracket else f"{element} const *"
+            text = f"(*({pointer})((const char *)&{{0:operand}} + {field.offset}))"
         member = Projection(text, (copied(whole),), "none", type=type_, span=cursor.span)
         is_struct = field.shape and not isinstance(field.type, Array)
         return self.as_struct(member, field.shape, cursor) if field.shape and is_struct else member

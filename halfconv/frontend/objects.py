@@ -66,9 +66,9 @@ class Objects(Members):
         is_missing = default is None and bool(shape.constructors)
         if is_missing or any(field.is_bound or field.cursor.holds_const for field in shape.fields):
             raise refusal(cursor, f"the address of a {shape.name}, which has no default constructor")
-        if default and not default.is_defaulted and shape.declaration.is_users:
-            if effects_of(default.referenced or default) == "any":
-                raise refusal(cursor, f"the address of a {shape.name}, whose constructor has effects")
+        is_written = default and not default.is_defaulted and shape.declaration.is_users
+        if default and is_written and effects_of(default.referenced or default) == "any":
+            raise refusal(cursor, f"the address of a {shape.name}, whose constructor has effects")
         for inner in (field.shape for field in shape.own if field.shape):
             self.check_declarable(inner, cursor)
 
@@ -95,9 +95,11 @@ class Objects(Members):
         for field in shape.fields:
             value, path = self.field(source, field, origin), f"{name}.{field.name}"
             is_table = isinstance(value, ir.Read) and value.symbol.space == "table"  # It never changes.
-            if field.cursor.is_reference or is_table:
-                members.append(value)
-            elif isinstance(field.type, Array) and source.is_temporary:
+            if (
+                field.cursor.is_reference
+                or is_table
+                or (isinstance(field.type, Array) and source.is_temporary)
+            ):
                 members.append(value)
             elif isinstance(field.type, Array):
                 members.append(self._new_member(field, path, origin, shape))
@@ -172,9 +174,9 @@ class Objects(Members):
             result = self.initialised(self.new_struct(shape, "made", cursor), shape.type, shape, cursor)
         own = {stmt.symbol for stmt in work if isinstance(stmt, ir.Declare) and stmt.value is None}
         values = {stmt.symbol: stmt.value for stmt in work if isinstance(stmt, ir.Assign)}
-        if isinstance(result, Parts) and own == values.keys() == reads(result) and len(work) == 2 * len(own):
-            if not reads(values.values()) & own:  # Its members are plain expressions.
-                return rewrite(result, substitution(values))
+        is_set_once = own == values.keys() == reads(result) and len(work) == 2 * len(own)
+        if isinstance(result, Parts) and is_set_once and not reads(values.values()) & own:
+            return rewrite(result, substitution(values))
         self.pending += work
         return replace(result, is_temporary=True) if isinstance(result, Parts) else result
 
@@ -184,9 +186,9 @@ class Objects(Members):
         is_array = isinstance(type_, Array) and not type_.vector
         if inner.kind == "INIT_LIST_EXPR" and (shape or is_array):
             items = inner.expressions
-            if shape and not is_array and len(items) == 1 and (given := shape_of(items[0])):
-                if given.includes(shape):
-                    return self.initialised(target, type_, shape, items[0])
+            given = shape_of(items[0]) if len(items) == 1 and not is_array else None
+            if shape and given and given.includes(shape):
+                return self.initialised(target, type_, shape, items[0])
             return self._filled(target, type_, shape, deque(items), inner)
         if inner.kind == "INIT_LIST_EXPR" and not inner.expressions:
             return self.defaulted(target, type_, shape, inner, zeroed=True)

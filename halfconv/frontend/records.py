@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 from itertools import groupby, pairwise
 
 from halfconv.frontend.clang import Cursor, Place
+from halfconv.frontend.extent import has_too_many_structs
 from halfconv.frontend.shapes import shape_for
 from halfconv.frontend.text import Text, decode
 from halfconv.frontend.typemap import is_nameable
@@ -76,7 +77,7 @@ def plain_record(declaration: Cursor) -> Record | None:
         return None
     if definition.is_instantiation or definition.is_out_of_line or not definition.name.isidentifier():
         return None
-    if any(scope.kind != "NAMESPACE" for scope in definition.scopes):
+    if any(scope.kind != "NAMESPACE" for scope in definition.scopes) or has_too_many_structs(definition):
         return None
     try:
         return _read(definition)

@@ -102,11 +102,12 @@ def _without_copies(body: Body, generated: set[Symbol]) -> Body:
                 source in here and last[source] == position and copy.type == source.type
             ):
                 before = result[-1]
-                if isinstance(before, ir.Declare) and before.symbol is source and before.value:
-                    if isinstance(stmt, ir.Assign) or all(one.name != copy.name for one in reads(before)):
-                        result[-1] = replace(stmt, value=before.value)
-                        here |= {copy} & generated if isinstance(stmt, ir.Declare) else set()
-                        continue
+                value = before.value if isinstance(before, ir.Declare) and before.symbol is source else None
+                hides = isinstance(stmt, ir.Declare) and any(one.name == copy.name for one in reads(before))
+                if value and not hides:
+                    result[-1] = replace(stmt, value=value)
+                    here |= {copy} & generated if isinstance(stmt, ir.Declare) else set()
+                    continue
                 if isinstance(stmt, ir.Declare) and copy in generated and not copy.const:
                     renamed = {old: copy if new is source else new for old, new in renamed.items()}
                     renamed[source] = copy

@@ -1,4 +1,4 @@
-"""What an expression can stand for while it is lowered, beyond the IR's own nodes. None of it is left after."""
+"""What an expression can stand for while it is lowered, beyond the IR's own nodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -99,9 +99,10 @@ def element_at(base: Expr, index: Expr, cursor: Cursor) -> Expr:
     if isinstance(base, ir.AddressOf | Pointing) and index == ir.number(0):
         return ir.read(base.symbol) if isinstance(base, ir.AddressOf) else base.struct
     if isinstance(row := element_of(base.type), Array):
-        if isinstance(base, ir.Convert) and base.cast is None and index == ir.number(0) and not row.vector:
-            if element_of(base.operand.type) == row.element:
-                return base.operand  # `*&array`
+        is_first = index == ir.number(0) and not row.vector
+        array = base.operand if isinstance(base, ir.Convert) and base.cast is None and is_first else None
+        if array and element_of(array.type) == row.element:  # It is `*&array`.
+            return array
         return ir.Row(base, index, type=pointer_like(base, row.element), span=cursor.span)
     return ir.load(base, index, cursor.span)
 

@@ -24,7 +24,7 @@ from halfconv.ir.nodes import (
     has_effects,
 )
 from halfconv.ir.traverse import map_bodies, operands
-from halfconv.ir.types import BOOL, VOID, Array, Pointer, Type, element_of, innermost, is_integer, lane_type
+from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Type, element_of, innermost, is_integer, lane_type
 
 
 class BrokenInvariant(Exception):
@@ -62,8 +62,9 @@ def _check(node: Node, scope: set[Symbol]) -> None:
         raise BrokenInvariant(f"{named.name} is out of scope at {node.span}")
     if isinstance(node, Expr | Stmt) and not _is_well_typed(node):
         raise BrokenInvariant(f"ill-typed {type(node).__name__} at {node.span}")
+    sets_lane = isinstance(node, Store) and isinstance(node.base.type, Pack)
     for operand in operands(node):
-        if has_effects(operand) and not isinstance(node, Declare | Assign | Evaluate):
+        if has_effects(operand) and not isinstance(node, Declare | Assign | Evaluate) and not sets_lane:
             raise BrokenInvariant(f"an effect stands inside a {type(node).__name__} at {node.span}")
         _check(operand, scope)
 
