@@ -1,8 +1,10 @@
 """Structs, classes, lambdas, references and islands compute what the original does."""
 
+import re
+
 import numpy as np
 import pytest
-from harness import INDEX, blocks, convert, entry, original, relative_l2, run, uniform
+from harness import INDEX, blocks, convert, elementwise, entry, original, relative_l2, run, uniform
 
 N = 37
 ABOVE = """
@@ -169,3 +171,18 @@ def test_it_computes_what_the_original_does(name):
         narrow = convert(source(name), pack="always")
         assert all("half" in parameter["type"] for parameter in entry(narrow)["params"][:2])
         assert relative_l2(outputs(narrow), expected) < 2e-3
+
+
+@pytest.mark.parametrize("pack", ["never", "always"])
+def test_a_vector_that_is_not_narrowed_keeps_its_wide_accesses(pack):
+    body = "int4 k = __ldcs(at + i); __stcs(at + i, make_int4(k.y, k.x, k.w, k.z)); y[i] = x[i];"
+    body += "uchar4 c = colours[i]; colours[i] = make_uchar4(c.y, c.x, c.w, c.z);"
+    result = convert(
+        elementwise(body, "const float *x, float *y, int4 *at, uchar4 *colours, int n"), pack=pack
+    )
+    assert "__ldcs(&at[i])" in result.source
+    assert not re.search(r"__(ld|st)cs\(&[^;(]*\]\.[xyzw]", result.source)
+    numbers = np.arange(4 * N, dtype=np.int32)
+    arguments = (uniform(N), np.zeros(N, np.float32), numbers, numbers.astype(np.uint8), N)
+    actual, expected = (run(one, blocks(N, 16), 16, *arguments) for one in (result, original(result)))
+    assert [array.tobytes() for array in actual] == [array.tobytes() for array in expected]

@@ -9,6 +9,7 @@ from halfconv.ir.traverse import find
 from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
+from halfconv.passes.cached import merge_cached
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.loops import pack_loops, walked_accesses
 from halfconv.passes.packing import Packed, pack_threads
@@ -41,8 +42,8 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
     # Packing comes last: it changes no bits, so both entries share every decision about precision.
     packed = _pack(narrowed.fast, plan) if plan.width > 1 else None
     if packed:
-        packed = replace(packed, function=verify(merge_members(packed.function), "packing"))
-    return Entries(merge_members(narrowed.safe), packed, narrowed.guards)
+        packed = replace(packed, function=verify(_merged(packed.function), "packing"))
+    return Entries(_merged(narrowed.safe), packed, narrowed.guards)
 
 
 def _pack(function: Function, plan: Plan) -> Packed | None:
@@ -51,6 +52,10 @@ def _pack(function: Function, plan: Plan) -> Packed | None:
     return (
         Packed(pack_loops(function, plan.width), "nothing") if walked_accesses(function, plan.width) else None
     )
+
+
+def _merged(function: Function) -> Function:
+    return merge_cached(merge_members(function))
 
 
 def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
