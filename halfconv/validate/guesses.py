@@ -76,6 +76,8 @@ class _Integers:
         yield extent, plain | dict.fromkeys(radii, OFFSET)
         yield whole, self.by_role(whole)
         yield self.tiled(extent)
+        # An offset may be the distance between planes, as in `x[i + 2 * n]`.
+        yield whole, self.settled(dict.fromkeys(self.names, whole))
         yield extent, plain | self.launched
         if self.usage.cooperates:  # The sizes may be tied to the block's in a way that no index shows.
             for size in (math.prod(self.block), 2 * math.prod(self.block), 32):

@@ -237,7 +237,7 @@ class Sizer:
         if spans is None or any(map(_is_dynamic, self._unseen)):
             return room
         ends = (
-            (high + vector_length(one)) * one.element_bytes
+            math.ceil(min(high + 1, room) / vector_length(one)) * vector_length(one) * one.element_bytes
             for one, (_, high) in spans.items()
             if _is_dynamic(one.buffer)
         )

@@ -77,7 +77,8 @@ class Usage:
     def _has_long_rows(self) -> bool:
         """Whether a constant row length multiplies the size of a buffer, as in `a[i * 2048 + j]`."""
         terms = (term for index in self._indices for term in index.substituted(constant_value).terms)
-        rows = (factors for factors, length in terms if abs(length) >= LONG_ROW)
+        rows = [factors for factors, length in terms if abs(length) >= LONG_ROW]
+        rows = [factors for factors in rows if Atom("gridDim.x") not in factors]
         return any(atom.kind == "counter" or "threadIdx" in atom.name for factors in rows for atom in factors)
 
     @cached_property
@@ -87,6 +88,8 @@ class Usage:
         def note(atoms: Iterable[Atom], role: Role) -> None:
             for atom in atoms:
                 roles[atom.name].add(role)
+                if atom.kind == "operation" and atom.detail.op in ("/", ">>") and is_fixed_at_launch(atom):
+                    note(atom.detail.operands[0].atoms, role)  # `n / 4` plays the part that `n` would.
 
         operations = self._operations
         for operation in operations:
@@ -140,8 +143,9 @@ class Usage:
     @cached_property
     def pitches(self) -> dict[str, int]:
         """The parameters that are a row's length in bytes, each with the size of the largest element."""
-        counts = (one.operands[0] for one in self._operations if one.of_bytes)
-        names = {atom.name for count in counts for atom in count.atoms if atom.kind == "parameter"}
+        rows = (set(atoms) for one in self._operations if one.of_bytes for atoms, _ in one.operands[0].terms)
+        factors = [{atom.name for atom in atoms if atom.kind == "parameter"} for atoms in rows]
+        names = {name for found in factors if len(found) == 1 for name in found}
         sizes = (element_bytes(one.node.base.type) * vector_length(one) for one in self.accesses)
         return dict.fromkeys(names, max(sizes, default=1))
 
