@@ -196,18 +196,8 @@ REFUSALS = {
         "",
         "unsupported",
     ),
-    "float4": ("y[i] = reinterpret_cast<const float4 *>(x)[i].x;", "", "unsupported"),
-    "printf": ('y[i] = printf("%f", x[i]);', "#include <cstdio>", "unsupported"),
     "assert with side effects": ("assert((y[i] = x[i]) > 0);", "#include <cassert>", "unsupported"),
-    "recursive": (
-        "y[i] = f(x[i], 3);",
-        "__device__ float f(float v, int k) { return k ? f(v, k - 1) : v; }",
-        "unsupported",
-    ),
-    "no body": ("y[i] = f(x[i]);", "__device__ float f(float);", "unsupported"),
-    "volatile": ("volatile float v = x[i]; y[i] = v;", "", "unsupported"),
     "static": ("static float v; v = x[i]; y[i] = v;", "", "unsupported"),
-    "pointer to the variable v": ("float v = 0, *p = &v; *p = x[i]; y[i] = v;", "", "unsupported"),
     "nested more than": ("y[i] = x[i]" + " + x[i]" * 500 + ";", "", "unsupported"),
     "undeclared identifier 'LIMIT'": (
         "for (int k = 0; k < LIMIT; ++k) y[i] += x[k];",

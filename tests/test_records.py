@@ -321,23 +321,35 @@ def test_hints_name_members(tmp_path):
         convert(LOOKUP % "#pragma halfconv size(t.values, 1)")
 
 
-REFUSALS = {
-    "the member unused": "job.out[i] = job.unused[0][i];",
-    "the array job.taps": "job.taps[0][0] = i; job.out[i] = job.taps[0][i % 2];",
-    "other than by reading": "const float *row = job.taps[i % 2]; job.out[i] = row[0];",
-    "not a parameter or a copy": "View v = {0, job.out, 1}; job.out[i] = at(v, i);",
-    "the type View": "View *v = &job.in; job.out[i] = v->data[i];",
-    "two references to job.in": "both(job.in, job.in); job.out[i] = 1;",
-    "View_half is taken": "job.out[i] = job.in.data[i];",
+UNUSUAL = {
+    "changed table": "job.taps[0][0] = i % 5; job.out[i] = job.taps[0][i % 2];",
+    "row of a table": "const float *row = job.taps[i % 2]; job.out[i] = row[0];",
+    "new struct": "View v = {0, job.in.data, 1}; job.out[i] = at(v, i);",
+    "address": "View *v = &job.in; job.out[i] = v->data[i];",
+    "two names": "both(job.in, job.in); job.out[i] = at(job.in, i);",
 }
 
 
-@pytest.mark.parametrize("cause", REFUSALS)
-def test_other_uses_are_kept_with_a_reason(cause):
-    above = JOB + HELPERS + "__device__ void both(View &a, const View &b) { advance(a, b.offset); }\n"
-    above += "struct View_half { int other; };\n#pragma halfconv range(job.out, 0, 1)"
-    result = convert(elementwise(REFUSALS[cause], "Job job, int n", above))
-    assert entry(result)["status"] == "kept" and cause in entry(result)["reason"]
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_a_parameter_can_be_used_as_any_other_struct(case):
+    above = JOB + HELPERS + "__device__ void both(View &a, const View &b) { a.offset++; a.data += b.offset; }"
+    result = convert(
+        elementwise(UNUSUAL[case] + "y[i] = 1;", "Job job, float *y, int n", above), pack="always"
+    )
+    assert entry(result)["status"] == "converted", entry(result)["reason"]
+    outputs = []
+    for one in (original(result), result):
+        data, out = np.arange(60, dtype=np.float32) % 17, np.ones(37, np.float32)
+        job = {"negate": True, "in": (5, data, 2), "gain": 2, "out": out, "bias": 3, "size": (2, 4)}
+        launch(one, 2, 32, {**job, "taps": [[1, 2, 3], [4, 5, 6]]}, out.copy(), 37)
+        outputs.append(out.tolist())
+    assert outputs[0] == outputs[1] != [1] * 37
+
+
+def test_a_variant_whose_name_is_taken_keeps_the_kernel():
+    above = JOB + "struct View_half { int other; };\n#pragma halfconv range(job.out, 0, 1)"
+    result = convert(elementwise("job.out[i] = job.in.data[i];", "Job job, int n", above))
+    assert entry(result)["status"] == "kept" and "View_half is taken" in entry(result)["reason"]
 
 
 def test_a_variant_from_an_earlier_output_is_used_again():
