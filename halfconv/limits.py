@@ -28,6 +28,7 @@ MAX_NESTING = 200  # Statements within statements. Each `else if` is one more.
 MAX_DEPTH = 400  # Expressions within expressions.
 MAX_CALL_DEPTH = 100
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
+MAX_EXPANSIONS = 5_000  # Calls that are inlined into one function.
 MAX_EXPANDED_SIZE = 200_000  # Nodes in a kernel, if every call were inlined.
 MAX_STEPS = 20_000_000  # Visits to a node, in reading a kernel or in one attempt at converting it.
 STEPS_TO_ANALYSE = 10  # What a visit counts for that does more than pass by.
@@ -36,6 +37,7 @@ STEPS_TO_ASK = 5000  # A question to isl.
 KERNEL_SECONDS = 60
 
 # Past these, an analysis answers "unknown".
+MAX_STRUCTS = 256  # Within one struct, at any depth, for it to be looked into.
 MAX_TERMS = 200  # Of an index, as a polynomial.
 MAX_OPERATIONS = 400_000  # Of isl's, for one question.
 

@@ -44,3 +44,13 @@ def check_kernel_count(path: str, count: int) -> None:
     if count > limits.MAX_KERNELS:
         cause = f"it has {count:,} kernels and instantiations, and halfconv takes {limits.MAX_KERNELS}"
         raise limits.refusal(cause, "split it up", Span(path))
+
+
+def has_too_many_structs(struct: Cursor) -> bool:
+    """Thirty structs that each hold two of the last make a billion."""
+    found = [struct]
+    for outer in found:
+        found += filter(None, (field.struct for field in outer.children if field.kind == "FIELD_DECL"))
+        if len(found) > limits.MAX_STRUCTS:
+            return True
+    return False

@@ -15,9 +15,7 @@ from halfconv.ir.inline import with_arguments
 from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import contains, declared, reads, walk
 from halfconv.ir.types import VOID, Pointer
-from halfconv.limits import MAX_CALL_DEPTH, MAX_SIZE, NAME
-
-MAX_EXPANSIONS = 5_000  # Calls that are inlined into one function.
+from halfconv.limits import MAX_CALL_DEPTH, MAX_EXPANSIONS, MAX_SIZE, NAME
 
 
 class TooLarge(Unsupported):

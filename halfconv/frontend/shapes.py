@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from halfconv.frontend.clang import Cursor
+from halfconv.frontend.extent import has_too_many_structs
 from halfconv.frontend.typemap import CUDA_VECTOR
 from halfconv.ir.types import Array, Opaque, Type
 
@@ -100,7 +101,7 @@ def shape_for(record: Cursor) -> Shape | None:
     """None for a library's class, a lambda, a union, and whatever has bit-fields or virtual functions."""
     known = record.memo("shapes")
     if record not in known:
-        known[record] = _read(record)
+        known[record] = None if has_too_many_structs(record) else _read(record)
     shape: Shape | None = known[record]
     return shape
 

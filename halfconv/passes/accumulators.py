@@ -60,13 +60,17 @@ class _Cell:
 class _Promoter:
     def __init__(self, function: Function, narrowed: set[Symbol]) -> None:
         self.buffers, self.narrowed = Buffers(function), narrowed
+        self._changes: dict[int, tuple[Stmt, set[Symbol] | None]] = {}
 
     def body(self, body: Body, done: frozenset[_Cell]) -> Body:
+        last_loads = {load: k for k, stmt in enumerate(body) for load in _cells(stmt, ir.Load)}
         for position, stmt in enumerate(body):
+            in_loops = _cells(list(find(stmt, ir.Loop)), ir.Store)
             for store in find(stmt, ir.Store):
                 cell = _Cell.of(store)
                 if (
                     cell not in done
+                    and (cell in in_loops or (stmt is store and last_loads.get(cell, 0) > position))
                     and self.buffers.of(store.base) & self.narrowed
                     and self.is_steady(store, stmt)
                 ):
@@ -80,10 +84,17 @@ class _Promoter:
         meanwhile, and control comes out at the end."""
         place = store.base, store.index
         loaded = set[Symbol]().union(*(self.buffers.of(load.base) for load in find(place, ir.Load)))
-        jumps = contains(stmt, ir.Return) or contains(stmt, ir.Break, ir.Continue, into_loops=False)
-        is_seen = store.intrinsic in COHERENT or any(map(_lets_others_see, walk(stmt)))
-        is_seen = is_seen or bool(self.buffers.of(store.base) & self.buffers.volatile.keys())
-        return not (jumps or is_seen or loaded & self.buffers.written or reads(place) & defined(stmt))
+        changes = self.changes(stmt)
+        is_seen = store.intrinsic in COHERENT or self.buffers.of(store.base) & self.buffers.volatile.keys()
+        return not (changes is None or is_seen or loaded & self.buffers.written or reads(place) & changes)
+
+    def changes(self, stmt: Stmt) -> set[Symbol] | None:
+        """The variables that it defines. None if it jumps away, or lets other threads look at memory."""
+        if id(stmt) not in self._changes:  # Every store asks about every statement around it.
+            jumps = contains(stmt, ir.Return) or contains(stmt, ir.Break, ir.Continue, into_loops=False)
+            is_open = jumps or any(map(_lets_others_see, walk(stmt)))
+            self._changes[id(stmt)] = stmt, None if is_open else defined(stmt)
+        return self._changes[id(stmt)][1]
 
     def promote(self, body: Body, position: int, store: ir.Store) -> Body | None:
         cell, first, last = _Cell.of(store), position, position
@@ -170,6 +181,10 @@ class _Promoter:
                     return ir.TRUE
                 tests[ir.Helper("between", (ir.address(store.base, store.index), *ends), type=BOOL)] = None
         return reduce(lambda a, b: ir.binary("||", a, b), tests) if tests else ir.FALSE
+
+
+def _cells(tree: Tree, kind: type[ir.Load | ir.Store]) -> set[_Cell]:
+    return {_Cell.of(node) for node in walk(tree) if isinstance(node, kind)}
 
 
 def _lets_others_see(node: Node) -> bool:

@@ -194,9 +194,9 @@ class Expressions(Chooser):
         return self.pick("$variable", "$element", "$element", "$variable", "$element", "$constant", "a")
 
     def function(self):
-        return self.pick(
-            "floorf", "rintf", "expf", "exp2f", "tanhf", "logf", "sqrtf", "__sinf", "sinf", "cosf"
-        )
+        if self.one_in(20):  # These take long to compile.
+            return self.choose("sinf", "cosf")
+        return self.pick("floorf", "rintf", "expf", "exp2f", "tanhf", "logf", "sqrtf", "__sinf", "__cosf")
 
     def value(self):
         return self.pick(

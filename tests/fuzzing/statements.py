@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fuzzing.expressions import Expressions
 
-MOST_STATEMENTS = 9  # A rare large kernel would cost more than it finds.
+MOST_STATEMENTS = 7  # A rare large kernel would cost more than it finds.
 LOOP_EXITS = ("break", "continue") * 2
 
 
