@@ -30,11 +30,11 @@ MAX_CALL_DEPTH = 100
 MAX_SIZE = 20_000  # Nodes in a function that must be inlined.
 MAX_EXPANSIONS = 5_000  # Calls that are inlined into one function.
 MAX_EXPANDED_SIZE = 200_000  # Nodes in a kernel, if every call were inlined.
-MAX_STEPS = 20_000_000  # Visits to a node, in reading a kernel or in one attempt at converting it.
+MAX_STEPS = 60_000_000  # Visits to a node, in reading a kernel or in one attempt at converting it.
 STEPS_TO_ANALYSE = 10  # What a visit counts for that does more than pass by.
 STEPS_TO_READ = 50  # A node that is fetched from clang.
 STEPS_TO_ASK = 5000  # A question to isl.
-KERNEL_SECONDS = 60
+KERNEL_SECONDS = 180
 
 # Past these, an analysis answers "unknown".
 MAX_STRUCTS = 256  # Within one struct, at any depth, for it to be looked into.
