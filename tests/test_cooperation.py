@@ -1,11 +1,13 @@
 """Shared memory, barriers, warp operations and cooperative groups, against the original bit for bit."""
 
+import subprocess
 from functools import cache
 
 import numpy as np
 import pytest
 from harness import convert, entry, launch, original, uniform
 
+from halfconv.files import cuda_root
 from halfconv.frontend.program import Program
 from halfconv.ir import nodes as ir
 from halfconv.ir.traverse import contains, declared, find
@@ -174,6 +176,20 @@ def test_groups_stay_only_where_they_are_named():
     assert not contains(lowered("barriers").body, ir.Foreign)
     assert "warp.meta_group_rank()" in text_of("tiles")
     assert "cg::thread_block_tile<32> warp = cg::tiled_partition<32>(block);" in text_of("tiles")
+
+
+def test_a_library_barrier_in_shared_memory_builds(tmp_path):
+    body = (
+        "__shared__ cuda::barrier<cuda::thread_scope_block> gate; if (t == 0) init(&gate, THREADS);"
+        " __syncthreads(); auto token = gate.arrive(); gate.wait(cuda::std::move(token));"
+        " gate.wait(gate.arrive());"
+    )
+    result = convert("#include <cuda/barrier>\n" + HELPERS + kernel("k", body))
+    assert entry(result)["status"] == "converted", entry(result)["reason"]
+    (tmp_path / "k.cu").write_text(result.source)
+    command = [cuda_root() / "bin" / "nvcc", "-arch=sm_80", "-ptx", "k.cu"]
+    build = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert build.returncode == 0, build.stderr
 
 
 def test_a_function_that_stays_a_call_may_not_share_a_variable():

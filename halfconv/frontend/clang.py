@@ -354,6 +354,10 @@ class Cursor:
         return "REFERENCE" in kind_of(self._raw.type.get_canonical())
 
     @property
+    def is_rvalue_reference(self) -> bool:
+        return kind_of(self._raw.type.get_canonical()) == "RVALUEREFERENCE"
+
+    @property
     def holds_const(self) -> bool:
         return bool(self._raw.type.get_canonical().is_const_qualified())
 

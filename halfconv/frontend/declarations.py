@@ -35,7 +35,7 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import Array, Opaque, Type, is_integer
+from halfconv.ir.types import Array, Opaque, Scalar, Type, is_integer
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -262,9 +262,10 @@ class Declarations(Calls):
 
     def _written_extents(self, declaration: Cursor) -> tuple[Expr, ...]:
         """As the author wrote them, where converted code can say the same."""
-        type_, lengths = declaration.type, []
+        type_, lengths = declaration.type, list[int]()
         while isinstance(type_, Array) and not type_.vector:
-            type_, lengths = type_.element, [*lengths, type_.length]
+            lengths.append(type_.length)
+            type_ = type_.element
         parts = declaration.expressions[: -1 if declaration.initialiser else None]
         written = list(reversed(parts))[: len(lengths)]
         if not written or [part.constant for part in written] != lengths[-len(written) :]:
@@ -324,7 +325,7 @@ class Declarations(Calls):
             if work:
                 items = [self._settled(one) for one in items]
             self.pending += work
-            items.append(item)
+            items.append(ir.converted(item, type_.element) if isinstance(type_.element, Scalar) else item)
         return ir.Aggregate(tuple(items), type=type_, span=cursor.span)
 
     def _settled(self, item: Expr) -> Expr:

@@ -10,6 +10,7 @@ from halfconv.frontend.library import Effects
 from halfconv.frontend.lowering import checked_name, escaped, refusal, takes_address
 from halfconv.frontend.objects import Objects
 from halfconv.frontend.shapes import runs_destructor, shape_of
+from halfconv.frontend.typemap import is_nameable
 from halfconv.frontend.values import Closure, Parts, Stored, element_at, is_place, stripped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
@@ -50,6 +51,9 @@ class Islands(Objects):
             is_changed = bool(parameter and takes_address(parameter) and is_place(argument))
             style, by_reference = "operand" * bool(symbol), bool(parameter and parameter.is_reference)
             texts.append(self.operand(self.value(argument), argument, holes, is_changed, style, by_reference))
+            is_moved = parameter and parameter.is_rvalue_reference  # A temporary may have become a variable.
+            if is_moved and is_nameable(type_ := argument.canonical_spelling):
+                texts[-1] = f"static_cast<{type_}{' &&' * isinstance(argument.type, Opaque)}>({texts[-1]})"
 
         if callee.kind == "CONSTRUCTOR":
             if callee.is_users and runs_destructor(callee.scopes[-1]):
@@ -66,7 +70,10 @@ class Islands(Objects):
             text = f"{texts[0]}.{name}{self._template_arguments(cursor, callee)}({', '.join(texts[1:])})"
         else:
             written = self._template_arguments(cursor, callee)
-            text = f"{checked_name(callee.outside_name, cursor)}{written}({', '.join(texts)})"
+            # A friend that is defined in its class is found only through its arguments.
+            is_friend = callee.lexical_parent.kind in ("STRUCT_DECL", "CLASS_DECL", "CLASS_TEMPLATE")
+            named = name if is_friend and callee.kind == "FUNCTION_DECL" else callee.outside_name
+            text = f"{checked_name(named, cursor)}{written}({', '.join(texts)})"
 
         is_users = callee.is_users and not name.startswith("__builtin_")
         effects = reach.effects_of(callee) if is_users else library.effects_of(callee)
