@@ -65,6 +65,21 @@ template <class T> __device__ Packed<T> fetch(const T *p) {
   return Packed<T>{__ldcs(reinterpret_cast<const int4 *>(p))};
 }
 template <class T> __device__ void put(T *p, Packed<T> v) { *reinterpret_cast<int4 *>(p) = v.bits(); }
+struct Stack {
+  float items[4];
+  int n = 0;
+  __device__ void push(float v) { items[n++] = v; }
+  __device__ float &top() { return items[n - 1]; }
+  __device__ float both() { auto add = [this](int k) { top() += items[k]; }; add(0); return top(); }
+};
+__device__ float emptied(Stack s) { s.items[0] = 0; return s.top(); }
+__device__ float by_value(float2 v, float2 &w) { w.x = 7; return v.x; }
+__device__ float by_reference(const float2 &v, float2 &w) { w.x = 7; return v.x; }
+__device__ auto adder(float k) { return [=](float v) { return v + k; }; }
+struct First { float v; __device__ First(float v) : v(v) {} };
+struct Second { float v, w; __device__ Second(float u) : w(u + 1), v(u) {} };
+struct Both : First, Second { __device__ Both(float p, float q) : Second(q), First(p) {} };
+__device__ float second(const Second *s) { return s->v + 2 * s->w; }
 union Bits { float f; unsigned u; };
 enum class Side { left = 1, right };
 constexpr Pair origin = {1, 2};
@@ -97,6 +112,13 @@ BODIES = {
     "order": "Counter k{0}; int v[2] = {k.n, k.next()}; Pair p = {a++, a};"
     "out = v[0] + 2 * v[1] + p.a - 2 * p.b;",
     "references": "View v{y + 4 * i, a}; v[1] = b; v.last += 1; out = a;",
+    "aliases": "float2 v{a, b}, *p = (float2 *)y + 2 * i + 1; p->x = c; out = by_value(v, v);"
+    "out += 2 * by_value(*p, *p); v.x = d; out += by_reference(v, v);",
+    "member_array": "Stack s; s.push(a); float &r = s.top(); s.push(b); r += 1; out = emptied(s);"
+    "out += 2 * s.both();",
+    "two_bases": "Both e(a, b); First f = e; out = second(&e) + 4 * f.v;",
+    "captures": "float m[2][2] = {{a, b}, {c, d}}; float (&row)[2] = m[i % 2];"
+    "auto f = [row] { return row[1]; }; auto g = adder(a); row[1] = a = 0; out = g(f());",
     "pinned_reference": "int k = 4 * i; float &r = y[k]; k++; r = a; y[k] = b;",
     "copy_constructor": "Copied p(a); Copied q = p; out = q.v;",
     "lambdas": "auto f = [=, &b, e = c * 2](float v) { b += 1; return v * a + e; }; a = 0;"

@@ -159,7 +159,7 @@ class Calls(Intrinsics):
         statements = len(self.pending)
         arguments = [self.value(argument) for argument in with_defaults(callee, given)]
         self.context.assumed |= dict.fromkeys(function.assumes)
-        has_halves = any(is_narrow(one.type) for one in (cursor, *arguments))
+        has_halves = is_narrow(cursor.type) or any(is_narrow(one.type) for one in arguments)
         if not is_pure(function) or callee.is_instantiation or has_halves or not callee.name.isidentifier():
             if size_of(function) > MAX_SIZE:
                 raise TooLarge(cursor)

@@ -8,12 +8,12 @@ from halfconv.frontend.clang import Cursor
 from halfconv.frontend.lowering import checked_name, refusal
 from halfconv.frontend.members import MOST_MEMBERS, Members
 from halfconv.frontend.reach import effects_of
-from halfconv.frontend.shapes import Field, Shape, runs_destructor, shape_of
+from halfconv.frontend.shapes import Field, Shape, runs_destructor, shape_for, shape_of
 from halfconv.frontend.values import Closure, Hold, Parts, Pointing, Stored, is_place, pinned, stripped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import reads, rewrite, substitution
-from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Type, innermost, is_narrow
+from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Type, element_of, innermost, is_narrow
 
 
 class Objects(Members):
@@ -127,10 +127,14 @@ class Objects(Members):
         """A lambda's copy of a variable."""
         if isinstance(value, Parts | Stored | Closure):
             return self.copy_of(value, shape_of(declaration), declaration.name, declaration)
-        if isinstance(declaration.type, Array):
-            symbol = Symbol(declaration.name, declaration.type)
+        type_ = element_of(declaration.type) if declaration.is_reference else declaration.type
+        layers = declaration.layers
+        if isinstance(type_, Array):
+            shape = shape_for(layers.record) if layers.record and "*" not in layers.around else None
+            self.assume(declaration)
+            symbol = Symbol(declaration.name, type_)
             self.pending.append(ir.Declare(symbol))
-            self.copy_array(ir.read(symbol), value, declaration.type, None, declaration)
+            self.copy_array(ir.read(symbol), value, type_, shape, declaration)
             return ir.read(symbol)
         return value if isinstance(value, ir.Literal | Pointing) else self.held(value, declaration.name)
 

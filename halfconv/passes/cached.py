@@ -13,7 +13,7 @@ from itertools import takewhile
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import changed, defined, find, map_bodies, reads
+from halfconv.ir.traverse import changed, defined, map_bodies, reads, walk
 from halfconv.ir.types import VOID, Opaque, Pack, Vector, vector_of
 from halfconv.passes.vectors import stores_of_vector
 
@@ -21,7 +21,7 @@ _OVERLOADED = re.compile(r"(u?(char|short|int)|float)[24]|(u?longlong|double)2")
 
 
 def merge_cached(function: Function) -> Function:
-    accesses = (*find(function.body, ir.Load), *find(function.body, ir.Store))
+    accesses = (node for node in walk(function.body) if isinstance(node, ir.Load | ir.Store))
     if not any(access.intrinsic and _vector(access.base) for access in accesses):
         return function
     return replace(function, body=_body(function.body))
