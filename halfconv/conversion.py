@@ -264,9 +264,9 @@ class _Converter:
         for unit in (unit for unit in self.units if changed & unit.texts.keys()):
             own = [emitted for a, emitted in converted if os.path.realpath(a.kernel.place.file) in unit.texts]
             transfers = {name for file in unit.texts for name in rewrite.helpers[file]} if rewrite else set()
-            inside = (edit for edit in edits if edit.place.file in unit.texts)
+            inside = [edit for edit in edits if edit.place.file in unit.texts]
             vectors = self.settled.vectors(inside, (one for _, one in converted)) if self.settled else ()
-            tops.append(top_edit(unit, own, transfers, self.narrow, vectors))
+            tops.append(top_edit(unit, own, transfers, self.narrow, vectors, inside))
         return tops + edits
 
     def _fault_in_host_code(self) -> str | None:

@@ -167,6 +167,51 @@ def test_a_guessed_constant_is_not_loaded_unasked(matmul):
         halfconv.load(matmul, "matmul")
 
 
+REDUCTION = """
+template <class T, unsigned BLOCK> __device__ T block_sum(T *partial, T sum) {
+  partial[threadIdx.x] = sum;
+  __syncthreads();
+  for (unsigned step = BLOCK / 2; step >= 32; step /= 2) {
+    if (threadIdx.x < step) partial[threadIdx.x] = sum += partial[threadIdx.x + step];
+    __syncthreads();
+  }
+  if (threadIdx.x < 32)
+    for (int step = 16; step > 0; step /= 2) sum += __shfl_down_sync(0xffffffff, sum, step);
+  return sum;
+}
+template <class T, unsigned BLOCK, int ITEMS> __global__ void total(const T *x, T *sums, int n) {
+  extern __shared__ T partial[];
+  T sum = 0;
+  for (int item = 0; item < ITEMS; item++) {
+    int i = (blockIdx.x * ITEMS + item) * BLOCK + threadIdx.x;
+    if (i < n) sum += x[i];
+  }
+  sum = block_sum<T, BLOCK>(partial, sum);
+  if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def reduction():
+    return convert(REDUCTION, pack="always")
+
+
+@pytest.mark.parametrize(("block", "items"), [(32, 1), (64, 3), (512, 2)])
+def test_a_reduction_takes_any_block_size(reduction, block, items):
+    assert entry(reduction)["width"] > 1
+    x, sums = uniform(N, 0, 1), np.zeros(blocks(N, block * items), np.float32)
+    total = halfconv.load(reduction, f"total<float, {block}, {items}>", device="cpu")
+    total(sums.size, block, (x, sums, N), shared_mem=4 * block)
+    assert relative_l2(sums, np.add.reduceat(x, range(0, N, block * items))) < 1e-3
+
+
+def test_dynamic_shared_memory_of_another_type_still_builds(reduction, tmp_path):
+    other = instantiated("total", "int, 64, 1", parameters="const int *, int *, int")
+    (tmp_path / "other.cu").write_text(reduction.source + other)
+    nvcc(tmp_path, "-ptx", "other.cu")
+
+
 TYPED = "const T *x, T *y, int n"
 FAMILIES = "".join(
     [
@@ -346,6 +391,19 @@ def test_files_that_share_a_template_share_its_conversions(tmp_path):
     calls = "".join(f"halfconv_launch_k<{value}>(1, 1, 0, 0, h, h, 1);" for value in (1, 8))
     (tmp_path / "out" / "use.cu").write_text(f'#include "one.cu"\nvoid use(__half *h) {{ {calls} }}')
     nvcc(tmp_path / "out", "-ptx", "use.cu")
+
+
+def test_a_file_that_sees_only_a_prototype_links_with_the_launchers(tmp_path):
+    (tmp_path / "k.h").write_text(f"template <int C> __global__ void k({BUFFERS});\n")
+    (tmp_path / "k.cu").write_text(
+        '#include "k.h"\n' + kernel("k", FIXED["chosen"]) + instantiated("k", 1, 8)
+    )
+    launches = "k<1><<<1, 32>>>(x, x + 32, 32); k<8><<<1, 32>>>(x + 32, x, 32);"
+    main = f"int main() {{ float *x; cudaMalloc(&x, 64 * sizeof(float)); {launches} cudaFree(x); }}"
+    (tmp_path / "main.cu").write_text(f'#include "k.h"\n{main}\n')
+    halfconv_command(tmp_path, "k.cu", "main.cu", "-o", "out", "--no-check")
+    assert "halfconv_launch_k<8>" in (tmp_path / "out" / "main.cu").read_text()
+    nvcc(tmp_path / "out", "k.cu", "main.cu", f"-L{cuda_root() / 'lib'}")
 
 
 def test_analyze_reads_a_template(tmp_path):

@@ -13,7 +13,7 @@ from halfconv.emit.layout import MARK, comment
 from halfconv.emit.records import Variant, taken_name
 from halfconv.emit.signature import Signature
 from halfconv.emit.statements import Printer
-from halfconv.emit.templates import TemplateText, check_names
+from halfconv.emit.templates import TemplateText, check_lengths, check_names
 from halfconv.emit.vectors import vectors_in
 from halfconv.frontend.program import DEFINITIONS, Kernel, Program
 from halfconv.frontend.text import decode, identifiers
@@ -85,6 +85,7 @@ def emit_kernel(
         return printers[-1]
 
     def entry(function: Function, entry_name: str, description: str) -> str:
+        check_lengths(kernel, function)
         printer = printer_for(function)
         types[entry_name] = tuple(printer.expressions.type(symbol.type) for symbol in printer.signature)
         definition = template.with_assertions(printer.definition(head + entry_name), indent)

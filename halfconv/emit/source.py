@@ -10,6 +10,7 @@ from halfconv.emit.helpers import helper_block
 from halfconv.emit.homes import home_of, inside
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.target import CUDA
+from halfconv.emit.templates import helpers_in
 from halfconv.emit.transfers import transfer_block
 from halfconv.emit.vectors import vector_block
 from halfconv.frontend.clang import Place
@@ -25,8 +26,8 @@ def _has_own_half(program: Program) -> bool:
     return bool({"half", "half2"} & (program.declared_names | program.macros.definitions.keys()))
 
 
-def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar) -> str:
-    block = helper_block({name for one in emitted for name in one.helpers}, narrow, _has_own_half(program))
+def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar, more: Iterable[str] = ()) -> str:
+    block = helper_block(set(more).union(*(one.helpers for one in emitted)), narrow, _has_own_half(program))
     block += vector_block(vector for one in emitted for vector in one.vectors)
 
     # A header that hides its kernels from the host compiler must hide their helpers too.
@@ -40,13 +41,18 @@ def top_edit(
     transfers: Iterable[str],
     narrow: Scalar,
     vectors: Iterable[Array] = (),
+    edits: Iterable[Edit] = (),
 ) -> Edit:
-    """The helpers that a file and its headers need. `vectors` are the narrowed ones that host code names."""
+    """The helpers that a file and its headers need. `vectors` are the narrowed ones that host code names.
+
+    Among `edits` may be the prototypes of launchers that are defined elsewhere.
+    """
     assert unit.program
+    choosers = {name for edit in edits for name in helpers_in(edit.text)}
     if unit.is_cuda:
-        block = preamble(unit.program, emitted, narrow)
+        block = preamble(unit.program, emitted, narrow, choosers)
     else:
-        block = helper_block((), narrow, _has_own_half(unit.program))
+        block = helper_block(choosers, narrow, _has_own_half(unit.program))
     include = f"#include <{CUDA.formats[narrow].header}>\n"
     copies = transfer_block(transfers, narrow)
     copies = copies if block.startswith("#ifdef") else copies.replace(include, "", 1)

@@ -5,6 +5,7 @@ or, if other texts have the same name, substitution fails for the rest.
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 from halfconv.diagnostics import Unsupported
@@ -14,7 +15,7 @@ from halfconv.frontend.templates import Case, Parameter, Template, bracketed
 from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.traverse import declared, find
-from halfconv.ir.types import is_floating
+from halfconv.ir.types import Array, is_floating
 
 
 class TemplateText:
@@ -30,9 +31,7 @@ class TemplateText:
 
     @property
     def helpers(self) -> set[str]:
-        return {"is_same", "constant"} & set(identifiers(self.condition)) | (
-            {"only_if"} if self.chooses else set()
-        )
+        return helpers_in(self.condition + self.launcher_result)
 
     @property
     def identity(self) -> tuple[object, ...]:
@@ -83,6 +82,11 @@ class TemplateText:
             yield from wrapped(f"template void {launcher}{bracketed(arguments)}({parameters});")
 
 
+def helpers_in(text: str) -> set[str]:
+    """Those that test template arguments."""
+    return set(re.findall(r"halfconv::(is_same|constant|only_if)<", text))
+
+
 def _head(parameters: Sequence[str]) -> str:
     return "".join(line + "\n" for line in wrapped(f"template {bracketed(parameters)}")) if parameters else ""
 
@@ -126,6 +130,18 @@ def check_names(program: Program, kernel: Kernel) -> None:
         raise Unsupported(reason, kernel.span, "name-taken")
 
 
+def check_lengths(kernel: Kernel, entry: ir.Function) -> None:
+    """An array's type has one instantiation's lengths. Only its extents follow the parameters."""
+    if kernel.template and kernel.function and kernel.template.varying:
+        written = {one.symbol.span: one for one in find(kernel.function.body, ir.Declare) if one.extents}
+        for array in (one for one in find(entry.body, ir.Declare) if isinstance(one.symbol.type, Array)):
+            original = written.get(array.symbol.span) if array.symbol.span else None
+            is_same = original and original.symbol.name == array.symbol.name
+            if original and is_same and len(array.extents) < len(original.extents):
+                reason = f"the length of {array.symbol.name} would no longer follow its template arguments"
+                raise Unsupported(reason, array.span)
+
+
 def constants_in_arithmetic(program: Program, kernel: Kernel) -> set[str]:
     """The parameters that the text leaves open, and whose values may reach floating-point arithmetic."""
     if kernel.template is None or kernel.function is None:
@@ -140,4 +156,5 @@ def constants_in_arithmetic(program: Program, kernel: Kernel) -> set[str]:
     is_indirect = any(not is_floating(read.type) for source in sources for read in find(source, ir.Read))
     code = " ".join(one.name or "" for one in find(body if is_indirect else sources, ir.Literal))
     code = " ".join([code, *(macro.body for macro in program.macros.used_by(code))])
-    return varying & set(identifiers(code))
+    stated = (name for ends in kernel.hints.ranges.values() for end in ends for name in end.names)
+    return varying & {*identifiers(code), *stated}

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.lowering import Unit
 from halfconv.frontend.templates import parameter_cursors, substituted_name
@@ -148,7 +149,7 @@ class Constants:
                 found |= uses.shaping_code() | self._lost(function, uses, kept)
         return found
 
-    def _lost(self, function: Cursor, uses: "_Uses", kept: Mapping[tuple[object, str], int]) -> set[str]:
+    def _lost(self, function: Cursor, uses: "_Uses", kept: Mapping[tuple[Span | None, str], int]) -> set[str]:
         file, lost = function.place.file, set[str]()
         text = self.source.text_of(file)
         for start, name in self._words_in(function, set(uses.roots)):
@@ -211,7 +212,7 @@ class _Uses:
     def _roots_in(self, trees: Sequence[Cursor]) -> set[str]:
         roots: set[str] = set()
         for cursor in (cursor for tree in trees for cursor in tree.walk() if cursor.kind == "DECL_REF_EXPR"):
-            name, target = substituted_name(self.source, cursor), cursor.referenced
+            name, target = substituted_name(self.source, cursor) or "", cursor.referenced
             if name in self.meanings:
                 roots |= self.roots[name]
             elif target:
