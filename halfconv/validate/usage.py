@@ -69,8 +69,9 @@ class Usage:
     def dimensions(self) -> int:
         """The power to which the work grows with the sizes."""
         grid_strides = sum(self.reads("gridDim", axis) for axis in "xyz")
-        monomials = (monomial for value in self._indices + self._tests for monomial, _ in value.terms)
-        degree = max((sum(atom.kind == "parameter" for atom in factors) for factors in monomials), default=0)
+        tested, indexed = _degree(self._tests), _degree(self._indices)
+        # In `row < B * T` and `x[row * C + i]`, no one term shows all three.
+        degree = max(tested, indexed, min(tested + indexed, 3) if self.cooperates else 0)
         return max(len(self.axes) + max(self.loops - grid_strides, 0), degree, 1 + self._has_long_rows)
 
     @property
@@ -271,6 +272,11 @@ def vector_length(access: Access) -> int:
     return (
         count_of(element_of(base.base.type)) if isinstance(base, ir.Row) and vector_of(base.base.type) else 1
     )
+
+
+def _degree(values: Iterable[Polynomial]) -> int:
+    monomials = (monomial for value in values for monomial, _ in value.terms)
+    return max((sum(atom.kind == "parameter" for atom in factors) for factors in monomials), default=0)
 
 
 def _divides_a_size(operation: Operation) -> bool:
