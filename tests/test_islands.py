@@ -125,6 +125,8 @@ def test_a_functor_and_a_buffer_of_structs_as_parameters():
 
 REFUSED = {
     "has a destructor": "struct Guard { float *p; __device__ ~Guard() { *p = 1; } }; Guard g{y + i};",
+    "Made, which has a destructor": "struct Made { float v; __device__ ~Made() { v = 0; }"
+    "static __device__ Made from(float v) { return {v}; } }; y[i] = Made::from(x[i]).v;",
     "uses new": "y[i] = *new float(x[i]);",
     "a static variable": "static int calls; y[i] = x[i] + calls++;",
     "local, private or unnamed type": "struct P { int a; float b; } p[2] = {}; y[i] = x[i] + p[i % 2].b;",

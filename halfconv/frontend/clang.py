@@ -1,4 +1,4 @@
-"""The adapter over libclang's tree. Only this and `translation_unit` import libclang."""
+"""The adapter over libclang's tree. Only this, `typemap` and `translation_unit` import libclang."""
 
 import ctypes
 import os

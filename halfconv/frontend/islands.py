@@ -56,8 +56,6 @@ class Islands(Objects):
                 texts[-1] = f"static_cast<{type_}{' &&' * isinstance(argument.type, Opaque)}>({texts[-1]})"
 
         if callee.kind == "CONSTRUCTOR":
-            if callee.is_users and runs_destructor(callee.scopes[-1]):
-                raise refusal(cursor, f"a variable of the class {name}, which has a destructor")
             text = f"{self.type_name(cursor)}({', '.join(texts)})"
         elif callee.kind == "CONVERSION_FUNCTION":
             text = f"static_cast<{self.type_name(cursor)}{' &' * callee.returns_reference}>({texts[0]})"
@@ -75,6 +73,9 @@ class Islands(Objects):
             named = name if is_friend and callee.kind == "FUNCTION_DECL" else callee.outside_name
             text = f"{checked_name(named, cursor)}{written}({', '.join(texts)})"
 
+        made = cursor.layers.record if not cursor.layers.around and not callee.returns_reference else None
+        if made and made.is_users and runs_destructor(made):
+            raise refusal(cursor, f"a variable of the class {made.name}, which has a destructor")
         is_users = callee.is_users and not name.startswith("__builtin_")
         effects = reach.effects_of(callee) if is_users else library.effects_of(callee)
         if effects == "none" and any(isinstance(one.type, Pointer | Array) for one in holes.operands):
@@ -145,6 +146,8 @@ class Islands(Objects):
         shape = value.shape
         assert isinstance(shape.type, Opaque)
         name = checked_name(shape.type.name, cursor)
+        if shape.has_own_copy and not by_reference:
+            raise refusal(cursor, f"the copy constructor of {shape.name} in a call that is not inlined")
         is_aggregate = not (shape.constructors or shape.bases) or name == "dim3"
         if is_aggregate and all(one.is_named and not one.is_bound and not one.shape for one in shape.fields):
             members = self.leaves(value, shape, cursor)

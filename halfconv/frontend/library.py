@@ -60,7 +60,7 @@ def effects_of(function: Cursor) -> Effects:
         return "any"
     if _FETCH.fullmatch(name) or _OF_NUMBERS.fullmatch(name) or name.startswith("make_"):
         return "none"
-    if operation_of(name) and isinstance(function.result_type, Scalar):
+    if operation_of(name.removeprefix("__builtin_")) and isinstance(function.result_type, Scalar):
         return "none"
     return "own" if _OF_ONE_THREAD.fullmatch(name) else "any"
 

@@ -208,7 +208,8 @@ class Members(Expressions):
                 target = pinned(target, self.held, "target")
             assert isinstance(target, Stored)
             is_whole = isinstance(source, Stored) and source.shape is target.shape is shape
-            if is_whole and isinstance(source, Stored) and not vector_of(target.base.type):
+            is_whole = is_whole and not shape.has_own_copy and not vector_of(target.base.type)
+            if is_whole and isinstance(source, Stored):
                 whole = ir.load(source.base, source.index, cursor.span)
                 self.pending.append(ir.Store(target.base, target.index, whole, span=cursor.span))
                 return

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from clang import cindex
+
 from halfconv.ir.types import (
     BFLOAT16,
     BOOL,
@@ -47,6 +49,7 @@ _SCALARS: dict[str, Type] = {
 }
 _NARROW = {"__half": HALF, "__nv_bfloat16": BFLOAT16}
 _UNNAMED = re.compile(r"\((lambda|unnamed|anonymous|local)\b")
+_QUALIFIED = re.compile(r"[A-Za-z_][\w:]*")
 _SCOPES_WITH_NAMES = ("NAMESPACE", "LINKAGE_SPEC", "STRUCT_DECL", "CLASS_DECL", "UNION_DECL")
 
 
@@ -105,11 +108,12 @@ def is_nameable(name: str) -> bool:
 
 
 def _spelling(raw: Any) -> str:
-    return re.sub(
-        r"^((const|volatile) )+|(?<=cooperative_groups::)__v\d+::",
-        "",
-        raw.spelling.replace("(anonymous namespace)::", ""),
-    )
+    name = str(raw.spelling).replace("(anonymous namespace)::", "")
+    if "<" in name and kind_of(raw) in ("RECORD", "ENUM") and is_nameable(name):
+        # Clang prints a specialisation's arguments as they stand in its own namespace.
+        full = str(raw.get_fully_qualified_name(cindex.PrintingPolicy.create(raw.get_declaration())))
+        name = name if set(_QUALIFIED.findall(name)) <= set(_QUALIFIED.findall(full)) else full
+    return re.sub(r"^((const|volatile) )+", "", name)
 
 
 def _is_reachable(raw: Any) -> bool:
