@@ -96,6 +96,14 @@ def _distinct(family: list[tuple[Program, Kernel]], options: Options) -> list[tu
     return distinct
 
 
+def _is_idle(attempt: Attempt) -> bool:
+    """Whether it is an instantiation with other types than float, and has nothing to narrow."""
+    template, refusal = attempt.kernel.template, attempt.refusal
+    if not template or not refusal or refusal.name != "nothing-to-narrow":
+        return False
+    return any(one.kind == "type" for one in template.parameters) and "float" not in template.arguments
+
+
 def open_device_or_fail(kind: str) -> "Device":
     from halfconv.devices.interface import DeviceError
     from halfconv.devices.select import open_device
@@ -292,11 +300,7 @@ class _Converter:
         result = self.result
         # Most templates are also instantiated with types that hold nothing to narrow.
         converted = {attempt.kernel.home for attempt in self.attempts if attempt.emitted}
-        self.attempts[:] = [
-            one
-            for one in self.attempts
-            if not (one.kernel.home in converted and one.refusal and one.refusal.name == "nothing-to-narrow")
-        ]
+        self.attempts[:] = [a for a in self.attempts if not (a.kernel.home in converted and _is_idle(a))]
         for attempt in self.attempts:
             attempt.is_launched = bool(self.settled and self.settled.narrowed(attempt.kernel) is not None)
             if self.options.replace and attempt.emitted:

@@ -344,6 +344,11 @@ def test_overloads_take_their_own_part_of_a_table(tmp_path):
     assert [row["narrowed"] for row in result.report["kernels"]] == [["y"], ["y"]]
 
 
+def test_constants_that_differ_only_in_type_are_not_confused():
+    source = kernel("k", "y[i] = x[i] * (C - 3);", "template <auto C>") + instantiated("k", "2", "2u")
+    assert sorted(row["status"] for row in convert(source).report["kernels"]) == ["converted", "kept"]
+
+
 def test_a_guess_that_fixes_a_constant_is_pointed_out():
     assert "guessed-arguments" in names(convert(kernel("k", FIXED["chosen"])))
 

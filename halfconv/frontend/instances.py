@@ -42,10 +42,14 @@ def groups_of(
         template = Template(primary, instances=dict.fromkeys(defined, ()))
         return [Group(defined[0] if defined else primary, template, refusal=refusal)]
     groups, spelled = list[Group](), dict[Cursor, Arguments]()
+    written: dict[Arguments, str] = {}
     wanted = list(filter(is_wanted, defined)) or defined[:1]
     for instance in instances:
         try:
-            spelled[instance] = arguments_of(source, instance, blank.parameters)
+            arguments = arguments_of(source, instance, blank.parameters)
+            if written.setdefault(arguments, instance.identity) != instance.identity:  # As `2` and `2u` are.
+                raise Unsupported("its template arguments differ from others only in type", instance.span)
+            spelled[instance] = arguments
         except Unsupported as refusal:
             if instance in wanted:
                 _add(groups, Group(instance, replace(blank, instances={instance: ()}), refusal=refusal))
