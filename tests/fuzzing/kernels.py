@@ -55,7 +55,6 @@ HELPERS = {
 POSITIONS = ("blockIdx.x * blockDim.x + threadIdx.x", "threadIdx.x + blockDim.x * blockIdx.x")
 RANKS = {1: "threadIdx.x", 2: "ty * blockDim.x + threadIdx.x", 3: "ty * blockDim.x + threadIdx.x"}
 SIZES = {1: "blockDim.x", 2: "blockDim.x * blockDim.y", 3: "blockDim.x * blockDim.y * blockDim.z"}
-ENDING = "y[i] = limit(u + v + (p & 3));"
 
 
 @dataclass(frozen=True)
@@ -104,6 +103,11 @@ class _Writer(Blocks):
             "p": "int p = 0;",
         }
 
+    def ending(self):
+        """Brings out what the thread still holds, and keeps what it has stored."""
+        held = "".join(f" + {array.own}" for array in self.scope.owned)
+        return f"y[i] = limit(u - v + p % 7{held}{self.choose('', ' - y[i]')});"
+
     def geometry(self, dimensions):
         """The definitions that place a thread in its block."""
         rank = "block.thread_rank()" if self.has_groups and self.one_in(2) else RANKS[dimensions]
@@ -141,7 +145,7 @@ class _Writer(Blocks):
             (Layout("ranked", dimensions), f"{type_} i = block_rank * T + t;\nif (i >= n) return;\n$work"),
         )
         with self.within(exits=("return",)):
-            work = self.sequence(self.statement, (50, 6, 2, 2)) + ENDING
+            work = self.sequence(self.statement, (50, 6, 2, 2)) + self.ending()
         body = self.write(frame, work=_with_definitions(self.variables(), work))
         return layout, _with_definitions(self.geometry(layout.dimensions), body)
 
@@ -160,7 +164,7 @@ class _Writer(Blocks):
             owned=tuple(dict.fromkeys(arrays)) if has_barriers or self.one_in(3) else (),
         )
         work = self.sequence(self.block_statement if has_barriers else self.warp_statement, (50, 3, 2))
-        work = _with_definitions(self.variables(), work + self.inside(lambda: ENDING))
+        work = _with_definitions(self.variables(), work + self.inside(self.ending))
         # A thread that returns leaves its elements set, for the others to read.
         starts = {array.name: f"{array.own} = t % 7;" for array in self.scope.owned}
         starts |= {"pivot": "if (t == 0) pivot = 1;", "bins": "if (t < 4) bins[t] = 0;"}
