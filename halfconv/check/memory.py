@@ -12,10 +12,12 @@ from halfconv.check.channel import Channel
 from halfconv.check.frames import Frame
 from halfconv.check.measure import joined, scan_of
 from halfconv.check.trace import Buffer, Scan
+from halfconv.ir.types import FORMATS
 
 Place = str | tuple[int, tuple[Frame, ...]]  # A variable's name, or a host thread and its calls.
 Places = dict[Place, list[Buffer]]  # The buffers that each place in a program allocates, in order.
 _NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
+_BYTES = {name: type_.bits // 8 for name, type_ in FORMATS.items()}
 
 
 @dataclass(eq=False)
@@ -87,13 +89,13 @@ class Pairing:
         return self._unpaired.pop(next(fitting, next(iter(alike)))) if alike else []
 
     def _is_narrowed(self, original: Buffer, new: Buffer) -> bool:
-        narrow = np.dtype(_NARROW[self._storage]).itemsize
+        narrow = _BYTES[self._storage]
         return original.size // (narrow * _ratio(original, self._storage)) * narrow == new.size
 
 
 def _ratio(buffer: Buffer, storage: str) -> int:
     """How many times as large its elements are in the original."""
-    return (8 if buffer.is_planned_double else 4) // np.dtype(_NARROW[storage]).itemsize
+    return (8 if buffer.is_planned_double else 4) // _BYTES[storage]
 
 
 class Memory:

@@ -69,7 +69,7 @@ def _row(attempt: Attempt, report: dict[str, Any], options: Options) -> Row:
         (attempt.kernel.name, attempt.kernel.scope + attempt.kernel.name),
         report,
         bool(attempt.emitted) or _takes_floats(attempt, options),
-        refusal and Diagnostic("warning", refusal.name, refusal.span or span, refusal.reason),
+        Diagnostic("warning", refusal.name, refusal.span or span, refusal.reason) if refusal else None,
     )
 
 
