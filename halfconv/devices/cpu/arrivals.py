@@ -23,8 +23,8 @@ def mbarrier(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
             expected = thread.read(count, "u32").resize(64) & _COUNT
             _word(thread, opcode, address).store((expected << _COUNT_BITS) | expected)
         case "arrive" | "arrive_drop", (target, address, *counts):
-            count = thread.read(counts[0] if counts else 1, "u32").resize(64)
-            thread.write(target, _arrive(_word(thread, opcode, address), count, "arrive_drop" in opcode))
+            arrivals = thread.read(counts[0] if counts else 1, "u32").resize(64)
+            thread.write(target, _arrive(_word(thread, opcode, address), arrivals, "arrive_drop" in opcode))
         case "test_wait" | "try_wait", (target, address, state, *_):
             thread.converge()  # It is polled, so the other threads must get a turn.
             given = (
