@@ -88,6 +88,7 @@ struct Tag {};
 enum Mode { ADD = 3, SCALE = 7 };
 __constant__ float4 weights[2];
 __constant__ Body centre;
+texture<float2, 1, cudaReadModeElementType> old;
 """
 KINDS = {
     "vectors": ("y[i].y = x[i].x * weights[1].z;", "const float4 *x, float2 *y"),
@@ -110,6 +111,7 @@ KINDS = {
         "y[i] = tex2D<float4>(a, i % 64, i / 64).y - tex1Dfetch<float>(b, i);",
         "cudaTextureObject_t a, cudaTextureObject_t b, float *y",
     ),
+    "referenced": ("y[i] = tex1Dfetch(old, i).y;", "float *y"),
     "random_bits": ("y[i] = (r[i] ^ r[i + 1]) * 2.3283064e-10f;", "const unsigned *r, float *y"),
     "timed": (
         "long start = clock(); y[i] = 2 * x[i]; t[i] = clock() + start;",

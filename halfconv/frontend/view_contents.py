@@ -51,7 +51,7 @@ class Contents:
             places[cursor.place.file].append(cursor.place)
 
         def is_wanted(cursor: Cursor) -> bool:
-            if cursor.kind == "VAR_DECL" and not cursor.holds_const and not _has_attribute(cursor):
+            if cursor.kind == "VAR_DECL" and not cursor.holds_const and not _is_visible(cursor):
                 return False  # Only a host function can have needed it.
             is_prototype = cursor.name in names and not cursor.is_definition and cursor.has("CUDADEVICE_ATTR")
             holds_needed = any(place in cursor.place for place in places[cursor.place.file])
@@ -125,5 +125,6 @@ class Contents:
             yield from (f"namespace std {{ using cuda::std::{name}; }}" for name in missing)
 
 
-def _has_attribute(cursor: Cursor) -> bool:
-    return any("ATTR" in child.kind for child in cursor.children)
+def _is_visible(cursor: Cursor) -> bool:
+    """Whether the device can see a variable."""
+    return cursor.type_spelling.startswith("texture<") or any("ATTR" in one.kind for one in cursor.children)

@@ -40,7 +40,7 @@ def uninitialised_variables(program: Program, kernel: Kernel) -> list[Symbol]:
     return [
         symbol
         for cursor, symbol in program.module_variables.items()
-        if symbol in used and not _is_initialised(cursor)
+        if symbol in used and not _is_initialised(cursor) and not cursor.type_spelling.startswith("texture<")
     ]
 
 

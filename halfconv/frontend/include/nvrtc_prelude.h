@@ -83,6 +83,9 @@ using ::printf;
 
 // Validation binds no textures. In both kernels, a fetch gives a smooth function of its handle and coordinates.
 #ifdef HALFCONV_GENERATED_TEXTURES
+#include <texture_types.h>
+template <class T, int Dimensions = 1, int Mode = 0> struct texture {};  // The references of older toolkits.
+
 namespace halfconv_textures {
 template <class T> __device__ auto part(T *texel, int) -> decltype(&texel->x);
 template <class T> __device__ T *part(T *texel, long);
@@ -107,6 +110,11 @@ __device__ T fetch(unsigned long long handle, Coordinates... coordinates) {
 template <class T, class... Coordinates>
 __device__ void fetch(T *texel, unsigned long long handle, Coordinates... coordinates) {
   *texel = fetch<T>(handle, coordinates...);
+}
+
+template <class T, int Dimensions, int Mode, class... Coordinates>
+__device__ T fetch(texture<T, Dimensions, Mode>, Coordinates... coordinates) {
+  return fetch<T>(0ull, coordinates...);
 }
 }  // namespace halfconv_textures
 
