@@ -84,6 +84,11 @@ PINS = {
         "y[k * 64 + t] = s[63 - t] * x[k] + p[k]; __syncthreads(); }",
         "",
     ),
+    "rows_in_place": (
+        "for (int r = blockIdx.x; r < n; r += gridDim.x) { float *row = y + r / n * n * n + r % n * n;"
+        "float v = __shfl_xor_sync(~0u, p[t], 1); for (int k = t; k < n; k += 32) row[k] += x[k] * v; }",
+        "",
+    ),
     "sort_in_memory": (
         "y[i] = x[i] * p[i]; for (int k = 0; k < n; ++k) { __syncthreads(); float v = fmaxf(y[i], y[i ^ 1]);"
         "__syncthreads(); y[i] = v; }",

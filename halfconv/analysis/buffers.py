@@ -29,6 +29,9 @@ class Buffers:
         self.dynamic = set(filter(is_dynamic, declared(function.body)))  # They all start at one address.
         self._targets: dict[Symbol, set[Symbol]] = defaultdict(set)
         self._loose: set[Symbol] = set()  # What a pointer that comes from no other pointer may reach.
+        self._settled: dict[int, tuple[Expr, set[Symbol]]] | None = (
+            None  # Holding a node keeps its `id` its own.
+        )
         copies = [
             (node.symbol, node.value)
             for node in nodes
@@ -42,6 +45,7 @@ class Buffers:
         while growing := [(targets, value) for targets, value in feeds if self.of(value) - targets]:
             for targets, value in growing:
                 targets |= self.of(value)
+        self._settled = {}
 
         self.read: set[Symbol] = set()
         self.written: set[Symbol] = set()
@@ -81,6 +85,13 @@ class Buffers:
         """
         if not is_address(pointer):
             return set()
+        if self._settled is None:
+            return self._find(pointer)
+        if id(pointer) not in self._settled:
+            self._settled[id(pointer)] = pointer, self._find(pointer)
+        return set(self._settled[id(pointer)][1])
+
+    def _find(self, pointer: Expr) -> set[Symbol]:
         if isinstance(pointer, ir.Read):
             symbol = pointer.symbol
             is_buffer = symbol.space != "local" or isinstance(symbol.type, Array)

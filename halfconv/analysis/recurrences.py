@@ -1,8 +1,11 @@
 """Values that go round a loop through memory, as in a prefix sum. Rounded on every trip, they stall."""
 
+from dataclasses import replace
+
 from halfconv.analysis.accesses import Access, find_accesses
 from halfconv.analysis.flows import computes, copied
 from halfconv.analysis.pins import Pin
+from halfconv.analysis.polynomial import Polynomial
 from halfconv.analysis.relations import TYPICAL_BLOCK, Relations, Setting
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
@@ -13,7 +16,7 @@ from halfconv.ir.types import is_floating
 
 def recurrences(values: Values) -> dict[Symbol, Pin]:
     """The buffers on a cycle of stores, each computed from a load of the one before."""
-    accesses = [access for access in find_accesses(values.function) if access.counters]
+    accesses = [_rejoined(access) for access in find_accesses(values.function) if access.counters]
     relations = Relations(accesses, Setting(TYPICAL_BLOCK))
     stores = {a: a.node for a in accesses if isinstance(a.node, ir.Store) and is_floating(a.node.value.type)}
     loops = [(set(map(id, walk(loop))), loop) for loop in find(values.function.body, ir.Loop) if _waits(loop)]
@@ -57,6 +60,17 @@ def recurrences(values: Values) -> dict[Symbol, Pin]:
     if not any(computes(expr) and values.float_inputs(expr) for expr in moved):
         return {}  # A sort moves values again and again, and rounds none of them.
     return {s.buffer: Pin("a loop accumulates in it", s.node.span) for s in stores if s in on_cycle}
+
+
+def _rejoined(access: Access) -> Access:
+    """With `row` for `row / n * n + row % n`, which isl cannot follow while `n` is unknown."""
+    index = access.index
+    parts = {(a.detail.op, a.detail.operands): a for a in index.atoms if a.kind == "operation"}
+    for (op, sides), remainder in parts.items():
+        quotient, scale = parts.get(("/", sides)), index.slope(remainder)
+        if op == "%" and quotient and scale and index.slope(quotient) == scale * sides[1]:
+            index += scale * (sides[0] - sides[1] * Polynomial.of(quotient) - Polynomial.of(remainder))
+    return replace(access, index=index)
 
 
 def _waits(loop: ir.Loop) -> bool:

@@ -80,13 +80,15 @@ class Values:
 
     def may_meet(self, one: Expr, other: Expr) -> bool:
         """Whether two pointers may reach one element."""
-        common = self.buffers.of(one) & self.buffers.of(other)
-        if isinstance(one, ir.Member) and isinstance(other, ir.Member) and one.base.type == other.base.type:
-            return bool(common) and _may_overlap(one, other)
-        differ = is_floating(innermost(one.type)) != is_floating(innermost(other.type))
-        if differ and common <= self.buffers.dynamic and (self._is_carved(one) or self._is_carved(other)):
+        if not (common := self.buffers.of(one) & self.buffers.of(other)):
             return False
-        return bool(common)
+        if isinstance(one, ir.Member) and isinstance(other, ir.Member) and one.base.type == other.base.type:
+            return _may_overlap(one, other)
+        if common - self.buffers.dynamic or is_floating(innermost(one.type)) == is_floating(
+            innermost(other.type)
+        ):
+            return True
+        return not self._is_carved(one) and not self._is_carved(other)
 
     def _is_carved(self, pointer: Expr) -> bool:
         """Whether it is cast from an offset that threads share, as a second array in dynamic memory is."""
