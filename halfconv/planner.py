@@ -15,7 +15,7 @@ from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.frontend.hints import Hints
 from halfconv.ir.nodes import Function, Member, Symbol
 from halfconv.ir.traverse import find
-from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, element_of, innermost
+from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.pipeline import Stated
@@ -165,6 +165,6 @@ def _unfit(buffer: Symbol) -> str | None:
     """Why its type has no narrow form."""
     if holds_pointers(buffer.type):
         return "it holds pointers, whose buffers halfconv cannot see"
-    if "." in buffer.name and element_of(buffer.type) != FLOAT:
-        return "of a struct's members, only pointers to plain floats are narrowed"
+    if "." in buffer.name and innermost(buffer.type) == DOUBLE:
+        return "of a struct's members, only pointers to floats are narrowed"
     return None

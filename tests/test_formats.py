@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from harness import INDEX, convert, elementwise, entry, launch, original, relative_l2, run, uniform
+from test_output import nvcc
 
 N = 128
 
@@ -176,7 +177,7 @@ GIVE_BACK = "__syncthreads(); y[i] = s[63 - t] * 3;"
 TILES = {
     "copies": (f"{TILE} s[t] = i < n ? x[i] : 0.5f; {GIVE_BACK}", True),
     "clamped": (f"{TILE} float v = -x[i]; float *at = s + t; *at = fmaxf(v, 0); {GIVE_BACK}", True),
-    "rows": (
+    "square": (
         "__shared__ float s[8][9]; s[t / 8][t % 8] = x[i]; __syncthreads(); y[i] = s[t % 8][t / 8];",
         True,
     ),
@@ -266,6 +267,8 @@ __global__ void summed(const float2 *x, float2 *y) {{
 }}
 __global__ void indexed(const float4 *x, float4 *y) {{ {INDEX} y[i].x = 2 * y[128 + (int)x[i].w].y; }}
 __global__ void mixed(const Tagged *x, float *y) {{ {INDEX} y[i] = x[i].value * x[i].tag; }}
+struct Cloud {{ float4 *position; const float *mass; }};
+__global__ void members(Cloud cloud) {{ {INDEX} cloud.position[i].y = cloud.mass[i] * 2; }}
 __global__ void only_mixed(Tagged *x) {{ {INDEX} x[i].value *= 2; }}
 """
 
@@ -318,6 +321,21 @@ def test_vectors_may_be_structured_complex_or_flat_arrays():
         np.testing.assert_array_equal(y.view(np.float32), expected)
     with pytest.raises(TypeError, match="x must hold float32 or float16"):
         launch(vectors(), 2, 64, flat.view([("lat", "f4"), ("lng", "i4")]), flat, name="places")
+
+
+def test_a_struct_parameter_may_point_to_vectors():
+    assert entry(vectors(), "members")["narrowed"] == ["cloud.position", "cloud.mass"]
+    position, mass = np.ones((N, 4), np.float32), uniform(N)
+    launch(vectors(), 2, 64, {"position": position, "mass": mass}, name="members")
+    np.testing.assert_array_equal(position, np.stack([mass**0, mass * 2, mass**0, mass**0], axis=1))
+
+
+def test_nvcc_builds_vectors_and_tiles_without_half_operators(tmp_path):
+    path = tmp_path / "all.cu"
+    path.write_text("\n".join(result.source for result in (vectors(), tiled("never"))))
+    flags = [f"-D__CUDA_NO_{name}__" for name in ("HALF_OPERATORS", "HALF2_OPERATORS", "HALF_CONVERSIONS")]
+    nvcc("-c", *flags, path, "-o", tmp_path / "all.o")
+    assert (tmp_path / "all.o").stat().st_size
 
 
 def test_an_index_in_one_member_keeps_the_whole_vector_float():
