@@ -286,7 +286,11 @@ class Cursor:
     def initialiser(self) -> "Cursor | None":
         raw = bound("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor)(self._raw)
         raw._tu = self._raw._tu
-        return None if raw.is_null() else Cursor(raw)
+        if raw.is_null():
+            return None
+        # Macro invocations are noted by the `id` of a child.
+        found, last = Cursor(raw), self.expressions[-1:]
+        return last[0] if last and (last[0].kind, last[0].place) == (found.kind, found.place) else found
 
     @property
     def unary_operator(self) -> str:
