@@ -491,6 +491,11 @@ SCENARIOS = {
         """typedef struct { float x, y, z; } Point; struct Cloud { Point *points; };
         __global__ void shift(Point *p) { p[threadIdx.x].z = p[threadIdx.x].x - 2 * p[threadIdx.x].y; }""",
     ),
+    "struct_that_points_to_itself": Scenario(
+        f"{ALLOCATE}Node last = {{x, nullptr}}; twice<<<4, 64>>>(last.values, y, n);{FETCH}",
+        "x y",
+        "struct Node { float *values; Node *next; };",
+    ),
     "member_of_a_vector": escaping("cudaMemcpy(&((float2 *)x)->y, in + 9, 4, UP);", "host reads or writes"),
     "method_of_a_vector": escaping(
         "((Pair *)x)->fill(in + 9);",

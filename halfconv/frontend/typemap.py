@@ -98,6 +98,7 @@ def element_type_of(raw: Any) -> Type:
         return type_
     known: dict[str, Type] = vars(raw.translation_unit).setdefault("_element_types", {})
     if type_.name not in known:
+        known[type_.name] = type_  # A member may point back to it.
         known[type_.name] = _vector(raw, type_) or type_
     return known[type_.name]
 
