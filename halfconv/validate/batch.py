@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from halfconv.devices.interface import Device, DeviceError
 from halfconv.devices.nvrtc import Compiled, CompileError
-from halfconv.diagnostics import Error
+from halfconv.diagnostics import Error, Unsupported
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
+from halfconv.limits import budget
 from halfconv.plan import DEFAULT_ARCH, Options, Plan
 from halfconv.planner import Planner
 from halfconv.validate.kernel import Validator
@@ -95,7 +96,14 @@ class Batch:
         if isinstance(module, CompileError):
             return module
         wanted = (one for one in group if not self._is_abandoned)
-        return [self._validators[id(one.kernel)].check(module, one.plan, one.emitted) for one in wanted]
+        return [self._verdict(one, module) for one in wanted]
+
+    def _verdict(self, one: Candidate, module: Compiled) -> Verdict:
+        try:
+            with budget(one.kernel.span):
+                return self._validators[id(one.kernel)].check(module, one.plan, one.emitted)
+        except Unsupported as refusal:
+            return Verdict("skipped", reason=refusal.reason)
 
     def _after_rejection(self, group: Sequence[Candidate], error: CompileError) -> list[Verdict]:
         """Finds out whose fault it is."""
