@@ -33,7 +33,7 @@ MAX_EXPANDED_SIZE = 200_000  # Nodes in a kernel, if every call were inlined.
 MAX_STEPS = 60_000_000  # Visits to a node, in reading a kernel or in one attempt at converting it.
 STEPS_TO_ANALYSE = 10  # What a visit counts for that does more than pass by.
 STEPS_TO_READ = 50  # A node that is fetched from clang.
-STEPS_TO_ASK = 5000  # A question to isl.
+STEPS_TO_ASK = 500  # A question to isl.
 KERNEL_SECONDS = 180
 
 # Past these, an analysis answers "unknown".
