@@ -12,7 +12,7 @@ from harness import SAXPY
 
 from halfconv.cli.main import main
 
-BARRIER = "__global__ void together(float *y) { __syncthreads(); y[0] = 1; }\n"
+KEPT = "__global__ void count(int *y) { y[0] = 1; }\n"
 
 
 @pytest.fixture(autouse=True)
@@ -97,9 +97,9 @@ def test_unusable_options_write_nothing(words, cause, capsys):
 @pytest.mark.parametrize(
     ("source", "words", "status"),
     [
-        (SAXPY + BARRIER, [], 0),
-        (SAXPY + BARRIER, ["--strict"], 1),
-        (SAXPY + BARRIER, ["--strict", "--kernel", "saxpy"], 0),
+        (SAXPY + KEPT, [], 0),
+        (SAXPY + KEPT, ["--strict"], 1),
+        (SAXPY + KEPT, ["--strict", "--kernel", "saxpy"], 0),
         (SAXPY, ["--strict", "--no-check"], 1),
     ],
 )
@@ -110,10 +110,10 @@ def test_strict_turns_kept_and_unvalidated_kernels_into_findings(source, words, 
 
 
 def test_converting_nothing_is_said_and_copies_the_file(capsys):
-    Path("in.cu").write_text(BARRIER)
+    Path("in.cu").write_text(KEPT)
     assert main(["in.cu", "-o", "out.cu", "--no-check"]) == 0
     assert "[nothing-converted]" in capsys.readouterr().err
-    assert Path("out.cu").read_text() == BARRIER
+    assert Path("out.cu").read_text() == KEPT
 
 
 @pytest.mark.parametrize(
