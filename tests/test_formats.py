@@ -62,6 +62,7 @@ PINS = {
         "p",
     ),
     "texture_coordinate": ("y[i] = x[i] * tex1D<float>(n, p[i]);", "p"),
+    "texture_at_position": ("y[i] = x[i] + p[i] * tex1D<float>(n, i + 0.5f) + tex1D<float>(n, i);", ""),
     "pitch": ("y[i] = x[i] * ((const float *)((const char *)p + n))[i];", "p"),
     "block_total": (f"{TILE} s[t] = x[i] * p[i]; {TREE} if (t == 0) y[blockIdx.x] = s[0];", "y"),
     "warp_total": (

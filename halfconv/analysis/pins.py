@@ -192,7 +192,8 @@ class Pins:
             if isinstance(user, ir.Binary) and user.op == "-" and id(user.left) in self.values:
                 return id(user.right) in self.values  # A distance, or the fraction in `x - (int)x`.
             is_function = isinstance(user, ir.Call) and user.op not in (*COPIES, "fma", "floor", "ceil")
-            return is_function or _divisor_of(user) is not None or self._is_small(user)
+            is_fetch = isinstance(user, ir.Foreign) and user.steers  # A position chooses the result.
+            return is_function or is_fetch or _divisor_of(user) is not None or self._is_small(user)
 
         changing, converted = assigned(flow.function.body), set(map(id, made))
 

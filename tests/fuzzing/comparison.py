@@ -1,6 +1,7 @@
 """Converts some cases together, and runs the original, scalar and packed entry of each."""
 
-from dataclasses import dataclass, replace
+import re
+from dataclasses import asdict, dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -22,9 +23,10 @@ MOST_INSTRUCTIONS = 300_000_000  # A packed loop that never ends is a finding, a
 class Format:
     storage: str
     arith: str
+    pack: str = "always"
 
     def __str__(self):
-        return f"--storage {self.storage} --arith {self.arith} --pack always"
+        return f"--storage {self.storage} --arith {self.arith} --pack {self.pack}"
 
 
 AS_IT_IS = Format("float", "float")
@@ -40,9 +42,10 @@ class Finding:
 
 def compare(cases, format_):
     """One finding for each case. Several in one source share the cost of starting clang and NVRTC."""
-    result = halfconv.convert(
-        source_of(cases), storage=format_.storage, arith=format_.arith, pack="always", check=False
-    )
+    text = source_of(cases)
+    if format_.pack == "auto":  # Left to itself, halfconv also packs iterations, and relies on divisors.
+        text = re.sub(r"#pragma halfconv width.*", "", text)
+    result = halfconv.convert(text, **asdict(format_), check=False)
     attempts = result._conversion.attempts
     converted = [(attempt.kernel, attempt.emitted) for attempt in attempts if attempt.emitted]
     source = module_source(attempts[0].program, converted, narrow_format(format_.storage))
@@ -118,7 +121,7 @@ def _takes_packed(emitted, launch):
         symbol.name: value.offset if isinstance(value, Address) else value.item()
         for symbol, value in zip(emitted.inputs, launch.arguments, strict=True)
     }
-    return emitted.launcher.accepts(launch.grid, launch.block, arguments)
+    return emitted.launcher.accepts(launch.grid, launch.block, arguments, any_size=True)
 
 
 def _difference(first, second):

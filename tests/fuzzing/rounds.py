@@ -17,6 +17,7 @@ FORMATS = (
     Format("bfloat16", "half"),
     Format("half", "float"),
     Format("bfloat16", "auto"),
+    Format("half", "auto", pack="auto"),
 )
 
 

@@ -17,6 +17,7 @@ typedef long ssize_t;
 typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
+typedef unsigned long long CUtexObject, CUsurfObject, CUdeviceptr;
 
 #define __NVCC__ 1
 #define CUDA_VERSION 13000
