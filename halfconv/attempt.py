@@ -11,6 +11,7 @@ from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_nam
 from halfconv.emit.templates import constants_in_arithmetic
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
+from halfconv.ir.types import FLOAT, innermost
 from halfconv.limits import budget
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options, Plan
@@ -57,9 +58,12 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
     assert kernel.function
     attempt.planner = Planner(kernel.function, kernel.hints, options)
     if options.arch is None and (tests := gpu_tests(attempt.program, kernel)):
-        if not attempt.planner.used:
+        floats = (buffer for buffer in kernel.function.buffers if innermost(buffer.type) == FLOAT)
+        if not attempt.planner.used and any(floats):  # Another GPU's branch may use them.
             raise Unsupported("its code differs between GPUs; choose one with --arch", tests[0].span)
-        attempt.alternatives = alternatives_of(attempt.program, kernel, options)
+        attempt.alternatives = (
+            alternatives_of(attempt.program, kernel, options) if attempt.planner.used else []
+        )
     plan = narrowable(attempt.planner.plan(), attempt.planner, attempt.alternatives)
     fixed = [one.name for one, record in kernel.records.items() if _files_of(record) & set(read_only)]
     narrowed = attempt.planner.without(

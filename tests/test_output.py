@@ -214,3 +214,11 @@ def test_a_conversion_for_one_gpu_does_not_build_for_another():
     compile_ptx(output, arch="sm_100")
     with pytest.raises(CompileError, match="convert k again"):
         compile_ptx(output, arch="sm_80")
+
+
+def test_launch_bounds_are_kept_and_a_packed_entry_drops_their_least_blocks():
+    bounds = "__launch_bounds__(128, (1 + ((sizeof(float)) / 4)))"
+    result = convert(SAXPY.replace("__global__", f"{bounds} __global__"), check=True, pack="always")
+    assert entry(result)["validation"]["status"] == "passed"
+    assert f"{bounds} saxpy_half(" in result.source
+    assert "__launch_bounds__(128) saxpy_half_x8(" in result.source

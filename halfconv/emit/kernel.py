@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import NamedTuple
 
 from halfconv.diagnostics import Unsupported, listed
@@ -70,7 +71,7 @@ def emit_kernel(
     program: Program, kernel: Kernel, plan: Plan, entries: Entries, *, exported: bool = False
 ) -> Emitted:
     """`exported` makes the launcher one that other files can call."""
-    name, scalar, head = kernel.name, scalar_name(kernel), _head(program, kernel)
+    name, scalar = kernel.name, scalar_name(kernel)
     reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
     signature, template = Signature(program, kernel, plan), TemplateText(kernel)
     check_names(program, kernel)
@@ -88,6 +89,7 @@ def emit_kernel(
         check_lengths(kernel, function)
         printer = printer_for(function)
         types[entry_name] = tuple(printer.expressions.type(symbol.type) for symbol in printer.signature)
+        head = _head(program, kernel, is_packed=entry_name != scalar)
         definition = template.with_assertions(printer.definition(head + entry_name), indent)
         return f"{comment(f'{MARK} {description}')}\n{template.entry_head()}{definition}"
 
@@ -149,17 +151,32 @@ def _check_macros(program: Program, kernel: Kernel, helpers: frozenset[str], pla
             raise Unsupported(f"the macro {name} would change a helper; rename it", kernel.span, "name-taken")
 
 
-def _head(program: Program, kernel: Kernel) -> str:
+def _head(program: Program, kernel: Kernel, is_packed: bool) -> str:
     """What stands before an entry's name: the original's linkage and launch bounds."""
     signature = program.active_code(replace(kernel.place, end=kernel.cursor.children[-1].place.start))
     macros = [
         one.name for one in program.macros.used_by(signature) if one.body.startswith("__launch_bounds__")
     ]
     names = "|".join(["__launch_bounds__", *macros])
-    bounds = re.findall(rf"\b(?:{names})\b(?:\s*\((?:[^()]|\([^()]*\))*\))?", signature)
+    bounds = [
+        found[1] + _bracketed(signature[found.end() :])
+        for found in re.finditer(rf"\b({names})\b\s*", signature)
+    ]
+    if is_packed:  # A least number of blocks would deny it the registers that its lanes need.
+        bounds = [
+            re.sub(r"^(__launch_bounds__\([^,<()]*),.*", r"\1)", one, flags=re.DOTALL) for one in bounds
+        ]
     is_static = kernel.cursor.storage == "STATIC"
     linkage = ["static"] if is_static else ['extern "C"'] * (kernel.cursor.link_name == kernel.name)
     return " ".join([*linkage, "__global__ void", *bounds, ""])
+
+
+def _bracketed(code: str) -> str:
+    """The arguments that `code` opens with, if any."""
+    depths = accumulate({"(": 1, ")": -1}.get(character, 0) for character in code)
+    return (
+        code[: next(end for end, depth in enumerate(depths, 1) if not depth)] if code.startswith("(") else ""
+    )
 
 
 def _launcher_head(kernel: Kernel, result: str, exported: bool, is_definition: bool) -> str:
