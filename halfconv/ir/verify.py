@@ -24,7 +24,18 @@ from halfconv.ir.nodes import (
     has_effects,
 )
 from halfconv.ir.traverse import map_bodies, operands
-from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Type, element_of, innermost, is_integer, lane_type
+from halfconv.ir.types import (
+    BOOL,
+    VOID,
+    Array,
+    Pack,
+    Pointer,
+    Type,
+    element_of,
+    innermost,
+    is_integer,
+    lane_type,
+)
 
 
 class BrokenInvariant(Exception):
