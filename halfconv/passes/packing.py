@@ -34,7 +34,7 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Scalar, innermost, is_narrow
+from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Scalar, count_of, innermost, is_narrow
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Shrunk, map_coordinates
@@ -95,7 +95,9 @@ def _aligned(shared: Symbol) -> Symbol:
         return replace(shared, alignment=ACCESS_BYTES)
     # Every `extern` declaration of one name in a file must have one type and alignment.
     kind = "".join(filter(str.isalnum, element.name)) + "s"
-    name = "_".join(filter(None, [shared.name.strip("_"), "aligned", kind]))
+    row = count_of(shared.type.element)
+    words = [shared.name.strip("_"), "aligned", "volatile" * shared.volatile, kind, f"by_{row}" * (row > 1)]
+    name = "_".join(filter(None, words))
     return replace(shared, name=name, alignment=ACCESS_BYTES, authored=False)
 
 
@@ -116,7 +118,8 @@ class _Packer(Collectives):
 
     def store_vector(self, stores: list[ir.Store]) -> None:
         first = stores[0]
-        self.fetch(first)
+        for store in stores:
+            self.fetch(store)
         shape = self.lanes.vector(first)
         if shape and shape.stride == 1 and self.mask is None and can_be_wide(first, self.buffers):
             members = ir.Aggregate(

@@ -11,7 +11,19 @@ from dataclasses import replace
 from halfconv.analysis.lanes import Lanes
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Function, Stmt, Symbol
-from halfconv.ir.traverse import assigned, changed, contains, map_bodies, rewrite_body, substitution
+from halfconv.ir.traverse import (
+    assigned,
+    changed,
+    contains,
+    declared,
+    defined,
+    find,
+    map_bodies,
+    operands,
+    reads,
+    rewrite_body,
+    substitution,
+)
 from halfconv.ir.types import Pointer, is_integer
 from halfconv.passes.coordinates import coordinate_shapes
 
@@ -21,6 +33,8 @@ def with_versions(function: Function) -> Function:
     body = function.body
     if any(_is_index(symbol) for symbol in assigned(body)):
         body = _versioned(body, Lanes(function, 2, coordinate_shapes(2)))
+        while unread := _only_set(body) - _only_set(function.body):  # Compilers warn of these.
+            body = _without(body, unread)
     changing = [symbol for symbol in function.parameters if symbol in assigned(body)]
     copies = {symbol: _version_of(symbol) for symbol in changing}
     setup = tuple(ir.Declare(copy, ir.read(symbol)) for symbol, copy in copies.items())
@@ -50,6 +64,21 @@ def _versioned(body: Body, lanes: Lanes) -> Body:
                 stmt = ir.Declare(versions[symbol], stmt.value, span=stmt.span)
         result.append(stmt)
     return tuple(result)
+
+
+def _only_set(body: Body) -> set[Symbol]:
+    """The variables that nothing reads, and that no effect gives a value."""
+    of_effects = (
+        stmt
+        for stmt in find(body, ir.Stmt)
+        if isinstance(stmt, ir.Atomic) or any(map(ir.has_effects, operands(stmt)))
+    )
+    return set(declared(body)) - reads(body) - defined(list(of_effects))
+
+
+def _without(body: Body, unread: set[Symbol]) -> Body:
+    kept = (stmt for stmt in body if not (isinstance(stmt, ir.Declare | ir.Assign) and stmt.symbol in unread))
+    return tuple(map_bodies(stmt, lambda inner: _without(inner, unread)) for stmt in kept)
 
 
 def _is_index(symbol: Symbol) -> bool:

@@ -13,16 +13,13 @@ from halfconv.ir.traverse import (
     Tree,
     changed,
     contains,
-    defined,
     find,
     map_operands,
     operands,
-    reads,
     surely_loaded,
-    walk,
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
-from halfconv.passes.vectors import PAST_CACHE, row_of, vector_members
+from halfconv.passes.vectors import PAST_CACHE, Changes, member_loads, row_of, vector_members
 
 Place = tuple[Expr, Polynomial]
 
@@ -37,22 +34,26 @@ class Widener:
         self.mask: Symbol | None = None  # None while all lanes are active.
         self.output: list[Stmt] = []
         self.premises: set[Premise] = set()
-        self._loaded: dict[Place, tuple[Symbol, set[Symbol]]] = {}
+        self._loaded: dict[Place, tuple[Symbol, ir.Load]] = {}
+        self._vectors: dict[ir.Load, Symbol] = {}  # For a member, the packs that came with it.
 
     @contextmanager
     def scope(self, mask: Symbol | None) -> Iterator[list[Stmt]]:
-        saved = self.output, self.mask, self._loaded
-        self.output, self.mask, self._loaded = [], mask, dict(self._loaded)
+        saved = self.output, self.mask, self._loaded, self._vectors
+        self.output, self.mask, self._loaded, self._vectors = (
+            [],
+            mask,
+            dict(self._loaded),
+            dict(self._vectors),
+        )
         yield self.output
-        self.output, self.mask, self._loaded = saved
+        self.output, self.mask, self._loaded, self._vectors = saved
 
     def forget(self, tree: Tree) -> None:
-        """Drops the loaded packs that `tree` may outdate. Any two pointers may alias."""
-        changing = defined(tree)
-        writes = contains(tree, ir.Store, ir.Atomic, ir.Barrier) or any(map(ir.has_effects, walk(tree)))
-        self._loaded = {
-            at: held for at, held in self._loaded.items() if not writes and not held[1] & changing
-        }
+        """Drops the loaded packs that `tree` may outdate."""
+        changes = Changes(tree)
+        self._loaded = {at: held for at, held in self._loaded.items() if not changes.outdate(held[1])}
+        self._vectors = {load: packs for load, packs in self._vectors.items() if not changes.outdate(load)}
 
     def helper(self, name: str, type_: Type, *arguments: Expr) -> ir.Helper:
         return ir.Helper(name, arguments, type=type_)
@@ -127,23 +128,22 @@ class Widener:
             if isinstance(row := load.base, ir.Row) and self.lanes.vector(load):
                 members, position = vector_members(row), int(getattr(load.index, "value", 0))
                 pack = replace(pack, name=f"{name}_{members[position]}")
-                value: Expr = ir.load(ir.read(self._load_vectors(row, name)), load.index)
+                value: Expr = ir.load(ir.read(self._load_vectors(row, position, name)), load.index)
             else:
                 value = self._from_neighbour(load) or self.transfer("load", load, pack.type)
             self.output.append(ir.Declare(pack, value, span=load.span))
-            self._loaded[place] = pack, reads(load)
+            self._loaded[place] = pack, load
         return self._loaded[place][0]
 
-    def _load_vectors(self, row: ir.Row, name: str) -> Symbol:
-        """A pack for each member."""
-        place = row, Polynomial.of(-1)  # No member is there.
-        if place not in self._loaded:
-            count = len(vector_members(row))
-            packs = Symbol(f"{name}_members", Pack(self.pack_of(element_of(row.type)), count), const=True)
-            value = self.helper("load_members", packs.type, row)
-            self.output.append(ir.Declare(packs, value, span=row.span))
-            self._loaded[place] = packs, reads(row)
-        return self._loaded[place][0]
+    def _load_vectors(self, row: ir.Row, position: int, name: str) -> Symbol:
+        """A pack for each member. The one at `position` is up to date."""
+        members = member_loads(row)
+        if members[position] not in self._vectors:
+            type_ = Pack(self.pack_of(element_of(row.type)), len(members))
+            packs = Symbol(f"{name}_members", type_, const=True)
+            self.output.append(ir.Declare(packs, self.helper("load_members", type_, row), span=row.span))
+            self._vectors |= dict.fromkeys(members, packs)
+        return self._vectors[members[position]]
 
     def _from_neighbour(self, load: ir.Load) -> Expr | None:
         """Most lanes of `x[i + 1]` are lanes of `x[i]`, and only the rest come from memory."""
