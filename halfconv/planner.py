@@ -6,10 +6,11 @@ from functools import cached_property
 from halfconv.analysis.accesses import Access, find_accesses
 from halfconv.analysis.buffers import Buffers, holds_pointers
 from halfconv.analysis.flows import stored_from
+from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.pins import Pin, Pins
 from halfconv.analysis.recurrences import recurrences
-from halfconv.analysis.reductions import totals
+from halfconv.analysis.reductions import counts, totals
 from halfconv.analysis.values import Values
 from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.frontend.hints import Hints
@@ -141,11 +142,13 @@ class Planner:
         return [buffer for buffer in self._candidates if buffer not in self.pins]
 
     def _totals(self) -> dict[Symbol, Pin]:
-        if self.options.stored != HALF:
-            return {}
-        reason = "it receives a sum across threads, which may pass 65504; declare its range if not"
-        found = totals(self._values).items()
-        return {one: Pin(reason, span, "itself") for one, span in found if one not in self.stated.ranges}
+        stored = self.options.stored
+        reason = f"it receives a count, which may pass {1 << LIMITS[stored].digits}; declare its range if not"
+        found = {one: Pin(reason, span) for one, span in counts(self._values).items() if stored != FLOAT}
+        if stored == HALF:
+            reason = "it receives a sum across threads, which may pass 65504; declare its range if not"
+            found |= {one: Pin(reason, span, "itself") for one, span in totals(self._values).items()}
+        return {one: pin for one, pin in found.items() if one not in self.stated.ranges}
 
     def _with_alike(self, pins: dict[Symbol, Pin]) -> dict[Symbol, Pin]:
         """Those for parameters, and one for each that shares a pointer with what is not narrowed."""

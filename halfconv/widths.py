@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from halfconv.analysis.accesses import Access, find_accesses
+from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.lanes import Lanes
 from halfconv.analysis.obstacles import obstacles
 from halfconv.analysis.patterns import ACCESS_BYTES
@@ -52,10 +53,13 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
 
 
 def _width(function: Function, plan: Plan) -> int:
-    own = (symbol.type for symbol in declared(function.body) if symbol.space == "local")
-    variables = sum(
-        count_of(type_) for type_ in own if not isinstance(type_, Pointer) and is_floating(innermost(type_))
+    own = (
+        symbol
+        for symbol in declared(function.body)
+        if symbol.space == "local" and not isinstance(symbol.type, Pointer)
     )
+    filled = Buffers(function).written  # An array of integers takes registers too, unless it is a table.
+    variables = sum(count_of(one.type) for one in own if is_floating(innermost(one.type)) or one in filled)
     width = next((width for most, width in WIDTH_BY_VARIABLES if variables <= most), 2)
     # A thread that moves vectors fills an access with fewer lanes.
     vectors = (

@@ -232,7 +232,8 @@ def test_a_tile_is_narrowed_only_if_that_rounds_nothing(name, pack):
     for version in (tiled(pack), original(tiled(pack))):
         outputs.append(zeros())
         launch(version, 2, 64, uniform(N), outputs[-1], 0.1, N - 5, name=name, shared_bytes=256)
-    np.testing.assert_array_equal(outputs[0], outputs[1].astype(np.float16))
+    stored = np.float32 if name == "atomic" else np.float16  # What atomics sum is a total.
+    np.testing.assert_array_equal(outputs[0], outputs[1].astype(stored))
 
 
 def test_a_large_local_array_of_copies_is_narrowed():

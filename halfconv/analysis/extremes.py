@@ -1,10 +1,13 @@
-"""Sentinels that only start a maximum or a minimum, and that any element replaces."""
+"""Sentinels: those that only start a maximum or a minimum, and those that are added as masks."""
 
-from halfconv.analysis.flows import copied
+from itertools import filterfalse
+
+from halfconv.analysis.flows import computes, copied
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Stmt, Symbol
-from halfconv.ir.traverse import contains, find, walk
+from halfconv.ir.traverse import contains, find, operands, walk
+from halfconv.ir.types import is_floating
 
 
 def replacements(flow: Values, sentinel: Expr) -> list[Expr]:
@@ -23,6 +26,29 @@ def replacements(flow: Values, sentinel: Expr) -> list[Expr]:
 def has_passed(flow: Values, value: Expr, updates: list[Expr]) -> bool:
     """Whether `value` is taken after one of those."""
     return not set(map(id, updates)).isdisjoint(map(id, copied(flow, [value])))
+
+
+def masked_by(flow: Values, copies: list[Expr]) -> list[Expr]:
+    """The sums that take a sentinel on, as `score + (hidden ? -1e9f : 0)` and `score - hidden * 1e9f` do."""
+
+    def users(exprs: list[Expr], *ops: str) -> list[Expr]:
+        found = (user for expr in exprs for user in flow.float_users(expr))
+        return [user for user in found if isinstance(user, ir.Binary) and user.op in ops]
+
+    def is_switch(factor: Expr) -> bool:
+        sources = flow.closure([factor], flow.float_inputs)
+        return any(isinstance(one, ir.Convert) and not is_floating(one.operand.type) for one in sources) or (
+            isinstance(factor, ir.Binary) and factor.op == "-" and flow.range(factor.left).point == 1
+        )
+
+    switched = [product for product in users(copies, "*") if any(map(is_switch, operands(product)))]
+    chosen = switched + [expr for expr in copies if isinstance(expr, ir.Select)]
+    sums = users(_passed_on(flow, chosen), "+", "-")
+    return _passed_on(flow, sums)
+
+
+def _passed_on(flow: Values, exprs: list[Expr]) -> list[Expr]:
+    return flow.closure(exprs, lambda expr: filterfalse(computes, flow.float_users(expr)))
 
 
 def _update(stmt: Stmt, variable: Symbol, is_maximum: bool) -> Expr | None:

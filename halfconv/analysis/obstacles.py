@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.buffers import Buffers
-from halfconv.analysis.lanes import Lanes
+from halfconv.analysis.conditions import Condition
+from halfconv.analysis.lanes import Lanes, WarpLanes
 from halfconv.analysis.pins import Pin
 from halfconv.analysis.relations import TYPICAL_BLOCK, Relations, Setting
 from halfconv.ir import nodes as ir
@@ -37,6 +39,10 @@ def obstacles(function: Function, lanes: Lanes, accesses: Sequence[Access]) -> I
             case ir.If(condition, then, otherwise) if meets(then) and meets(otherwise):
                 if contains(node, ir.Collective) and not lanes.is_uniform(condition):
                     yield Pin("its warp operations may meet across the two sides of a branch", node.span)
+                # Whole warps may get away with this. A packed warp would hold threads of both sides.
+                has_barriers = contains(then, ir.Barrier) and contains(otherwise, ir.Barrier)
+                if has_barriers and not WarpLanes(function, lanes).is_uniform(condition):
+                    yield Pin("its barriers may meet across the two sides of a branch", node.span)
             case ir.Declare(symbol) if not lanes.is_uniform(ir.read(symbol)):
                 yield from _unfit_for_lanes(symbol)
     relations = Relations(accesses, Setting(TYPICAL_BLOCK))
@@ -72,11 +78,24 @@ def _is_safe_out_of_step(
     if store.index == load.index and lanes.stride_of(store.node) == 1 and not store.counters:
         return True
     if store.exact and load.exact:
-        return not relations.is_shared(store, load)
+        return not relations.is_shared(_in_any_build(store), _in_any_build(load))
     # One step of a tree, in a loop that meets at a barrier each time round.
     loops = [loop for loop in find(function.body, ir.Loop) if any(node is store.node for node in walk(loop))]
     is_one_step = any(node is load.node for node in walk(store.node))
     return is_one_step and bool(loops) and contains(loops[-1], ir.Barrier)
+
+
+def _in_any_build(access: Access) -> Access:
+    """Another build or launch may pass a test such as `BLOCK >= 64`."""
+
+    def loosened(test: Condition) -> Condition:
+        if test.parts:
+            return replace(test, parts=tuple(map(loosened, test.parts)))
+        atoms = test.value.all_atoms
+        is_of_thread = any(atom.kind == "counter" or atom.name.startswith("threadIdx") for atom in atoms)
+        return test if is_of_thread or not atoms else Condition(">=")
+
+    return replace(access, conditions=tuple(map(loosened, access.conditions)))
 
 
 def _named(code: ir.Foreign) -> str:

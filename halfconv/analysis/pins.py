@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from halfconv.analysis.extremes import has_passed, replacements
+from halfconv.analysis.extremes import has_passed, masked_by, replacements
 from halfconv.analysis.flows import COPIES, computes, copied
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.reductions import partial_sums
@@ -247,6 +247,7 @@ class Pins:
             )
             if abs(value) > 1 and (updates := replacements(flow, node)):
                 copies = [expr for expr in copies if not has_passed(flow, expr, updates)]
+            copies += masked_by(flow, copies) if abs(value) > 1 else []
             self._pin_where_stored(copies, f"it receives {value:g}, which {self.narrow.name} cannot hold")
         for test in self._equalities:
             for expr in copied(self.flow, operands(test)):

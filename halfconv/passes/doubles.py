@@ -13,6 +13,7 @@ from dataclasses import replace
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.pins import Pins
+from halfconv.analysis.sensitivity import is_sum
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
@@ -22,6 +23,10 @@ from halfconv.passes.inline import inline_calls
 
 _OVERLOADED = ("min", "max", "abs")  # The others have a float form that ends in `f`.
 _OF_DOUBLES = ("bits", "convert", "rounded", "nextafter")  # What these mean depends on the format.
+_EXPONENTIALS, _UNDOING = ("exp", "exp2", "exp10", "sinh", "cosh"), ("/", "log", "log2", "log10", "log1p")
+_LARGEST_OFFSET = (
+    1 << 12
+)  # Beside a larger constant, float keeps fewer of a small term's digits than half does.
 
 
 def demote_doubles(function: Function, narrowed: Set[Symbol], ranges: Mapping[Symbol, Interval]) -> Function:
@@ -34,7 +39,9 @@ class _Demoter:
     def __init__(self, flow: Values, narrowed: Set[Symbol]) -> None:
         self.flow, self.narrowed = flow, narrowed
         data = [expr for expr in flow.nodes.values() if self._is_narrowed_load(expr)]
-        pinned = Pins(flow, FLOAT).values.keys() | set(map(id, self._around_double_data()))
+        pinned = Pins(flow, FLOAT).values.keys() | set(
+            map(id, self._around_double_data() + self._beyond_float())
+        )
         self.demoted = set(map(id, flow.closure(data, flow.float_users))) - pinned
         values: dict[Symbol, list[Expr | None]] = {}
         for node in walk(flow.function.body):
@@ -68,6 +75,32 @@ class _Demoter:
             or (isinstance(stmt, ir.Store) and flow.buffers.of(stmt.base) & kept)
         ]
         return flow.closure(sources, flow.float_users) + flow.closure(sinks, flow.float_inputs)
+
+    def _beyond_float(self) -> list[Expr]:
+        """What leans on double's digits or range for a result that float would hold."""
+        flow = self.flow
+        doubles = [expr for expr in flow.nodes.values() if expr.type == DOUBLE]
+        # `(v + 0x1.8p52) - 0x1.8p52` rounds to a whole number.
+        offsets = [
+            expr
+            for expr in filter(is_sum, doubles)
+            if any(abs(flow.range(term).point or 0) > _LARGEST_OFFSET for term in operands(expr))
+        ]
+        # `exp(a) / (exp(a) + exp(b))` and `log(exp(a) + exp(b))` are small where their parts are not.
+        powers = [
+            expr
+            for expr in doubles
+            if getattr(expr, "op", None) in _EXPONENTIALS
+            and flow.range(expr).greatest > LIMITS[FLOAT].greatest
+        ]
+        grown = set(map(id, flow.closure(powers, flow.float_users)))
+        undone = [
+            expr
+            for expr in doubles
+            if getattr(expr, "op", None) in _UNDOING and all(id(part) in grown for part in operands(expr))
+        ]
+        parts = [expr for expr in flow.closure(undone, flow.float_inputs) if id(expr) in grown]
+        return flow.closure(offsets, flow.float_users) + parts
 
     def body(self, body: Body) -> Body:
         return tuple(map(self._statement, body))

@@ -29,6 +29,7 @@ from halfconv.ir.traverse import (
     find,
     map_bodies,
     map_operands,
+    operands,
     reads,
     rewrite,
     rewrite_body,
@@ -36,7 +37,18 @@ from halfconv.ir.traverse import (
     surely_loaded,
     walk,
 )
-from halfconv.ir.types import BOOL, INT, VOID, Pack, Pointer, bits_of, element_of, is_floating, is_integer
+from halfconv.ir.types import (
+    BOOL,
+    INT,
+    VOID,
+    Pack,
+    Pointer,
+    Scalar,
+    bits_of,
+    element_of,
+    is_floating,
+    is_integer,
+)
 from halfconv.passes.widen import can_be_wide, over_lanes
 
 _STAYS_IN_ORDER = (ir.Loop, ir.Break, ir.Continue, ir.Return, ir.Atomic, ir.Report, ir.Barrier)
@@ -214,9 +226,10 @@ class _Walk:
             _without_unread(tuple(map(statement, loop.body))), substitution(ahead(ir.read(lane)))
         )
         has_room = rewrite(loop.condition, substitution(ahead(ir.number(self.width - 1))))
-        # A negative counter that is compared as unsigned is past its bound.
-        is_converted = isinstance(getattr(loop.condition, "left", None), ir.Convert)
-        test = reduce(ir.conjunction, [*[loop.condition] * is_converted, has_room, *(self.tests or ())])
+        # A counter just below zero is past its bound if it is compared as unsigned.
+        left = operands(loop.condition)[0]
+        may_wrap = isinstance(left.type, Scalar) and left.type.kind == "unsigned"
+        test = reduce(ir.conjunction, [*[loop.condition] * may_wrap, has_room, *(self.tests or ())])
         step = ir.Assign(counter, ahead(ir.number(self.width))[counter], sugar="op=")
         wide = ir.Loop(
             (), test, (*before, over_lanes(lane, self.width, each), *after), (step,), span=loop.span
