@@ -1,6 +1,7 @@
 """Prints types and expressions, with a cast only where C would not convert by itself."""
 
 import math
+import re
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -38,6 +39,8 @@ _SUFFIXES = {
     "long long": "ll",
     "unsigned long long": "ull",
 }
+_FIRST_WORD = re.compile(r"(?<![\w:])[A-Za-z_]\w*")
+_CALLEE = re.compile(r"\A(\(&|)(\w+)(?=[(<{:])")  # Or the type, that the text of a `Foreign` opens with.
 _TAKE_CONSTANT = ("shifted", "threads_of", "shuffled", "gathered", "apart", "apart_or_same")
 _TAKE_WIDTH = ("load", "load_any", "load_masked", "load_members")
 
@@ -46,7 +49,7 @@ class ExpressionPrinter:
     def __init__(
         self, name_of: Callable[[Symbol], str], hidden: set[str], narrow: Scalar, target: Target = CUDA
     ) -> None:
-        """`hidden` holds the local names, which hide global ones that an inlined function used."""
+        """`hidden` holds the names of locals and of members of namespaces, which hide global ones."""
         self.name_of, self.hidden, self.narrow, self.target = name_of, hidden, narrow, target
         self.helpers: set[str] = set()
         self.assumptions: dict[str, None] = {}
@@ -60,7 +63,7 @@ class ExpressionPrinter:
                     return f"{qualifiers}{inner} (*){lengths}"
                 return f"{inner}{qualifiers}*" if inner.endswith("*") else f"{qualifiers}{inner} *"
             case Array(vector=Vector(name)):
-                return spelling or name
+                return spelling or self._global(name)
             case Array(element):
                 return self.type(element, spelling)
             case Pack(Pack(element, width), count):
@@ -72,7 +75,7 @@ class ExpressionPrinter:
             case Scalar() if type_ in self.target.formats:
                 return self.target.formats[type_].scalar
             case Scalar(name) | Opaque(name):
-                return spelling or name
+                return spelling or self._global(name)
 
     def assigned(self, expr: Expr) -> str:
         """Where the context converts to the expression's type by itself."""
@@ -87,7 +90,8 @@ class ExpressionPrinter:
         return f"({text})" if precedence < context or keeps else text
 
     def _global(self, name: str) -> str:
-        return f"::{name}" if name in self.hidden else name
+        """`name` is as code at file scope spells it."""
+        return _FIRST_WORD.sub(lambda word: "::" * (word[0] in self.hidden) + word[0], name)
 
     def _printed(self, expr: Expr) -> tuple[str, int]:
         match expr:
@@ -134,6 +138,7 @@ class ExpressionPrinter:
                 )
                 return name + "{" + ", ".join(map(self.assigned, items)) + "}", POSTFIX
             case ir.Foreign(text, arguments):
+                text = _CALLEE.sub(lambda found: found[1] + self._global(found[2]), text)
                 return text.format(*(_Operand(self, argument) for argument in arguments)), POSTFIX
             case ir.Collective():
                 return self._collective(expr), POSTFIX
@@ -177,7 +182,9 @@ class ExpressionPrinter:
 
     def _literal(self, literal: ir.Literal) -> tuple[str, int]:
         if literal.name:
-            return self._global(literal.name), CONDITIONAL if literal.loose else POSTFIX
+            is_path = re.fullmatch(r"[\w:]+", literal.name)  # Or else it is text of the kernel's own.
+            name = self._global(literal.name) if is_path else literal.name
+            return name, CONDITIONAL if literal.loose else POSTFIX
         if literal.assumes:
             self.assumptions[literal.assumes] = None
         text = literal.text or number_text(literal.value, literal.type)

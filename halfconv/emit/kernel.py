@@ -11,6 +11,7 @@ from halfconv.emit.checks import checks_text, constants_relied_on
 from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, comment
+from halfconv.emit.names import namespace_members
 from halfconv.emit.records import Variant, taken_name
 from halfconv.emit.signature import Signature
 from halfconv.emit.statements import Printer
@@ -74,6 +75,7 @@ def emit_kernel(
     name, scalar = kernel.name, scalar_name(kernel)
     reserved, indent, printers = _reserved_names(program, kernel), _indent(program, kernel), list[Printer]()
     signature, template = Signature(program, kernel, plan), TemplateText(kernel)
+    hidden = namespace_members(program, kernel)
     check_names(program, kernel)
     types: dict[str, tuple[str, ...]] = {}
     records = frozenset(variant for variant in signature.variants.values() if variant.narrowed)
@@ -82,7 +84,7 @@ def emit_kernel(
 
     def printer_for(function: Function, on_device: bool = True) -> Printer:
         parameters = signature.parameters(function, on_device)
-        printers.append(Printer(function, parameters, reserved, plan.narrow, indent))
+        printers.append(Printer(function, parameters, reserved, hidden, plan.narrow, indent))
         return printers[-1]
 
     def entry(function: Function, entry_name: str, description: str) -> str:
@@ -118,7 +120,7 @@ def emit_kernel(
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
     text = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions), *parts, launch]))
     bare = "\n\n".join(filter(None, [checks_text(program, kernel, assumptions, of_gpu=False), *parts]))
-    early = [printers[0].expressions.type(type_) for type_ in signature.early_types(entries.scalar)]
+    early = list(signature.early_types(entries.scalar, printers[0].expressions.type))
     opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=False)
     prototype = template.launcher_head(is_definition=False) + prototype_text(opening, early)
     overload = types[scalar], template.identity

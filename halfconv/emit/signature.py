@@ -1,7 +1,7 @@
 """An entry's parameters as they are declared, with the members of each struct put together again."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from halfconv.emit.records import Variant
@@ -49,12 +49,12 @@ class Signature:
         scope = self.kernel.scope
         return qualified.removeprefix(scope) if qualified.startswith(scope) else f"::{qualified}"
 
-    def early_types(self, entry: Function) -> Iterator[Type]:
+    def early_types(self, entry: Function, spell: Callable[[Type], str]) -> Iterator[str]:
         """For a prototype, which may stand above the definition of a struct beside the kernel."""
         for original, symbol in zip(self.kernel.parameters, self.parameters(entry), strict=True):
             variant = self.variants.get(original)
             name = variant.name.rpartition("::")[2] if variant else ""
             if variant and variant.narrowed and variant.name == self.kernel.scope + name:
-                yield Opaque(f"{variant.record.head.split()[0]} {name}")
+                yield f"{variant.record.head.split()[0]} {name}"
             else:
-                yield Opaque(self._from_kernel(variant.name)) if variant else symbol.type
+                yield self._from_kernel(variant.name) if variant else spell(symbol.type)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one, lengths_of
 from halfconv.emit.layout import LINE_LENGTH, wrapped
+from halfconv.emit.names import unshadowed
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import declared, find, module_variables
@@ -18,17 +19,26 @@ class Printer:
     """The author's names stay. Other names take a number if they are `reserved` or already in scope."""
 
     def __init__(
-        self, function: Function, signature: Sequence[Symbol], reserved: set[str], narrow: Scalar, indent: str
+        self,
+        function: Function,
+        signature: Sequence[Symbol],
+        reserved: set[str],
+        hidden: set[str],
+        narrow: Scalar,
+        indent: str,
     ) -> None:
-        """`signature` has a whole struct where the function has its members."""
+        """`signature` has a whole struct where the function has its members. Namespaces hide `hidden`."""
+        function = unshadowed(function)
         self.function, self.signature, self.indent = function, signature, indent
         authored = {symbol.name for symbol in (*signature, *declared(function.body)) if symbol.authored}
         outside = {node.name for node in find(function.body, ir.Call)}
         outside |= {node.name for node in find(function.body, ir.Literal) if node.name}
-        outside |= {word for node in find(function.body, ir.Foreign) for word in re.findall(r"\w+", node.text)}
+        outside |= {
+            word for node in find(function.body, ir.Foreign) for word in re.findall(r"\w+", node.text)
+        }
         self._taken = reserved | authored | outside | {symbol.name for symbol in module_variables(function)}
         self._names = {member: member.name for member in function.parameters if member not in signature}
-        self.expressions = ExpressionPrinter(self.name_of, authored, narrow)
+        self.expressions = ExpressionPrinter(self.name_of, authored | hidden, narrow)
         self.expressions.assumptions |= dict.fromkeys(function.assumes)
         self.parameters = [self.declarator(symbol) for symbol in signature]
 

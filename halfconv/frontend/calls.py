@@ -46,7 +46,7 @@ class Calls(Intrinsics):
     def _report(self, name: Literal["assert", "printf"], arguments: list[Cursor], cursor: Cursor) -> None:
         self._in_report = True
         try:
-            values = tuple(self.value(argument) for argument in arguments)
+            values = tuple(self.values(arguments))
         finally:
             self._in_report = False
         self.pending.append(ir.Report(name, values, span=cursor.span))
@@ -157,7 +157,7 @@ class Calls(Intrinsics):
         self, cursor: Cursor, callee: Cursor, function: ir.Function, given: list[Cursor]
     ) -> Expr:
         statements = len(self.pending)
-        arguments = [self.value(argument) for argument in with_defaults(callee, given)]
+        arguments = self.values(with_defaults(callee, given))
         self.context.assumed |= dict.fromkeys(function.assumes)
         has_halves = is_narrow(cursor.type) or any(is_narrow(one.type) for one in arguments)
         if not is_pure(function) or callee.is_instantiation or has_halves or not callee.name.isidentifier():

@@ -25,6 +25,7 @@ _BASES = {
     "RECORD": "record",
     "FUNCTIONPROTO": "function",
 }
+_FUNCTIONS = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "CONVERSION_FUNCTION")
 _TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
@@ -67,9 +68,13 @@ class Cursor:
         self.kind, self.is_expression = _cursor_kind(raw._kind_id)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Cursor) and bool(self._raw == other._raw)
+        return self is other or (isinstance(other, Cursor) and bool(self._raw == other._raw))
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
         return int(self._raw.hash)
 
     @cached_property
@@ -125,7 +130,7 @@ class Cursor:
         start, end = self._raw.extent.start, self._raw.extent.end
         return Place(start.file.name if start.file else "", start.offset, end.offset)
 
-    @property
+    @cached_property
     def span(self) -> Span:
         return span_of(self._raw.location)
 
@@ -145,7 +150,7 @@ class Cursor:
         locate(self._raw.location, ctypes.byref(file), None, None, ctypes.byref(offset))
         return Place(cindex.File(file).name if file else "", offset.value, offset.value)
 
-    @property
+    @cached_property
     def is_users(self) -> bool:
         location = self._raw.location
         if location.is_in_system_header or location.file is None:
@@ -182,7 +187,11 @@ class Cursor:
     def referenced(self) -> "Cursor | None":
         """The declaration that this names; the definition, where there is one."""
         target = self._raw.referenced
-        return None if target is None else Cursor(target.get_definition() or target)
+        if target is None:
+            return None
+        found = Cursor(target.get_definition() or target)
+        # One cursor for all the calls to a function, so that its tree is read once.
+        return self.memo("functions").setdefault(found, found) if found.kind in _FUNCTIONS else found
 
     @property
     def declaration(self) -> "Cursor | None":
@@ -282,7 +291,7 @@ class Cursor:
         record = Cursor(type_.get_declaration()) if base == "record" else None
         return Layers(around, base, is_const or (bool(around) and type_.is_const_qualified()), record)
 
-    @property
+    @cached_property
     def initialiser(self) -> "Cursor | None":
         raw = bound("Cursor_getVarDeclInitializer", cindex.Cursor, cindex.Cursor)(self._raw)
         raw._tu = self._raw._tu
@@ -353,7 +362,7 @@ class Cursor:
         )
         return isinstance(type_of(self._written_type), Scalar) and not is_local
 
-    @property
+    @cached_property
     def is_reference(self) -> bool:
         return "REFERENCE" in kind_of(self._raw.type.get_canonical())
 
@@ -361,11 +370,11 @@ class Cursor:
     def is_rvalue_reference(self) -> bool:
         return kind_of(self._raw.type.get_canonical()) == "RVALUEREFERENCE"
 
-    @property
+    @cached_property
     def holds_const(self) -> bool:
         return bool(self._raw.type.get_canonical().is_const_qualified())
 
-    @property
+    @cached_property
     def holds_volatile(self) -> bool:
         return bool(self._raw.type.get_canonical().is_volatile_qualified())
 
@@ -435,13 +444,17 @@ class Cursor:
     @property
     def outside_name(self) -> str:
         """How code at file scope names a function or a variable."""
-        is_inline = bound("Cursor_isInlineNamespace", ctypes.c_uint, cindex.Cursor)
         scopes = self.scopes
         if scopes and scopes[-1].kind != "NAMESPACE":
             owner = scopes[-1].type
             return f"{owner.name if isinstance(owner, Opaque) else '(local)'}::{self.name}"
-        names = [one.name for one in scopes if not one._raw.is_anonymous() and not is_inline(one._raw)]
+        names = [one.name for one in scopes if not one._raw.is_anonymous() and not one.is_inline]
         return "::".join([*names, self.name])
+
+    @property
+    def is_inline(self) -> bool:
+        """Of a namespace."""
+        return bool(bound("Cursor_isInlineNamespace", ctypes.c_uint, cindex.Cursor)(self._raw))
 
     # Unlike `children`, these three also see into the instantiation of a class template.
     @cached_property

@@ -35,7 +35,7 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import Array, Opaque, Scalar, Type, is_integer
+from halfconv.ir.types import VOID, Array, Opaque, Scalar, Type, is_integer
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -312,6 +312,8 @@ class Declarations(Calls):
         type_, parts = cursor.type, cursor.expressions
         if shape := shape_of(cursor):
             return self.temporary(shape, cursor)
+        if type_ == VOID:
+            raise refusal(cursor, "nested braces that call a library's constructor")
         if isinstance(type_, Opaque) and not (len(parts) == 1 and parts[0].type == type_):
             holes = Holes()
             texts = [self.operand(self.value(part), part, holes) for part in parts]

@@ -104,7 +104,8 @@ class _View:
                 f"namespace {one.qualified_name} {{}}" for one in used if one and one.kind == "NAMESPACE"
             )
         yield "".join(
-            f"namespace {scope.name if scope.name.isidentifier() else ''} {{" for scope in namespaces
+            f"{'inline ' * scope.is_inline}namespace {scope.name if scope.name.isidentifier() else ''} {{"
+            for scope in namespaces
         )
         yield f"#line {text.span(start).line} {json.dumps(text.name)}"
         content = bytearray(text.content[start:end])
@@ -123,7 +124,11 @@ class _View:
         if cursor.kind in _CLASSES:
             for member in cursor.children:
                 yield from self.edits(member, text)
-        elif b"constexpr" in head or any(child.kind in _FOR_THE_DEVICE for child in cursor.children):
+        elif (
+            b"constexpr" in head
+            or any(child.kind in _FOR_THE_DEVICE for child in cursor.children)
+            or any(scope.is_closure for scope in cursor.scopes)
+        ):
             return
         elif cursor.kind == "VAR_DECL" and cursor.holds_const and isinstance(cursor.constant, float):
             if re.match(rb"(static\s+)?const\b", head):  # Or NVRTC lets no other initialiser use it.

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import cast
 
@@ -69,6 +69,11 @@ class Expressions(Lowering, ABC):
             else result
         )
 
+    def values(self, cursors: Iterable[Cursor]) -> list[Expr]:
+        """From left to right. C++ promises that only between braces, but it is what nvcc does."""
+        lowered = [(self.value(cursor), len(self.pending)) for cursor in cursors]
+        return [self.as_it_was(value, start) for value, start in reversed(lowered)][::-1]
+
     def effect(self, cursor: Cursor) -> None:
         """Lowers an expression whose value nobody reads."""
         if cursor.kind in ("PAREN_EXPR", "UNEXPOSED_EXPR", *_CASTS) and len(cursor.expressions) == 1:
@@ -133,6 +138,8 @@ class Expressions(Lowering, ABC):
             return self.chosen_struct(self.value(parts[0]), shape, cursor)
         if kind == "CONDITIONAL_OPERATOR":
             return self.choice(self.value(parts[0]), self.value, parts[1:], cursor)
+        if kind == "UNEXPOSED_EXPR" and len(parts) == 4:
+            raise refusal(cursor, "`?:` with no middle operand")
         raise refusal(cursor)
 
     def _converted(self, value: Expr, cursor: Cursor) -> Expr:
@@ -268,7 +275,8 @@ class Expressions(Lowering, ABC):
                 self.pending.append(ir.If(undecided, (*statements, ir.Assign(result.symbol, right))))
                 return result
         else:
-            right = self.value(second)
+            start, right = len(self.pending), self.value(second)
+            left = self.as_it_was(left, start)
         if isinstance(left.type, Scalar) and not isinstance(right.type, Scalar):
             left, right = right, left
         type_ = decayed(left) if isinstance(cursor.type, Array) else cursor.type
@@ -307,10 +315,14 @@ class Expressions(Lowering, ABC):
         if effects and not isinstance(operand, ir.Literal):  # C++17 evaluates the right side first.
             operand = self.held(operand, "operand")
         self.pending += effects
+        is_named_again = cursor in self.context.in_memory  # As in `(y[i] += 1) *= 2`.
+        target = self.bound(target) if is_named_again else target
         before = self.held(copied(target), "before") if wanted and sugar in ("x++", "x--") else None
         value = _combined(op, copied(target), operand) if op else operand
-        if wanted and not before and isinstance(target, ir.Load):
+        if wanted and not before and isinstance(target, ir.Load) and not is_named_again:
             before = value = self.held(value, "assigned")
+            self.context.stand_ins.add(before.symbol)
+            self.context.origins[before.symbol] = cursor
         self.assign(target, value, cursor, sugar)
         return before or copied(target)
 

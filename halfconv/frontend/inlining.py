@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from halfconv.diagnostics import Unsupported
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.islands import Islands
+from halfconv.frontend.islands import Islands, is_given
 from halfconv.frontend.lowering import DROPPED, refusal, symbol_for
 from halfconv.frontend.shapes import Shape, shape_for, shape_of
 from halfconv.frontend.values import Closure, Parts, Pointing, Stored, is_place, stripped
@@ -14,7 +14,7 @@ from halfconv.ir.exits import code_of, without_returns
 from halfconv.ir.inline import with_arguments
 from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import contains, declared, reads, walk
-from halfconv.ir.types import VOID, Pointer
+from halfconv.ir.types import VOID, Pointer, Scalar
 from halfconv.limits import MAX_CALL_DEPTH, MAX_EXPANSIONS, MAX_SIZE, NAME
 
 
@@ -61,6 +61,8 @@ class Inlining(Islands):
             arguments[symbol] = value
             return ir.read(symbol)
 
+        starts: list[int] = []  # For each of `arguments`, how many statements came before it had its value.
+
         if isinstance(this, Closure):
             captures = dict(zip(this.names, this.values, strict=True))
             inner.this = captures.pop(None, None)
@@ -69,10 +71,11 @@ class Inlining(Islands):
             inner.this = self.referring(this, cursor, True, "self", passed)
         for parameter, argument in zip(callee.arguments, with_defaults(callee, given), strict=True):
             name = parameter.name or "unused"
+            starts += [len(self.pending)] * (len(arguments) - len(starts))
             if parameter.is_reference:
                 inner.aliases[parameter] = self.referent(argument, name, passed)
                 continue
-            value = self.value(argument)
+            value = _as_parameter(self.value(argument), parameter)
             if isinstance(value, Parts | Stored | Closure):
                 inner.aliases[parameter] = self.copy_of(value, shape_of(parameter), name, parameter, passed)
             elif isinstance(value, Pointing) or self.function_in(value):
@@ -82,6 +85,8 @@ class Inlining(Islands):
             else:
                 inner.symbols[parameter] = symbol = replace(symbol_for(parameter, None, False), space="local")
                 context.origins[symbol], arguments[symbol] = parameter, value
+        for (symbol, value), start in reversed(list(zip(arguments.items(), starts, strict=False))):
+            arguments[symbol] = self.as_it_was(value, start)
 
         context.active.append(callee)
         try:
@@ -96,7 +101,8 @@ class Inlining(Islands):
 
     def from_arguments(self, shape: Shape, callee: Cursor, given: list[Cursor]) -> Expr:
         """What one of CUDA's constructors or `make_` functions gives."""
-        values = [self.value(argument) for argument in with_defaults(callee, given)]
+        values = self.values(with_defaults(callee, given))
+        values = list(map(_as_parameter, values, callee.arguments))
         if len(values) == 1 and isinstance(values[0], Parts | Stored):
             values = self.leaves(values[0], values[0].shape, callee)
         return Parts(shape, tuple(values), type=shape.type)
@@ -268,12 +274,18 @@ class Inlining(Islands):
 def with_defaults(callee: Cursor, given: list[Cursor]) -> list[Cursor]:
     arguments = []
     for position, parameter in enumerate(callee.arguments):
-        is_given = position < len(given) and given[position].place.file
-        argument = given[position] if is_given else parameter.initialiser
+        has_own = position < len(given) and is_given(given[position])
+        argument = given[position] if has_own else parameter.initialiser
         if argument is None:
             raise refusal(parameter, f"the default for {parameter.name} in {callee.name}")
         arguments.append(argument)
     return arguments
+
+
+def _as_parameter(value: Expr, parameter: Cursor) -> Expr:
+    """Clang's tree lacks the conversions of what stands between braces."""
+    are_numbers = isinstance(value.type, Scalar) and isinstance(parameter.type, Scalar)
+    return ir.converted(value, parameter.type) if are_numbers else value
 
 
 def _result_name(callee: Cursor) -> str:

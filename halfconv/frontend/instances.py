@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import zip_longest
 from typing import Any
 
 from halfconv.diagnostics import Unsupported, as_refusal
@@ -119,8 +120,8 @@ def _is_alike(first: Group, second: Group) -> bool:
     numbers = {one.name for one in first.template.parameters if one.kind == "number"}
     if ours.keys() != theirs.keys() or any(ours[name] != theirs[name] for name in ours.keys() - numbers):
         return False
-    shapes = (list(_shape(one, first.template.meanings)) for one in (first.function, second.function))
-    return _types(first.definition) == _types(second.definition) and next(shapes) == next(shapes)
+    pairs = zip_longest(*(_shape(one, first.template.meanings) for one in (first.function, second.function)))
+    return _types(first.definition) == _types(second.definition) and all(a == b for a, b in pairs)
 
 
 def _types(definition: Cursor) -> list[str]:

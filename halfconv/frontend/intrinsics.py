@@ -59,7 +59,7 @@ class Intrinsics(Inlining):
             return self._atomic(name, cursor, wanted)
         takes_numbers = all(isinstance(one.type, Scalar) and not is_narrow(one.type) for one in given)
         if is_number and takes_numbers and given and (op := library.operation_of(name)):
-            return ir.Call(name, tuple(self.value(one) for one in given), op, type=type_, span=span)
+            return ir.Call(name, tuple(self.values(given)), op, type=type_, span=span)
         return None
 
     def narrowed(self, value: Expr | None, cursor: Cursor) -> Expr:
@@ -83,7 +83,7 @@ class Intrinsics(Inlining):
 
     def _extreme(self, name: str, given: list[Cursor], cursor: Cursor) -> Expr:
         """Unlike CUDA's, these give their first argument if either is a NaN."""
-        first, second = (self.value(one) for one in given)
+        first, second = self.values(given)
         if isinstance(first.type, Scalar) and first.type.kind != "float":
             return ir.Call(name, (first, second), name, type=cursor.type, span=cursor.span)
         test = ir.binary("<", *((second, first) if name == "min" else (first, second)))
@@ -178,7 +178,7 @@ class Intrinsics(Inlining):
         return ir.FALSE
 
     def _atomic(self, name: str, cursor: Cursor, wanted: bool) -> Expr:
-        pointer, *arguments = (self.value(argument) for argument in cursor.arguments)
+        pointer, *arguments = self.values(cursor.arguments)
         old = Symbol("old", cursor.type) if wanted else None
         self.pending += [ir.Declare(old)] if old else []
         self.pending.append(ir.Atomic(name, *ir.subscript(pointer), tuple(arguments), old, span=cursor.span))

@@ -46,7 +46,7 @@ class Islands(Objects):
             is_changed = not callee.is_const_member and owner_exists(cursor)
             texts.append(self.operand(owner, cursor, holes, is_changed, "operand", by_reference=True))
         parameters = callee.arguments
-        for position, argument in enumerate(one for one in given if one.place.file):
+        for position, argument in enumerate(filter(is_given, given)):
             parameter = parameters[position] if position < len(parameters) else None
             is_changed = bool(parameter and takes_address(parameter) and is_place(argument))
             style, by_reference = "operand" * bool(symbol), bool(parameter and parameter.is_reference)
@@ -70,8 +70,10 @@ class Islands(Objects):
             written = self._template_arguments(cursor, callee)
             # A friend that is defined in its class is found only through its arguments.
             is_friend = callee.lexical_parent.kind in ("STRUCT_DECL", "CLASS_DECL", "CLASS_TEMPLATE")
-            named = name if is_friend and callee.kind == "FUNCTION_DECL" else callee.outside_name
+            is_friend = is_friend and callee.kind == "FUNCTION_DECL"
+            named = name if is_friend else callee.outside_name
             text = f"{checked_name(named, cursor)}{written}({', '.join(texts)})"
+            text = f"({text})" if is_friend else text  # The printer may qualify a name that comes first.
 
         made = cursor.layers.record if not cursor.layers.around and not callee.returns_reference else None
         if made and made.is_users and runs_destructor(made):
@@ -211,6 +213,11 @@ def _with_operator(symbol: str, texts: list[str]) -> str:
     if len(texts) == 1:
         return f"({symbol}{texts[0]})"
     return f"({texts[0]}{symbol})" if symbol in ("++", "--") else f"({texts[0]} {symbol} {texts[1]})"
+
+
+def is_given(argument: Cursor) -> bool:
+    """Or else it is a default. The 0 that tells `x++` from `++x` has no place in the text either."""
+    return bool(argument.place.file) or argument.kind == "INTEGER_LITERAL"
 
 
 def uses_operator(call: Cursor) -> bool:

@@ -25,11 +25,12 @@ from halfconv.frontend.values import (
 )
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Stmt, Symbol
-from halfconv.ir.traverse import copied, find
+from halfconv.ir.traverse import assigned, contains, copied, declared, find, reads, walk
 from halfconv.ir.types import (
     Array,
     Opaque,
     Pointer,
+    Scalar,
     Type,
     innermost,
 )
@@ -169,6 +170,17 @@ class Lowering:
         self.pending.append(ir.Declare(symbol, value, span=value.span))
         return ir.read(symbol)
 
+    def as_it_was(self, value: Expr, start: int) -> Expr:
+        """`value` as it was before the pending statements from `start` on, which may change what it reads."""
+        later = self.pending[start:]
+        if not later or not isinstance(value.type, Scalar | Pointer) or contains(value, Pointing):
+            return value
+        if not reads(value) & assigned(later) and not (contains(value, ir.Load) and _writes_memory(later)):
+            return value
+        symbol = self.generated(value, "earlier")
+        self.pending.insert(start, ir.Declare(symbol, value, span=value.span))
+        return ir.read(symbol)
+
     def in_memory(self, symbol: Symbol, value: Expr | None) -> Expr:
         """Declares a variable whose address is needed."""
         type_ = Array(symbol.type, 1, is_bare=True)
@@ -253,6 +265,17 @@ class Lowering:
                 raise NeedsMemory(struct.origin)
             case _:
                 raise NeedsMemory(self.origin_of(target))
+
+
+def _writes_memory(statements: list[Stmt]) -> bool:
+    """Other than the arrays that they declare."""
+    own = {ir.read(symbol) for symbol in declared(statements) if isinstance(symbol.type, Array)}
+    return any(
+        isinstance(node, ir.Atomic | ir.Barrier)
+        or (isinstance(node, ir.Store) and not (isinstance(node.base, ir.Read) and node.base in own))
+        or (isinstance(node, ir.Foreign) and node.effects != "none")
+        for node in walk(statements)
+    )
 
 
 def _is_dropped(cursor: Cursor) -> bool:

@@ -29,6 +29,7 @@ class Macros:
         self._in_file: dict[str, list[Macro]] = {}
         self._invocations: dict[tuple[str, int], Place] = {}
         self._ordered: dict[str, list[Place]] = {}
+        self._expansions: dict[int, tuple[Cursor, dict[int, str]]] = {}
         self._redefined: set[str] = set()
         for cursor in cursors:
             if cursor.kind == "MACRO_INSTANTIATION":
@@ -102,6 +103,11 @@ class Macros:
 
         `#define M N+1` is one in `i < M` and is not in `2*M`.
         """
+        if id(function) not in self._expansions:  # The entry holds the cursors, so that their ids last.
+            self._expansions[id(function)] = function, self._whole_expansions(function)
+        return self._expansions[id(function)][1]
+
+    def _whole_expansions(self, function: Cursor) -> dict[int, str]:
         pieces: list[tuple[Place, Cursor, Cursor]] = []
         pending = [function]
         while pending:
@@ -138,7 +144,7 @@ class Macros:
     def spelling_of(self, literal: Cursor) -> tuple[str | None, str | None, str | None]:
         """A literal's own text, the macro that is just that literal, and what its text relies on."""
         at = literal.spelled_at
-        if at.file not in self._in_file and at.file != literal.place.file:
+        if not at.file or (at.file not in self._in_file and at.file != literal.place.file):
             return None, None, None
         token = _NUMBER.match(self._text_of(at.file).code, at.start)
         text = token[0].decode() if token else None

@@ -193,6 +193,8 @@ class Objects(Members):
             given = shape_of(items[0]) if len(items) == 1 and not is_array else None
             if shape and given and given.includes(shape):
                 return self.initialised(target, type_, shape, items[0])
+            if shape and shape.constructors and not is_array:
+                return self._constructed_from(target, shape, items, inner)
             return self._filled(target, type_, shape, deque(items), inner)
         if inner.kind == "INIT_LIST_EXPR" and not inner.expressions:
             return self.defaulted(target, type_, shape, inner, zeroed=True)
@@ -201,9 +203,11 @@ class Objects(Members):
             if is_array or (callee.is_defaulted and not inner.arguments):
                 return self.defaulted(target, type_, shape, inner, zeroed=not self.is_bare(inner))
             if callee.is_users and not callee.is_defaulted:
-                return self.inlined(inner, callee, target, inner.arguments)
+                return self._run_constructor(target, callee, inner)
         if is_array:
             raise refusal(cursor, "this initialiser for an array")
+        if shape and shape.has_own_copy and is_place(cursor):
+            raise refusal(cursor, f"the copy constructor of {shape.name} between braces")
         value = self.value(cursor)
         if shape is None:
             self.assign(target, ir.converted(value, type_), cursor)
@@ -217,6 +221,39 @@ class Objects(Members):
                 elif any(one.is_bound for one in (field.shape.fields if field.shape else ())):
                     raise refusal(cursor, f"a reference within the member {field.name}")
         return target
+
+    def _run_constructor(self, target: Expr, constructor: Cursor, call: Cursor) -> Expr:
+        """Clang's tree does not show what one from `using Base::Base` does."""
+        shape = shape_for(constructor.scopes[-1])
+        if shape is None or not shape.inherits(constructor):
+            return self.inlined(call, constructor, target, call.arguments)
+        chosen = [
+            (base, one.referenced or one)
+            for base in shape.bases
+            for one in base.constructors
+            if one.parameter_types == constructor.parameter_types
+        ]
+        if len(chosen) != 1:
+            raise refusal(call, f"a constructor that {shape.name} inherits")
+        for base in shape.bases:
+            if base is chosen[0][0]:
+                target = self._run_constructor(target, chosen[0][1], call)
+            else:
+                target = self.defaulted(target, base.type, base, call, zeroed=False)
+        for field in shape.own:
+            target = self.with_field(target, field, None, call)
+        return target
+
+    def _constructed_from(self, target: Expr, shape: Shape, given: list[Cursor], whole: Cursor) -> Expr:
+        """Between braces, clang's tree does not say which constructor makes an element."""
+        if not given:
+            return self.defaulted(target, shape.type, shape, whole, zeroed=True)
+        constructor = shape.constructor_for(given)
+        if constructor is None:
+            raise refusal(
+                whole, f"braces that leave it to the compiler to choose a constructor of {shape.name}"
+            )
+        return self.inlined(whole, constructor, target, given)
 
     def is_bare(self, construction: Cursor) -> bool:
         """Whether it stands for a missing initialiser."""
@@ -261,6 +298,8 @@ class Objects(Members):
         is_whole = not is_array and (shape is None or bool(given and given.includes(shape)))
         if is_whole or items[0].kind in ("INIT_LIST_EXPR", "STRING_LITERAL"):
             return self.initialised(target, type_, shape, items.popleft())
+        if shape and shape.constructors and not is_array:
+            return self._constructed_from(target, shape, [items.popleft()], whole)
         return self._filled(target, type_, shape, items, whole)
 
     def with_field(

@@ -6,7 +6,7 @@ from functools import cached_property
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.extent import has_too_many_structs
 from halfconv.frontend.typemap import CUDA_VECTOR
-from halfconv.ir.types import Array, Opaque, Type
+from halfconv.ir.types import Array, Opaque, Scalar, Type, is_narrow
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +84,36 @@ class Shape:
         """Whether copying it runs code of the author's."""
         is_written = any(one.is_copying and not one.is_defaulted for one in self.declaration.methods)
         return is_written or any(shape.has_own_copy for shape in self.inner)
+
+    @property
+    def _written(self) -> list[Cursor]:
+        return (self.declaration.template or self.declaration).children
+
+    def inherits(self, constructor: Cursor) -> bool:
+        usings = (one for one in self._written if one.kind in ("USING_DECLARATION", "UNEXPOSED_DECL"))
+        return any(constructor.place in one.place for one in usings) or any(
+            base.name == constructor.name != self.name for base in self.bases
+        )
+
+    def constructor_for(self, given: list[Cursor]) -> Cursor | None:
+        """The one that takes these numbers, if no other could."""
+        is_open = any(
+            one.kind in ("USING_DECLARATION", "UNEXPOSED_DECL")
+            or (one.kind == "FUNCTION_TEMPLATE" and one.name.partition("<")[0] == self.name)
+            for one in self._written
+        )
+        fitting = [
+            one
+            for one in self.constructors
+            if not one.is_copying
+            and len(given) <= len(one.arguments)
+            and all(parameter.initialiser for parameter in one.arguments[len(given) :])
+        ]
+        if is_open or len(fitting) != 1:
+            return None
+        types = (one.type for one in (*fitting[0].arguments, *given))
+        are_numbers = all(isinstance(type_, Scalar) and not is_narrow(type_) for type_ in types)
+        return (fitting[0].referenced or fitting[0]) if are_numbers else None
 
     def includes(self, other: "Shape") -> bool:
         return self is other or any(base.includes(other) for base in self.bases)

@@ -1,4 +1,4 @@
-"""Removes what taking structs apart and inlining leave behind. It touches generated variables alone.
+"""Removes what taking structs apart and inlining leave behind. The kernel's own variables stay.
 
 float sum_x;                        float v_x = a + b;
 sum_x = a + b;             ->
@@ -9,16 +9,27 @@ from dataclasses import replace
 
 from halfconv.frontend.bits import without_bit_casts
 from halfconv.ir import nodes as ir
+from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Stmt, Symbol
-from halfconv.ir.traverse import copied, map_bodies, map_operands, reads, rewrite_body, substitution, walk
-from halfconv.ir.types import Array
+from halfconv.ir.traverse import (
+    copied,
+    declared,
+    map_bodies,
+    map_operands,
+    reads,
+    rewrite_body,
+    substitution,
+    walk,
+)
+from halfconv.ir.types import Array, Pointer, Scalar
 
 
 def tidied(body: Body, generated: set[Symbol]) -> Body:
-    if not generated:
+    inlined = {one for one in declared(body) if not one.authored and isinstance(one.type, Scalar | Pointer)}
+    if not generated and not inlined:
         return body
     body = _apart(body)
-    body = _without_unread(without_bit_casts(body, generated), generated)
+    body = _without_unread(without_bit_casts(body, generated), generated | inlined)
     return _merged(body, generated)
 
 
@@ -45,7 +56,11 @@ def _without_unread(body: Body, generated: set[Symbol]) -> Body:
         kept: list[Stmt] = []
         for stmt in body:
             if _written(stmt) not in unread:
-                kept.append(map_bodies(stmt, without))
+                rest = map_bodies(stmt, without)
+                is_emptied = (
+                    isinstance(rest, ir.If) and rest is not stmt and not code_of(rest.then + rest.otherwise)
+                )
+                kept += [] if is_emptied else [rest]
             elif isinstance(value := getattr(stmt, "value", None), ir.Foreign | ir.Collective):
                 kept += [ir.Evaluate(value, span=stmt.span)] * ir.has_effects(value)
         return tuple(kept)

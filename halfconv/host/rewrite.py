@@ -106,6 +106,15 @@ class Rewrite:
         if seen and not callee.template and not self._holds(routine, self.words.real(seen.place)):
             raise Uneditable(f"{callee.name} is called through a prototype that halfconv cannot copy")
         scope = callee.qualified_name.removesuffix(callee.name) if callee.kind == "FUNCTION_DECL" else ""
+        if routine.is_generic and not routine.is_called_from_afar:
+            # Constants stay as they are written, and so follow the build's macros.
+            written = dict(enumerate(self._sites.syntax.template_arguments(call.cursor)))
+            values = enumerate(zip(callee.template_values, callee.template_arguments, strict=True))
+            arguments = (
+                written.get(position, spelled) if isinstance(value, int) else spelled
+                for position, (value, spelled) in values
+            )
+            name = f"{name.partition('<')[0]}<{', '.join(filter(None, arguments))}>"
         return self._sites.syntax.renamed(call.cursor, name, scope)
 
     def _allow(self, site: Site, edits: Edits, helper: str | None) -> None:

@@ -75,6 +75,20 @@ class Syntax:
             at.file, at.start, arguments.end() if arguments else at.end, self.qualified(at, name, scope)
         )
 
+    def template_arguments(self, call: Cursor) -> list[str]:
+        """Those that are written after its name."""
+        at = self.name(call)
+        written = _TEMPLATE_ARGUMENTS.match(self.code(at), at.end)
+        inside = " ".join(decode(written[0]).replace("\\\n", " ").split())[1:-1] if written else ""
+        arguments, depth = [""], 0
+        for character in inside:
+            depth += (character in "(<[{") - (character in ")>]}")
+            if (character, depth) == (",", 0):
+                arguments.append("")
+            else:
+                arguments[-1] += character
+        return [argument.strip() for argument in arguments if argument]
+
     def arguments(self, call: Cursor) -> tuple[Place, ...]:
         at = self.name(call)
         explicit = _TEMPLATE_ARGUMENTS.match(self.code(at), at.end)

@@ -86,7 +86,9 @@ def with_arguments(
     def rule(node: Node) -> Node:
         return _through_address(substitute(node))
 
-    return tuple(setup), rewrite_body(body, rule), result and rewrite(result, rule)
+    # A body is expanded again at each level of calls, so one that needs no change is not rebuilt.
+    is_same = not any(uses[parameter] for parameter in values) and not contains(body, AddressOf)
+    return tuple(setup), body if is_same else rewrite_body(body, rule), result and rewrite(result, rule)
 
 
 def expand(function: Function, arguments: Sequence[Expr]) -> tuple[Body, Expr | None]:

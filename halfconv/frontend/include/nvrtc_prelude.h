@@ -63,6 +63,26 @@ typedef unsigned long long CUtexObject, CUsurfObject, CUdeviceptr;
 #define M_SQRT2 1.4142135623730951
 #define M_SQRT1_2 0.7071067811865476
 
+// <cmath> takes integers, and mixed arguments, as doubles.
+namespace halfconv_math {
+template <class T, class = decltype(~T()), class = decltype(T() * 1.0)> struct integer { typedef double result; };
+template <class A, class B, bool = __is_class(A) || __is_class(B)> struct numbers { typedef double result; };
+template <class A, class B> struct numbers<A, B, true> {};
+template <class A> struct numbers<A, A, false> {};
+template <> struct numbers<int, int, false> { typedef double result; };
+}  // namespace halfconv_math
+#define HALFCONV_UNARY(f) \
+  template <class T> __device__ typename halfconv_math::integer<T>::result f(T x) { return f(double(x)); }
+#define HALFCONV_BINARY(f) \
+  template <class A, class B> __device__ typename halfconv_math::numbers<A, B>::result f(A x, B y) { \
+    return f(double(x), double(y)); \
+  }
+HALFCONV_UNARY(sqrt) HALFCONV_UNARY(exp) HALFCONV_UNARY(exp2) HALFCONV_UNARY(log) HALFCONV_UNARY(log2)
+HALFCONV_UNARY(log10) HALFCONV_UNARY(sin) HALFCONV_UNARY(cos) HALFCONV_UNARY(floor) HALFCONV_UNARY(ceil)
+HALFCONV_UNARY(fabs)
+HALFCONV_BINARY(pow) HALFCONV_BINARY(fmin) HALFCONV_BINARY(fmax) HALFCONV_BINARY(fmod)
+HALFCONV_BINARY(atan2) HALFCONV_BINARY(copysign)
+
 namespace std {
 using ::size_t; using ::ptrdiff_t; using ::int8_t; using ::uint8_t; using ::int16_t; using ::uint16_t;
 using ::int32_t; using ::uint32_t; using ::int64_t; using ::uint64_t; using ::abs; using ::acos;
