@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from harness import INDEX, blocks, convert, entry, original, run, uniform
+from harness import INDEX, blocks, convert, entry, launch, original, run, uniform
 
 from halfconv.files import cuda_root
 
@@ -105,7 +105,7 @@ def test_it_computes_what_the_original_does(exact, name):
 def test_it_builds_in_half_and_leaves_no_unused_result(tmp_path):
     source = convert(SOURCE, pack="always").source
     assert "ignored_result" not in source
-    builds(source, tmp_path)
+    builds(source, tmp_path, "--expt-relaxed-constexpr")  # For std::sqrt of an integer.
 
 
 def test_the_copy_of_a_host_template_follows_the_macro_in_its_argument(tmp_path):
@@ -121,3 +121,39 @@ int main() {
 }""")
     assert "launch_half<BLOCK, float>(x, 256)" in result.source
     builds(result.source, tmp_path)
+
+
+CLASSES = f"""
+namespace nn {{
+template <class T> struct Args {{ const T *x; int n; T *y; }};
+struct View {{ float *data; int step; __device__ float &operator[](int k) {{ return data[k * step]; }} }};
+}}
+template <class T> __global__ void doubled(nn::Args<T> a) {{ {INDEX} if (i < a.n) a.y[i] = 2 * a.x[i]; }}
+__global__ void viewed(nn::View v, float *z, int n) {{ {INDEX} if (i < n) z[i] = 2 * v[i]; }}
+template __global__ void doubled(nn::Args<float>);
+"""
+
+
+def test_the_buffers_in_a_class_are_narrowed(tmp_path):
+    result = convert(CLASSES, pack="always")
+    assert "nn::Args_float_half a" in result.source
+    assert "nn::View_half v" in result.source
+    x, y, z = uniform(N), np.zeros(N, np.float32), np.zeros(N, np.float32)
+    launch(result, blocks(N, 16), 16, {"x": x, "n": N, "y": y}, name="doubled")
+    launch(result, blocks(N, 16), 16, {"data": x, "step": 1}, z, N, name="viewed")
+    assert y.tobytes() == z.tobytes() == (2 * x).tobytes()
+    builds(result.source, tmp_path)
+    assert convert(result.source).source == result.source
+
+
+def test_a_launch_keeps_the_buffers_in_a_class_float(tmp_path):
+    main = """int main() {
+  float *x, *z;
+  cudaMalloc(&x, 256 * sizeof(float));
+  cudaMalloc(&z, 256 * sizeof(float));
+  doubled<<<4, 64>>>(nn::Args<float>{x, 256, x});
+  viewed<<<4, 64>>>(nn::View{x, 1}, z, 256);
+}"""
+    source = convert(CLASSES + main).source
+    assert "float *x; __half *z;" in source
+    builds(source, tmp_path)

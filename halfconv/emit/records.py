@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from halfconv.analysis.formats import narrowed
 from halfconv.diagnostics import listed
+from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.layout import MARK, comment
 from halfconv.emit.vectors import element_name
 from halfconv.frontend.clang import Place
@@ -26,16 +27,16 @@ class Variant:
     @property
     def name(self) -> str:
         """Qualified."""
-        buffers = self.record.buffers
+        buffers, stem = self.record.buffers, self.record.stem or self.record.name
         if not self.narrowed:
             return self.record.name
         if self.narrowed >= set(buffers):
-            return f"{self.record.name}_half"
+            return f"{stem}_half"
         words = [f"_{path.replace('.', '_')}" for path in buffers]
         ending = "".join(word for word, path in zip(words, buffers, strict=True) if path in self.narrowed)
         if len(ending) > LONGEST_ENDING or _readings(ending, words) > 1:
             ending = f"_{sum(1 << bit for bit, path in enumerate(buffers) if path in self.narrowed):#x}"
-        return f"{self.record.name}_half{ending}"
+        return f"{stem}_half{ending}"
 
     def of_member(self, member: Member) -> "Variant":
         """The variant that a member which is itself a struct has in this one."""
@@ -109,10 +110,22 @@ def definition(variant: Variant, narrow: Scalar, text: Text) -> str:
             pieces.append(f";{gap}".join(_statements(variant, declaration, narrow)))
             position = declaration.end
     body = "".join([*pieces, decode(text.content[position:end])]).replace("\r\n", "\n")
+    body = _described(variant, narrow) if record.stem else body
     stored = listed([path for path in record.buffers if path in variant.narrowed])
     original, name = (qualified.rpartition("::")[2] for qualified in (record.name, variant.name))
+    original = record.name if record.stem else original
     purpose = comment(f"{MARK} {original} with {stored} stored as {narrow.name}.")
     return f"{purpose}\n{record.head} {name} {body};"
+
+
+def _described(variant: Variant, narrow: Scalar) -> str:
+    printer, lines = ExpressionPrinter(lambda symbol: symbol.name, set(), narrow), []
+    for member in variant.record.members:
+        type_ = printer.type(
+            narrowed(member.type, narrow) if member.name in variant.narrowed else member.type
+        )
+        lines.append(f"  {type_}{' ' * (not type_.endswith('*'))}{member.name};")
+    return "\n".join(["{", *lines, "}"])
 
 
 def _statements(variant: Variant, declaration: Declaration, narrow: Scalar) -> list[str]:

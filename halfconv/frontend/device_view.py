@@ -6,6 +6,7 @@ user's headers are pasted in, and system headers give way to a short prelude.
 """
 
 import json
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,6 +57,11 @@ def device_view(
             layout = f'static_assert(sizeof({cursor.name}) == {record.size}, "its layout is not clang\'s");'
             added = (text for original, name, text in structs if original == record and name not in present)
             after[cursor] = "\n".join([layout, *added])
+        real = os.path.realpath(cursor.place.file)
+        for record, name, text in structs:
+            is_here = record.stem and (record.place.file, record.place.start) == (real, cursor.place.start)
+            if is_here and name not in present:
+                after[cursor] = "\n".join([after.get(cursor, ""), text])
     prelude = files("halfconv.frontend").joinpath("include/nvrtc_prelude.h").read_text()
     view = _View(contents, chosen, after, ends)
     text = "\n".join([*view.lines(DEFINITIONS), preamble, *view.lines(program.path), ""])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from halfconv.frontend.clang import Cursor
-from halfconv.frontend.records import Record, record_of
+from halfconv.frontend.records import Record, described_record, record_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Symbol
 from halfconv.ir.traverse import find
@@ -46,7 +46,9 @@ def _is_simple(type_: Type) -> bool:
 
 
 def record_held(declaration: Cursor) -> Record | None:
-    return record_of(declaration) if isinstance(declaration.type, Opaque) else None
+    if not isinstance(declaration.type, Opaque):
+        return None
+    return record_of(declaration) or described_record(declaration)
 
 
 def flattened(parameter: Cursor, record: Record, authored: bool) -> dict[str, Symbol]:

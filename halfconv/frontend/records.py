@@ -12,10 +12,12 @@ from halfconv.frontend.extent import has_too_many_structs
 from halfconv.frontend.shapes import shape_for
 from halfconv.frontend.text import Text, decode
 from halfconv.frontend.typemap import is_nameable
-from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Type, innermost, is_floating
+from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Scalar, Type, bits_of, innermost, is_floating
 
 _BRACKETS = rb"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
 _ATTRIBUTE = re.compile(rb"\b(?:alignas|__align__|__attribute__)\s*%s|\[\[.*?\]\]" % _BRACKETS, re.DOTALL)
+
+_BUILT_IN = re.compile(r"((un)?signed|bool|char|short|int|long|float|double| )+")
 
 _text = lru_cache(maxsize=8)(Text)
 
@@ -57,6 +59,7 @@ class Record:
     head: str = ""  # The keyword and any attributes.
     body: tuple[int, int] = (0, 0)  # From `{` through `}` and any attributes.
     declarations: tuple[Declaration, ...] = ()
+    stem: str = ""  # What names its variants, if they are written from its members and not from its text.
 
     @cached_property
     def buffers(self) -> tuple[str, ...]:
@@ -106,6 +109,43 @@ def _fixed_record(struct: Cursor) -> Record | None:
         isinstance(one.type, Pointer) and is_floating(innermost(one.type)) for one in record.members
     )
     return None if record.buffers or any(holds_reals) else record
+
+
+def described_record(value: Cursor) -> Record | None:
+    """A class with functions or template arguments. Its variants have its data members, and no more."""
+    struct = value.struct
+    shape = shape_for(struct) if struct else None
+    if struct is None or shape is None or shape.has_own_copy or not isinstance(struct.type, Opaque):
+        return None
+    written = struct.template or struct.referenced or struct
+    if not is_nameable(struct.type.name) or any(scope.kind != "NAMESPACE" for scope in written.scopes):
+        return None
+    if not written.is_users or not all(field.is_named and not field.is_bound for field in shape.fields):
+        return None
+    end, alignment, members = 0, 1, []
+    for field in shape.fields:
+        size = _size_if_built_in(field.type)
+        if size is None or field.offset != end + -end % size:
+            return None
+        end, alignment = field.offset + field.cursor.size, max(alignment, size)
+        members.append(Member(field.name, field.type, field.offset, None))
+    at, code = written.place, _text(written.place.file, written.file_content).code
+    closing = re.compile(rb"\s*;").match(code, at.end)
+    if closing is None or code[at.end - 1 : at.end] != b"}" or struct.size != end + -end % alignment:
+        return None
+    scope = written.qualified_name.removesuffix(written.name)
+    stem = scope + re.sub(r"\W+", "_", struct.type.name.removeprefix(scope).replace("*", "p")).strip("_")
+    place = Place(os.path.realpath(at.file), at.start, closing.end())
+    record = Record(struct.type.name, place, tuple(members), struct.size, "struct", stem=stem)
+    return record if record.buffers else None
+
+
+def _size_if_built_in(type_: Type) -> int | None:
+    """Of a number or a pointer to numbers, whose type needs no declaration."""
+    number = type_.element if isinstance(type_, Pointer) else type_
+    if not isinstance(number, Scalar) or not _BUILT_IN.fullmatch(number.name):
+        return None
+    return bits_of(type_) // 8
 
 
 def _require(holds: object) -> None:

@@ -164,11 +164,15 @@ class Formats:
             fixed = self.fixed.get(launch)
             why = f"cannot be rewritten: {fixed.text}" if fixed else "has no other buffer to narrow"
             self._widen_arguments(launch, f"this launch of {name} {why}")
+        # Host code has no objects of the variant of a class.
+        classes = {one.name for one, record in offer.kernel.records.items() if record.stem} if offer else ()
         blocked = {
             path: launch
             for launch in active
             for path in plan.narrowed
-            if path not in self.bound[launch] or self.bound[launch][path] in self.wide
+            if path not in self.bound[launch]
+            or self.bound[launch][path] in self.wide
+            or path.partition(".")[0] in classes
         }
         narrowed = planner.without(plan.narrowed, set(blocked))
         for launch in active:
