@@ -1,22 +1,21 @@
-"""The adapter over libclang's tree. Only this, `typemap` and `translation_unit` import libclang."""
+"""The adapter over libclang's tree. Only this, its parts and `translation_unit` import libclang."""
 
 import ctypes
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
-from pathlib import Path
 from typing import Any
 
 from clang import cindex
 
-from halfconv.diagnostics import Span
-from halfconv.frontend.typemap import element_type_of, kind_of, type_of
-from halfconv.ir.types import BOOL, INT, Array, Opaque, Pointer, Scalar, Type
+from halfconv.frontend.located import OWN_HEADERS, Located, Place, bound, span_of
+from halfconv.frontend.typed import Typed
+from halfconv.frontend.typemap import kind_of, type_of
+from halfconv.ir.types import BOOL, INT, Opaque, Scalar
 from halfconv.limits import STEPS_TO_READ, spend
 
-OWN_HEADERS = Path(__file__).parent / "include"
+__all__ = ["OWN_HEADERS", "Cursor", "Layers", "Place", "bound", "span_of"]
 
 _BASES = {
     "FLOAT": "float",
@@ -30,26 +29,6 @@ _TYPE_ARGUMENT, _INTEGER_ARGUMENT = 1, 4
 _UNARY_OPERATORS = ("", "x++", "x--", "++x", "--x", "&", "*", "+", "-", "~", "!")
 
 
-@cache
-def bound(name: str, result: Any, *parameters: Any) -> Any:
-    """A libclang function that the Python bindings leave out."""
-    function = cindex.conf.lib[f"clang_{name}"]
-    function.restype, function.argtypes = result, parameters
-    return function
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where text that the user wrote stands. Inside a macro expansion, that is the invocation."""
-
-    file: str
-    start: int
-    end: int
-
-    def __contains__(self, other: "Place") -> bool:
-        return self.file == other.file and self.start <= other.start and other.end <= self.end
-
-
 @dataclass(frozen=True)
 class Layers:
     """A type, under any reference, as the pointers and arrays around what is innermost."""
@@ -60,7 +39,7 @@ class Layers:
     record: "Cursor | None"
 
 
-class Cursor:
+class Cursor(Located, Typed):
     """A node of clang's tree."""
 
     def __init__(self, raw: Any) -> None:
@@ -124,38 +103,6 @@ class Cursor:
     @property
     def is_out_of_line(self) -> bool:
         return bool(self._raw.semantic_parent != self._raw.lexical_parent)
-
-    @cached_property
-    def place(self) -> Place:
-        start, end = self._raw.extent.start, self._raw.extent.end
-        return Place(start.file.name if start.file else "", start.offset, end.offset)
-
-    @cached_property
-    def span(self) -> Span:
-        return span_of(self._raw.location)
-
-    @cached_property
-    def spelled_at(self) -> Place:
-        """Where the first token really stands, which may be in a macro's definition."""
-        return self._located("getSpellingLocation")
-
-    @property
-    def written_at(self) -> Place:
-        """The same for a token in a macro's argument; for one in its definition, the macro's name."""
-        return self._located("getFileLocation")
-
-    def _located(self, question: str) -> Place:
-        file, offset = cindex.c_object_p(), ctypes.c_uint()
-        locate = bound(question, None, cindex.SourceLocation, *[ctypes.c_void_p] * 4)
-        locate(self._raw.location, ctypes.byref(file), None, None, ctypes.byref(offset))
-        return Place(cindex.File(file).name if file else "", offset.value, offset.value)
-
-    @cached_property
-    def is_users(self) -> bool:
-        location = self._raw.location
-        if location.is_in_system_header or location.file is None:
-            return False
-        return not location.file.name.startswith(f"{OWN_HEADERS}{os.sep}")
 
     @property
     def is_definition(self) -> bool:
@@ -263,13 +210,6 @@ class Cursor:
         return values
 
     @property
-    def parameter_types(self) -> tuple[str, ...]:
-        """Those that tell a function from its overloads, with typedefs resolved."""
-        function = self._raw.type.get_canonical()
-        types = function.argument_types() if kind_of(function) == "FUNCTIONPROTO" else ()
-        return tuple(type_.spelling.replace("(anonymous namespace)::", "") for type_ in types)
-
-    @property
     def is_virtual(self) -> bool:
         return self.kind == "CXX_METHOD" and bool(self._raw.is_virtual_method())
 
@@ -328,31 +268,6 @@ class Cursor:
         ask("dispose", None)
         return value
 
-    @cached_property
-    def type(self) -> Type:
-        """A reference counts as a pointer, and so does an array that is a parameter."""
-        type_ = type_of(self._raw.type)
-        if isinstance(type_, Array) and (self.kind == "PARM_DECL" or type_.length < 0):
-            return Pointer(type_.element, self.holds_const, self.holds_volatile)
-        return type_
-
-    @property
-    def result_type(self) -> Type:
-        result = self._raw.result_type
-        return Opaque(result.spelling) if "REFERENCE" in kind_of(result.get_canonical()) else type_of(result)
-
-    @property
-    def _written_type(self) -> Any:
-        """The type under any pointers and arrays, with typedefs kept."""
-        type_ = self._raw.type
-        while kind_of(type_) in ("POINTER", "LVALUEREFERENCE", "CONSTANTARRAY", "INCOMPLETEARRAY"):
-            type_ = type_.element_type if "ARRAY" in kind_of(type_) else type_.get_pointee()
-        return type_
-
-    @property
-    def type_spelling(self) -> str:
-        return " ".join(word for word in self._written_type.spelling.split() if word != "const")
-
     @property
     def names_scalar_globally(self) -> bool:
         """Whether `type_spelling` is a scalar's name that code outside this function can use."""
@@ -361,29 +276,6 @@ class Cursor:
             scope.kind != "NAMESPACE" for scope in scopes.scopes
         )
         return isinstance(type_of(self._written_type), Scalar) and not is_local
-
-    @cached_property
-    def is_reference(self) -> bool:
-        return "REFERENCE" in kind_of(self._raw.type.get_canonical())
-
-    @property
-    def is_rvalue_reference(self) -> bool:
-        return kind_of(self._raw.type.get_canonical()) == "RVALUEREFERENCE"
-
-    @cached_property
-    def holds_const(self) -> bool:
-        return bool(self._raw.type.get_canonical().is_const_qualified())
-
-    @cached_property
-    def holds_volatile(self) -> bool:
-        return bool(self._raw.type.get_canonical().is_volatile_qualified())
-
-    @property
-    def unqualified_type(self) -> Type:
-        """Unlike `type`, it leaves an array of unknown length an array."""
-        raw = bound("getUnqualifiedType", cindex.Type, cindex.Type)(self._raw.type.get_canonical())
-        raw._tu = self._raw._tu
-        return type_of(raw)
 
     @property
     def printed(self) -> str:
@@ -395,10 +287,6 @@ class Cursor:
         return Cursor(self._raw.lexical_parent)
 
     @property
-    def is_restrict(self) -> bool:
-        return bool(self._raw.type.get_canonical().is_restrict_qualified())
-
-    @property
     def struct(self) -> "Cursor | None":
         """The declaration of the struct that is its type, under any reference and arrays."""
         type_ = self._raw.type.get_canonical()
@@ -408,38 +296,10 @@ class Cursor:
         return Cursor(type_.get_declaration()) if is_struct else None
 
     @property
-    def resolved_spelling(self) -> str:
-        """What `type_spelling` stands for once typedefs are resolved, with its qualifiers."""
-        return str(self._written_type.get_canonical().spelling)
-
-    @property
-    def size(self) -> int:
-        """Of its type, in bytes."""
-        return int(self._raw.type.get_size())
-
-    @property
     def field_offset(self) -> int | None:
         """In bytes. None for a bit-field or a member that is not public."""
         is_plain = not self._raw.is_bitfield() and self._raw.access_specifier.name == "PUBLIC"
         return int(self._raw.get_field_offsetof()) // 8 if is_plain else None
-
-    @property
-    def alignment(self) -> int:
-        """Of its type, in bytes."""
-        return int(self._raw.type.get_align())
-
-    @property
-    def element_type(self) -> Type:
-        """Its type, as that is in memory."""
-        return element_type_of(self._raw.type)
-
-    @property
-    def canonical_spelling(self) -> str:
-        """Its type, with no qualifier at the top."""
-        if isinstance(self.type, Opaque):
-            return self.type.name
-        raw = bound("getUnqualifiedType", cindex.Type, cindex.Type)(self._raw.type.get_canonical())
-        return str(raw.spelling).replace("(anonymous namespace)::", "")
 
     @property
     def outside_name(self) -> str:
@@ -502,10 +362,6 @@ class Cursor:
         assigns = raw.is_copy_assignment_operator_method() or raw.is_move_assignment_operator_method()
         return bool(assigns or raw.is_copy_constructor() or raw.is_move_constructor())
 
-    @property
-    def returns_reference(self) -> bool:
-        return "REFERENCE" in kind_of(self._raw.result_type.get_canonical())
-
     def is_at(self, other: "Cursor") -> bool:
         """Whether both stand at one token, even within a macro."""
         return bool(self._raw.location == other._raw.location)
@@ -514,17 +370,6 @@ class Cursor:
         """A cache that lasts as long as the parse."""
         cache_: dict[Cursor, Any] = vars(self._raw.translation_unit).setdefault(f"_{topic}", {})
         return cache_
-
-    @property
-    def name_offset(self) -> int:
-        return int(self._raw.location.offset)
-
-    @property
-    def file_content(self) -> bytes:
-        """Of the file that it stands in, as clang read it."""
-        size, unit = ctypes.c_size_t(), self._raw.translation_unit
-        read = bound("getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p)
-        return ctypes.string_at(read(unit, self._raw.location.file, ctypes.byref(size)), size.value)
 
 
 def _check_stack(frames: int = 8) -> None:
@@ -541,7 +386,3 @@ def _cursor_kind(number: int) -> tuple[str, bool]:
     except ValueError:  # The bindings do not name every kind that the library has.
         return "UNKNOWN", False
     return kind.name, bool(kind.is_expression())
-
-
-def span_of(location: Any) -> Span:
-    return Span(location.file.name if location.file else "<command line>", location.line, location.column)
