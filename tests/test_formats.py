@@ -450,3 +450,14 @@ def test_the_authors_own_halves_keep_their_bits(own, storage):
         ours, theirs = both(result, name, g, h, x, y)
         assert ours[1].tobytes() == theirs[1].tobytes()
         np.testing.assert_array_equal(ours[3], theirs[3].astype(OWN_FORMATS[storage][0]).astype(np.float32))
+
+
+@pytest.mark.parametrize("storage", ["half", "bfloat16"])
+def test_a_load_with_a_cache_hint_stays_behind_its_test(storage):
+    source = f"""__global__ void k(const float *x, float *y, int n, int rounds) {{
+      {INDEX}
+      for (int k = 0; k < rounds; ++k) if (i < n) y[k * n + i] = __ldg(&x[i]);
+    }}"""
+    result, x = convert(source, storage=storage, pack="never"), np.float32([1, 2, 3])
+    assert entry(result)["narrowed"] == ["x", "y"]
+    assert run(result, 1, 64, x, np.zeros(6, np.float32), 3, 2)[1].tolist() == [1, 2, 3] * 2

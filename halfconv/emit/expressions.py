@@ -120,6 +120,12 @@ class ExpressionPrinter:
                     self.helpers.update(filter(None, [self.target.emulated.get((self.narrow, name))]))
                     name = self.target.operation(name, self.narrow).scalar
                 return f"{self._global(name)}({', '.join(map(self.text, arguments))})", POSTFIX
+            # CUDA's 16-bit overloads are assembly that the compiler may move past a test or a store.
+            case ir.Load(base, index, str(intrinsic)) if isinstance(expr.type, Scalar) and is_narrow(
+                expr.type
+            ):
+                bits = f"{intrinsic}(reinterpret_cast<const unsigned short *>(&{self.element(base, index)}))"
+                return f"{self.target.formats[expr.type].from_bits}({bits})", POSTFIX
             case ir.Load(base, index, intrinsic):
                 element = self.element(base, index)
                 return f"{intrinsic}(&{element})" if intrinsic else element, POSTFIX

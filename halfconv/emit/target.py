@@ -15,6 +15,7 @@ class Format:
     to_float: str
     from_float: str
     from_floats: str  # Two floats to a pair.
+    from_bits: str
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,15 @@ class Target:
 
 CUDA = Target(
     formats={
-        HALF: Format("cuda_fp16.h", "__half", "__half2", "__half2float", "__float2half", "__floats2half2_rn"),
+        HALF: Format(
+            "cuda_fp16.h",
+            "__half",
+            "__half2",
+            "__half2float",
+            "__float2half",
+            "__floats2half2_rn",
+            "__ushort_as_half",
+        ),
         BFLOAT16: Format(
             "cuda_bf16.h",
             "__nv_bfloat16",
@@ -49,6 +58,7 @@ CUDA = Target(
             "__bfloat162float",
             "__float2bfloat16",
             "__floats2bfloat162_rn",
+            "__ushort_as_bfloat16",
         ),
     },
     operations={
