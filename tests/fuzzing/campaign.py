@@ -39,7 +39,9 @@ def _campaign(rounds, count, jobs):
             for results in pool.map(_play, itertools.islice(rounds, -((len(bodies) - count) // ROUND))):
                 bodies |= {finding.case.body for _, _, finding in results}
                 packed |= {finding.case.body for _, _, finding in results if finding.ran_packed}
-                failures += [(round_, seed, finding) for round_, seed, finding in results if finding.kind]
+                for round_, seed, finding in (result for result in results if result[2].kind):
+                    failures.append((round_, seed, finding))
+                    print(f"Case {seed}, {finding.kind}: {finding.detail.splitlines()[0][:200]}", flush=True)
                 if results[0][1] % (10 * ROUND) == 9 * ROUND:
                     seconds = time.monotonic() - started
                     print(f"{len(bodies)} kernels in {seconds:.0f} s, {len(failures)} failing", flush=True)
@@ -47,8 +49,6 @@ def _campaign(rounds, count, jobs):
 
 
 def _show(failures, shrinks):
-    for _, seed, finding in failures:
-        print(f"Case {seed}, {finding.kind}: {finding.detail.splitlines()[0][:200]}")
     for round_, seed, finding in failures[:MOST_SHOWN]:
         print(f"\n{round_.describe(seed, finding)}\n")
     if failures and shrinks:
