@@ -157,3 +157,29 @@ def test_a_launch_keeps_the_buffers_in_a_class_float(tmp_path):
     source = convert(CLASSES + main).source
     assert "float *x; __half *z;" in source
     builds(source, tmp_path)
+
+
+FOLDED = {
+    "typedef": "Row r; for (float &e : r) a += 1;",
+    "deduced": "float v[COUNT] = {a}; a = length(v);",
+    "size": "a *= sizeof(Sized);",
+    "argument": "a = times<COUNT>(a);",
+    "constant_argument": "a = times<MORE>(a);",
+    "static_member": "a *= Box<COUNT>::value;",
+}
+
+
+def test_a_macro_that_is_folded_away_is_asserted():
+    above = """
+#define COUNT 4
+constexpr int MORE = COUNT + 1;
+typedef float Row[COUNT];
+struct Sized { float w[MORE]; };
+template <int K> struct Box { static constexpr int value = K + 1; };
+template <int K> __device__ float times(float v) { return v * K; }
+template <int K> __device__ float length(const float (&v)[K]) { return v[0] * K; }
+"""
+    kernels = (kernel(f"by_{name}", f"{body} out = a;") for name, body in FOLDED.items())
+    source = convert(above + "".join(kernels), storage="float", arith="float", pack="never").source
+    for name in FOLDED:
+        assert f'static_assert((COUNT) == (4), "convert by_{name} again' in source

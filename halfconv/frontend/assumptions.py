@@ -2,8 +2,26 @@
 
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
+from halfconv.ir.types import Array
 
 _NAMED = ("VAR_DECL", "ENUM_CONSTANT_DECL", "TYPEDEF_DECL", "TYPE_ALIAS_DECL")
+
+
+def shaping(cursor: Cursor) -> list[Cursor]:
+    """It, and the declarations of the constants, arrays and types that it names, at any depth."""
+    reached = [cursor]
+    for outer in reached:
+        for inner in outer.walk():
+            named = inner.referenced if inner.kind in ("DECL_REF_EXPR", "TYPE_REF") else None
+            if named and named.kind == "VAR_DECL" and not isinstance(named.type, Array):
+                named = named if named.holds_const and named.constant is not None else None
+            record = (
+                inner.layers.record if inner.kind in ("DECL_REF_EXPR", "TYPE_REF", "FIELD_DECL") else None
+            )
+            found = [named] if named and named.kind in _NAMED else []
+            found += record.fields if record and record.is_users and not record.is_closure else []
+            reached += [one for one in found if one.is_users and one not in reached]
+    return reached
 
 
 def assumed_in(constant: Cursor, macros: Macros) -> str | None:

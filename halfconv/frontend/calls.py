@@ -17,7 +17,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.inline import as_expression, expand, is_one_expression, is_small, size_of
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import assigned, contains, declared, find, reads
-from halfconv.ir.types import Pointer, Scalar, element_of, is_integer, is_narrow
+from halfconv.ir.types import Array, Pointer, Scalar, element_of, is_integer, is_narrow
 from halfconv.limits import MAX_SIZE, NAME
 
 
@@ -137,6 +137,11 @@ class Calls(Intrinsics):
     ) -> Expr:
         """A function that cannot be lowered is called as it is."""
         statements = len(self.pending)
+        if callee.is_instantiation:  # Its arguments, written or deduced from an array, are worked into it.
+            written = stripped(cursor.expressions[0]).expressions if owner is None else []
+            arrays = (one for one in given if isinstance(one.type, Array))
+            for one in (*written, *arrays, *_arguments_of_method(cursor, owner)):
+                self.assume_all(one)
         try:
             if callee.is_definition and _takes_numbers(callee):
                 function = self.unit.function(callee)
@@ -179,6 +184,13 @@ class Calls(Intrinsics):
         return replace(
             as_expression(function, arguments), macro=text if stable else None, parenthesised=False
         )
+
+
+def _arguments_of_method(call: Cursor, owner: Expr | None) -> list[Cursor]:
+    """Those of its template that are written as numbers."""
+    named = stripped(call.expressions[0])
+    is_method = owner is not None and named.kind == "MEMBER_REF_EXPR"
+    return [one for one in named.expressions if isinstance(one.type, Scalar)] if is_method else []
 
 
 def _is_failed_assertion(cursor: Cursor) -> bool:

@@ -249,7 +249,7 @@ class Declarations(Calls):
         is_constant = is_constant and not reads(work) - set(declared(work)) - self._constants
         is_silent = is_constant and not contains(work, ir.Store, ir.Atomic, ir.Report, ir.Evaluate)
         if is_silent and (constant := initialiser.constant) is not None:
-            self.assume(initialiser)
+            self.assume_all(initialiser)
             return ir.Literal(constant, type=type_, span=initialiser.span)
         self.pending += work
         if isinstance(type_, Opaque) and value.type != type_:
@@ -268,15 +268,19 @@ class Declarations(Calls):
             type_ = type_.element
         parts = declaration.expressions[: -1 if declaration.initialiser else None]
         written = list(reversed(parts))[: len(lengths)]
+        if len(written) < len(lengths):  # A typedef may give the others.
+            for name in (one for one in declaration.children if one.kind == "TYPE_REF"):
+                self.assume_all(name)
         if not written or [part.constant for part in written] != lengths[-len(written) :]:
             return ()
         extents: list[Expr] = []
         for part, length in zip(written, lengths[-len(written) :], strict=True):
             work, extent = self.apart(self.value, part)
             is_constant = not work and not contains(extent, ir.Call, ir.Foreign)
-            extents.append(
-                extent if is_constant and all(one.const for one in reads(extent)) else ir.number(length)
-            )
+            if not is_constant or not all(one.const for one in reads(extent)):
+                self.assume_all(part)
+                extent = ir.number(length)
+            extents.append(extent)
         return tuple(extents)
 
     def _struct_array(

@@ -119,6 +119,8 @@ class Expressions(Lowering, ABC):
         if (is_constant or (kind == "UNEXPOSED_EXPR" and not parts)) and (
             constant := cursor.constant
         ) is not None:
+            if kind == "CXX_UNARY_EXPR":
+                self.assume_all(cursor)
             text, name, assumes = self.unit.macros.spelling_of(cursor) if kind in _LITERALS else (None,) * 3
             return ir.Literal(constant, name, text, assumes=assumes, type=type_, span=span)
         if kind in (*_CASTS, *_CASTS_OF_POINTERS) and parts:
@@ -219,7 +221,8 @@ class Expressions(Lowering, ABC):
             if constant is not None and not is_narrow(cursor.type):
                 name = declaration.qualified_name if nameable and not declaration.is_instantiation else None
                 if name is None:
-                    self.assume(declaration)
+                    self.assume_all(declaration)
+                    self.assume_all(cursor)
                 return ir.Literal(constant, name, type=cursor.type, span=span)
         initialiser = declaration.initialiser if declaration.holds_const and not is_on_device else None
         if initialiser and not isinstance(cursor.type, Array) and declaration.is_users:

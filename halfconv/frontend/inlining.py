@@ -144,7 +144,7 @@ class Inlining(Islands):
                 self.assume(one)
             elif one.kind == "VAR_DECL" and one.layers.record and one.layers.record.is_instantiation:
                 for argument in (part for part in one.expressions if part.place.end <= one.name_offset):
-                    self.assume(argument)
+                    self.assume_all(argument)
 
     def _expanded(self) -> tuple[Body, Expr | None]:
         definition, call = self.definition, self._call

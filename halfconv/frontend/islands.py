@@ -195,7 +195,7 @@ class Islands(Objects):
             or (is_own_text and not self.definition.is_instantiation)
         ):
             return f"<{escaped(written)}>"
-        self.assume(named)
+        self.assume_all(named)
         return _spelled(known if len(known) == count else [None], call)
 
 

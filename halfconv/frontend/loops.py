@@ -121,6 +121,7 @@ class Loops(Assembly):
         )
         if extents and extents[-1].constant == length and not self._names_variable(extents[-1]):
             return ir.converted(self.value(extents[-1]), INT)
+        self.assume_all(array)
         return ir.number(length)
 
     def _names_variable(self, cursor: Cursor) -> bool:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Protocol
 
 from halfconv.diagnostics import Unsupported
+from halfconv.frontend.assumptions import shaping
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.macros import Macros
 from halfconv.frontend.shapes import shape_of
@@ -149,6 +150,11 @@ class Lowering:
             used = macros.used_by(self.unit.text_of(at.file).snippet(at.start, at.end))
             constants = (one for one in used if macros.is_constant(one.name) and macros.is_stable(one.name))
             self.context.assumed |= dict.fromkeys(f"({one.name}) == ({one.body})" for one in constants)
+
+    def assume_all(self, cursor: Cursor) -> None:
+        """The same, and for the constants and the types that it names."""
+        for one in shaping(cursor):
+            self.assume(one)
 
     @contextmanager
     def collecting(self) -> Iterator[list[Stmt]]:

@@ -177,7 +177,7 @@ class Members(Expressions):
         found: list[Expr] = []
         for field in (one for one in shape.fields if not one.is_bound):
             if isinstance(field.type, Array):
-                self.assume(field.cursor)
+                self.assume_all(field.cursor)
             for leaf in self.leaves_in(self.field(struct, field, cursor), field.type, field.shape, cursor):
                 found.append(leaf)
                 if len(found) > MOST_MEMBERS:

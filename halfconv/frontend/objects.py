@@ -54,7 +54,7 @@ class Objects(Members):
         self.context.generated.add(symbol)
         self.pending.append(ir.Declare(symbol, span=origin.span))
         if isinstance(field.type, Array):
-            self.assume(field.cursor)
+            self.assume_all(field.cursor)
         return ir.read(symbol)
 
     def check_declarable(self, shape: Shape, cursor: Cursor) -> None:
@@ -131,7 +131,7 @@ class Objects(Members):
         layers = declaration.layers
         if isinstance(type_, Array):
             shape = shape_for(layers.record) if layers.record and "*" not in layers.around else None
-            self.assume(declaration)
+            self.assume_all(declaration)
             symbol = Symbol(declaration.name, type_)
             self.pending.append(ir.Declare(symbol))
             self.copy_array(ir.read(symbol), value, type_, shape, declaration)
