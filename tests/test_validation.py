@@ -224,3 +224,8 @@ def test_sentinels_do_not_hide_the_error_of_other_results():
         "y[i] = i % 16 ? x[i + 1] - x[i] : -1e9f;", above="#pragma halfconv range(x, 100, 100.1)"
     )
     assert entry(validated(source))["validation"]["status"] == "failed"
+
+
+def test_a_kernel_that_only_zeroes_some_elements_in_place_is_validated():
+    result = convert(elementwise("y[i] = fmaxf(y[i], 0.0f);", "float *y, int n"), check=True)
+    assert entry(result)["validation"]["status"] == "passed"

@@ -169,7 +169,14 @@ class Trials:
                 outcome = "changes nothing"
             elif any(np.isnan(values).any() for values in written) or not any(one.size for one in finite):
                 outcome = "gives NaN or infinity"
-            elif inputs and self._writes_floats and not any(values.any() for values in finite):
+            elif (
+                inputs
+                and self._writes_floats
+                and not any(values.any() for values in finite)
+                and not any(
+                    self._is_masked(before[name], expected[name]) for name in inputs if name in expected
+                )
+            ):
                 outcome = "gives only zeros"
             else:
                 return self._ordered(Trial(sizes, scheme, workload, expected))
@@ -177,6 +184,11 @@ class Trials:
         raise Underivable(
             f"the original {outcome} on generated inputs; add `#pragma halfconv {clauses}` above it"
         )
+
+    @staticmethod
+    def _is_masked(before: Array, after: Array) -> bool:
+        """Whether a good share is zeroed in place and a good share kept, as by a ReLU."""
+        return bool(0.2 < changed(before, after).mean() < 0.8)
 
     @property
     def _writes_floats(self) -> bool:
