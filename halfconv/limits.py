@@ -36,6 +36,9 @@ STEPS_TO_READ = 50  # A node that is fetched from clang.
 STEPS_TO_ASK = 500  # A question to isl.
 KERNEL_SECONDS = 180
 
+# Past this, the kernel is not packed: compilers take many minutes over its unrolled lanes.
+MAX_PACKED_SIZE = 5_000  # Nodes.
+
 # Past these, an analysis answers "unknown".
 MAX_STRUCTS = 256  # Within one struct, at any depth, for it to be looked into.
 MAX_TERMS = 200  # Of an index, as a polynomial.

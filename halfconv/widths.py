@@ -11,7 +11,7 @@ from halfconv.analysis.pins import Pin
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
-from halfconv.ir.traverse import assigned, declared, find
+from halfconv.ir.traverse import assigned, declared, find, walk
 from halfconv.ir.types import (
     Pointer,
     bits_of,
@@ -21,6 +21,7 @@ from halfconv.ir.types import (
     is_integer,
     vector_of,
 )
+from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.coordinates import coordinate_shapes
 from halfconv.passes.loops import walked_accesses
 from halfconv.passes.packing import multiples_of, structured
@@ -36,6 +37,10 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
     """The plan with its width, and what stands in the way of packing."""
     if options.pack == "never" or hints.width == 1:
         return plan, None
+    if sum(1 for _ in walk(function.body)) > MAX_PACKED_SIZE:
+        return plan, Pin(
+            f"it has more than {MAX_PACKED_SIZE:,} nodes, and would take too long to compile", None
+        )
     function = structured(function)
     packed = replace(plan, width=hints.width or _width(function, plan))
     judge = _Judge(function, packed)

@@ -163,3 +163,10 @@ def test_pointers_and_indices_that_are_moved_along_stay_contiguous():
         assert run(packed, *arguments)[1].tobytes() == run(scalar, *arguments)[1].tobytes()
     counts = launch(packed, *arguments, count=True).counts
     assert counts.global_bytes == 16 * counts.global_accesses
+
+
+def test_a_kernel_too_large_to_pack_is_still_narrowed(monkeypatch):
+    monkeypatch.setattr("halfconv.widths.MAX_PACKED_SIZE", 10)
+    result = convert(SAXPY, pack="always")
+    assert (entry(result)["narrowed"], entry(result)["width"]) == (["x", "y"], 1)
+    assert "too long to compile" in result.diagnostics[names(result).index("not-packed")].message
