@@ -36,7 +36,7 @@ STEPS_TO_READ = 50  # A node that is fetched from clang.
 STEPS_TO_ASK = 500  # A question to isl.
 KERNEL_SECONDS = 180
 
-# Past this, the kernel is not packed: compilers take many minutes over its unrolled lanes.
+# Past this, the kernel is not packed, since unrolled lanes would multiply its size.
 MAX_PACKED_SIZE = 5_000  # Nodes.
 
 # Past these, an analysis answers "unknown".

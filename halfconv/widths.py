@@ -38,9 +38,7 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
     if options.pack == "never" or hints.width == 1:
         return plan, None
     if sum(1 for _ in walk(function.body)) > MAX_PACKED_SIZE:
-        return plan, Pin(
-            f"it has more than {MAX_PACKED_SIZE:,} nodes, and would take too long to compile", None
-        )
+        return plan, Pin(f"it has more than {MAX_PACKED_SIZE:,} nodes, which packing would multiply", None)
     function = structured(function)
     packed = replace(plan, width=hints.width or _width(function, plan))
     judge = _Judge(function, packed)

@@ -169,4 +169,4 @@ def test_a_kernel_too_large_to_pack_is_still_narrowed(monkeypatch):
     monkeypatch.setattr("halfconv.widths.MAX_PACKED_SIZE", 10)
     result = convert(SAXPY, pack="always")
     assert (entry(result)["narrowed"], entry(result)["width"]) == (["x", "y"], 1)
-    assert "too long to compile" in result.diagnostics[names(result).index("not-packed")].message
+    assert "packing would multiply" in result.diagnostics[names(result).index("not-packed")].message
