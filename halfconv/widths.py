@@ -47,12 +47,16 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
         packed = replace(packed, multiples=judge.useful_multiples())
         obstacle = judge.no_gain(packed.multiples)
     if obstacle:
-        width = hints.width or ACCESS_BYTES // (4 if plan.storage == "float" else 2)
+        width = hints.width or _elements_in_access(plan)
         if judge.walks_memory(width):
             return replace(plan, width=width, lanes="iterations"), None
         return plan, obstacle
     least = LEAST_PACKED_THREADS * packed.width if options.pack == "auto" else 0
     return replace(packed, least_threads=least), None
+
+
+def _elements_in_access(plan: Plan) -> int:
+    return ACCESS_BYTES // (4 if plan.storage == "float" else 2)
 
 
 def _width(function: Function, plan: Plan) -> int:
@@ -71,7 +75,7 @@ def _width(function: Function, plan: Plan) -> int:
     members = max((vector.alignment for vector in vectors if vector), default=1)
     segments = (call.width for call in find(function.body, ir.Collective))
     tile = min((int(one.value) for one in segments if isinstance(one, ir.Literal)), default=ir.WARP)
-    return max(min(width, tile, ACCESS_BYTES // (4 if plan.storage == "float" else 2) // members), 2)
+    return max(min(width, tile, _elements_in_access(plan) // members), 2)
 
 
 class _Judge:

@@ -165,6 +165,12 @@ def rewrite_body(body: Body, rule: Callable[[Any], Any]) -> Body:
     return tuple([rewrite(stmt, rule) for stmt in body])
 
 
+def without_variables(body: Body, symbols: set[Symbol]) -> Body:
+    """Less their declarations and assignments, at any depth."""
+    kept = (stmt for stmt in body if not (isinstance(stmt, Declare | Assign) and stmt.symbol in symbols))
+    return tuple(map_bodies(stmt, lambda inner: without_variables(inner, symbols)) for stmt in kept)
+
+
 def copied(expr: Expr) -> Expr:
     return replace(map_operands(expr, copied), macro=expr.macro)
 

@@ -81,6 +81,11 @@ def is_integer(type_: Type) -> bool:
     return isinstance(type_, Scalar) and type_.kind in ("signed", "unsigned")
 
 
+def is_index(type_: Type) -> bool:
+    """Whether a value of it can say where an access goes."""
+    return is_integer(type_) or isinstance(type_, Pointer)
+
+
 def is_narrow(type_: Type) -> bool:
     return lane_type(type_) in (HALF, BFLOAT16)
 

@@ -47,6 +47,7 @@ from halfconv.ir.types import (
     bits_of,
     element_of,
     is_floating,
+    is_index,
     is_integer,
 )
 from halfconv.passes.widen import can_be_wide, over_lanes
@@ -154,7 +155,7 @@ class _Walk:
             if (
                 isinstance(stmt, ir.Declare)
                 and stmt.value
-                and _is_index(stmt.symbol)
+                and is_index(stmt.symbol.type)
                 and stmt.symbol not in changing
             ):
                 known[stmt.symbol] = rewrite(stmt.value, substitution(known))
@@ -242,10 +243,6 @@ def _in_order(node: Node) -> Iterator[ir.Load | ir.Store]:
         yield from _in_order(child)
     if isinstance(node, ir.Load | ir.Store):
         yield node
-
-
-def _is_index(symbol: Symbol) -> bool:
-    return is_integer(symbol.type) or isinstance(symbol.type, Pointer)
 
 
 def _is_opaque(node: Node) -> bool:

@@ -23,18 +23,19 @@ from halfconv.ir.traverse import (
     reads,
     rewrite_body,
     substitution,
+    without_variables,
 )
-from halfconv.ir.types import Pointer, is_integer
+from halfconv.ir.types import is_index
 from halfconv.passes.coordinates import coordinate_shapes
 
 
 def with_versions(function: Function) -> Function:
     """It must have no `return` or `continue`."""
     body = function.body
-    if any(_is_index(symbol) for symbol in assigned(body)):
+    if any(is_index(symbol.type) for symbol in assigned(body)):
         body = _versioned(body, Lanes(function, 2, coordinate_shapes(2)))
         while unread := _only_set(body) - _only_set(function.body):  # Compilers warn of these.
-            body = _without(body, unread)
+            body = without_variables(body, unread)
     changing = [symbol for symbol in function.parameters if symbol in assigned(body)]
     copies = {symbol: _version_of(symbol) for symbol in changing}
     setup = tuple(ir.Declare(copy, ir.read(symbol)) for symbol, copy in copies.items())
@@ -54,7 +55,7 @@ def _versioned(body: Body, lanes: Lanes) -> Body:
         if isinstance(original, ir.Assign) and isinstance(stmt, ir.Assign):
             symbol, value = original.symbol, original.value
             is_mixed = (
-                _is_index(symbol)
+                is_index(symbol.type)
                 and lanes.of_variable(symbol).stride is None
                 and not contains(value, ir.Load)
             )
@@ -74,15 +75,6 @@ def _only_set(body: Body) -> set[Symbol]:
         if isinstance(stmt, ir.Atomic) or any(map(ir.has_effects, operands(stmt)))
     )
     return set(declared(body)) - reads(body) - defined(list(of_effects))
-
-
-def _without(body: Body, unread: set[Symbol]) -> Body:
-    kept = (stmt for stmt in body if not (isinstance(stmt, ir.Declare | ir.Assign) and stmt.symbol in unread))
-    return tuple(map_bodies(stmt, lambda inner: _without(inner, unread)) for stmt in kept)
-
-
-def _is_index(symbol: Symbol) -> bool:
-    return isinstance(symbol.type, Pointer) or is_integer(symbol.type)
 
 
 def _version_of(symbol: Symbol) -> Symbol:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol, binary, number, read
-from halfconv.ir.traverse import assigned, find, map_bodies, operands, reads, rewrite_body
+from halfconv.ir.traverse import assigned, find, map_bodies, operands, reads, rewrite_body, without_variables
 from halfconv.ir.types import INT, UNSIGNED, Opaque, Scalar, common_type
 
 _FULL_WARP = ir.Literal(0xFFFFFFFF, text="0xffffffff", type=UNSIGNED)
@@ -99,8 +99,4 @@ def _without(body: Body, unused: set[Symbol]) -> Body:
             replace(node, macro=None) if isinstance(node, Expr) and names.search(node.macro or "") else node
         )
 
-    def kept(body: Body) -> Body:
-        alive = (stmt for stmt in body if not (isinstance(stmt, ir.Declare) and stmt.symbol in unused))
-        return tuple(map_bodies(stmt, kept) for stmt in alive)
-
-    return rewrite_body(kept(body), rule)
+    return rewrite_body(without_variables(body, unused), rule)
