@@ -42,6 +42,7 @@ def convert(
     defines: Mapping[str, object] | Iterable[str] = (),
     extra_args: Iterable[str] = (),
     narrow_double: bool = False,
+    memory: str = "auto",
 ) -> Result:
     """Converts the kernels in `source`. The keywords are those of the command line.
 
@@ -56,7 +57,7 @@ def convert(
         defines = [f"{name}={value}" for name, value in defines.items()]
     names, folders, macros, extra = map(_strings, (kernels, include_dirs, defines, extra_args))
     settings = storage, arith, pack, device, tolerance, check, replace, arch
-    options = Options(*settings, names, folders, macros, extra, narrow_double)
+    options = Options(*settings, names, folders, macros, extra, narrow_double, memory)
     sources = sources_of([os.fspath(path)], options)
     conversion = convert_sources(sources, options, {os.fspath(path): encode(source)})
     return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)

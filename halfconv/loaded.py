@@ -23,7 +23,14 @@ from halfconv.lookup import find_kernel
 from halfconv.plan import narrow_format
 from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
 from halfconv.validate.batch import architecture_for, first_error
-from halfconv.validate.module import as_packed, grouped, module_source, qualified, uninitialised_variables
+from halfconv.validate.module import (
+    as_packed,
+    by_name,
+    grouped,
+    module_source,
+    qualified,
+    uninitialised_variables,
+)
 
 
 @dataclass
@@ -153,13 +160,10 @@ class LoadedKernel:
     def _best_entry(self, launch: Launch) -> Launch:
         if not self.emitted or not self.emitted.launcher or not self.emitted.packed_name:
             return launch
-        pairs = list(zip((symbol.name for symbol in self.inputs), launch.arguments, strict=True))
-        arguments = {name: at.item() for name, at in pairs if isinstance(at, np.generic)}
-        arguments |= {name: at.offset for name, at in pairs if isinstance(at, Address)}
-        if not self.emitted.launcher.accepts(launch.grid, launch.block, arguments):
+        if not self.emitted.launcher.accepts(launch.grid, launch.block, by_name(launch, self.inputs)):
             return launch
         return as_packed(
-            launch, self.module.names[qualified(self.kernel, self.emitted.packed_name)], self.emitted.launcher
+            launch, self.module.names[qualified(self.kernel, self.emitted.packed_name)], self.emitted
         )
 
     def _is_written(self, symbol: Symbol) -> bool:

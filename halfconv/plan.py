@@ -11,7 +11,9 @@ CHOICES = {
     "storage": tuple(FORMATS),
     "arith": ("auto", "half", "float"),
     "pack": ("auto", "always", "never"),
+    "memory": ("auto", "always", "never"),
     "device": ("auto", "gpu", "cpu"),
+    "language": ("cuda", "opencl"),
 }
 DEFAULT_ARCH = "sm_80"
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
@@ -37,6 +39,8 @@ class Options:
     defines: tuple[str, ...] = ()
     extra_args: tuple[str, ...] = ()
     narrow_double: bool = False
+    memory: str = "auto"
+    language: str = "cuda"
 
     @property
     def stored(self) -> Scalar:
@@ -71,6 +75,9 @@ class Plan:
     least_threads: int = 0  # A smaller launch takes the scalar entry.
     lanes: Literal["threads", "iterations"] = "threads"  # What the packed entry takes `width` of at a time.
     multiples: tuple[str, ...] = ()  # Integer parameters that it takes for multiples of the width.
+    mapping: str = ""  # How the work is given to other threads before they are packed, if it is.
+    tunes_accesses: bool = False  # Whether each thread's own accesses are grouped and held.
+    language: str = "cuda"
 
     @property
     def narrow(self) -> Scalar:

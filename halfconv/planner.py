@@ -92,6 +92,7 @@ class Planner:
         for buffer, pin in self._mixed_structs().items() if options.storage != "float" else ():
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
+        plan = replace(plan, tunes_accesses=options.memory != "never", language=options.language)
         plan, obstacle = with_packing(plan, self.function, self.hints, options)
         if obstacle:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")

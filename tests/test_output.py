@@ -116,7 +116,7 @@ def test_the_generated_launcher_chooses_as_load_does(tmp_path):
     for x, y, block, a, offset in cases:
         packs = launcher.accepts((x, y, 1), (block, 1, 1), {"a": a, "x": 256, "y": 512 + offset})
         expected.append(
-            f"{launcher.packed((x, y, 1), (block, 1, 1))[0][0]} {y} {block} {x * block}"
+            f"{launcher.packed((x, y, 1), (block, 1, 1), {})[0][0]} {y} {block} {x * block}"
             if packs
             else f"{x} {y} {block} 0"
         )

@@ -9,7 +9,7 @@ import numpy as np
 
 import halfconv
 from halfconv.devices.interface import Address, Launch
-from halfconv.validate.module import as_packed, qualified
+from halfconv.validate.module import as_packed, by_name, qualified
 from halfconv.validate.workloads import Workload
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -53,10 +53,10 @@ def entries(result: halfconv.Result, name: str, side: int, device: str) -> dict[
         "scalar": launch(emitted.scalar_name, emitted.parameters),
     }
     if emitted.launcher:
-        if not emitted.launcher.accepts(grid, block, scalars | starts, any_size=True):
+        if not emitted.launcher.accepts(grid, block, by_name(found["scalar"], emitted.inputs), any_size=True):
             raise ValueError(f"{emitted.packed_name} cannot take the workload")
         packed = module.names[qualified(kernel, emitted.packed_name)]
-        found["packed"] = as_packed(found["scalar"], packed, emitted.launcher)
+        found["packed"] = as_packed(found["scalar"], packed, emitted)
     return found
 
 

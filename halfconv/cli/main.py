@@ -51,6 +51,7 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
         add("--narrow-double", action="store_true", help="narrow double buffers and arithmetic too")
         add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
         add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
+        add("--memory", choices=CHOICES["memory"], default="auto", help="when memory access is rearranged")
     if command in ("run", "check"):
         parser.usage = f"halfconv {command} IN... [options] [-- ARGS]"
         add("--timeout", type=_seconds, metavar="SECONDS", help="stop a program that runs for longer")

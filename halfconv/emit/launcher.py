@@ -1,10 +1,11 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
+from halfconv.analysis.accesses import element_bytes
+from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
 from halfconv.emit.layout import wrapped
@@ -13,12 +14,11 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.types import HALF, bits_of, innermost
 from halfconv.passes.coordinates import Shrunk
+from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
-MOST_THREADS = 0x7FFFFFFF
 MOST_IN_BLOCK, ALWAYS_FITS = 1024, 256  # So many threads have registers enough, however many each takes.
-_ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Launcher:
     multiples: tuple[ir.Literal, ...]  # Macros that rows are aligned by. They hold in this build.
     guards: tuple[Expr, ...]
     divisors: tuple[Symbol, ...]  # Parameters that must be multiples of the width.
+    geometry: Geometry | None = None  # It says the whole of the launch, and `shrinks` is "nothing".
 
     @property
     def least_block(self) -> int:
@@ -41,6 +42,8 @@ class Launcher:
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
     ) -> bool:
         """`arguments` has each scalar's value, and each pointer's address. Registers are not looked at."""
+        if self.geometry and not _suits(self.geometry, grid, block, arguments):
+            return False
         threads = grid[0] * block[0]
         enough = any_size or (
             prod(grid) * prod(block) >= self.least_threads and prod(block) >= self.least_block
@@ -55,8 +58,12 @@ class Launcher:
         )
         return enough and whole and aligned and all(_fits(guard, arguments) for guard in self.guards)
 
-    def packed(self, grid: Dim3, block: Dim3) -> tuple[Dim3, Dim3, tuple[int, ...]]:
+    def packed(
+        self, grid: Dim3, block: Dim3, arguments: Mapping[str, float]
+    ) -> tuple[Dim3, Dim3, tuple[int, ...]]:
         """The packed entry's grid and block, and the unsigned arguments that it adds."""
+        if self.geometry:
+            return self.geometry.launch(grid, block, arguments)
         if self.shrinks == "nothing":
             return grid, block, ()
         if self.shrinks == "block":
@@ -82,21 +89,22 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     )
 
 
-def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
-    def value(expr: Expr) -> float:
-        match expr:
-            case ir.Literal(number):
-                return number
-            case ir.Read(symbol):
-                return arguments[symbol.name]
-            case ir.Binary(op, left, right):
-                return float(_ARITHMETIC[op](value(left), value(right)))
-            case ir.Unary(_, operand) | ir.Convert(operand):
-                return value(operand) * (-1 if isinstance(expr, ir.Unary) else 1)
-        raise AssertionError(expr)
+def _suits(geometry: Geometry, grid: Dim3, block: Dim3, arguments: Mapping[str, float]) -> bool:
+    def bytes_of(extent: Extent) -> range:
+        size, start = element_bytes(extent.buffer.type), int(arguments[extent.buffer.name])
+        return range(
+            *(start + size * at_launch(end, grid, block, arguments) for end in (extent.first, extent.end))
+        )
 
+    pairs = (map(bytes_of, pair) for pair in geometry.apart)
+    return all(at_launch(test, grid, block, arguments) for test in geometry.tests) and all(
+        one.stop <= other.start or other.stop <= one.start for one, other in pairs
+    )
+
+
+def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
     try:
-        magnitude = abs(value(guard))
+        magnitude: float = abs(at_launch(guard, (1, 1, 1), (1, 1, 1), arguments))
     except ZeroDivisionError:
         return False
     return magnitude == 0 or LIMITS[HALF].least <= magnitude <= LIMITS[HALF].greatest

@@ -18,7 +18,8 @@ from halfconv.ir.types import BOOL, INT, UNSIGNED, VOID, Pointer, Scalar, Type, 
 class Symbol:
     name: str  # A member of a struct is named by its path, such as `m.value`.
     type: Type
-    # A table is an array in a parameter. What is shared is always an `Array`, and is declared in the kernel.
+    # A table is an array in a parameter. What is shared is always an `Array`. It is declared in the kernel,
+    # or is one of its parameters, with a negative length, where OpenCL has a `__local` pointer.
     space: Choice["local", "parameter", "module", "table", "shared"] = "local"
     const: bool = False
     restrict: bool = False
@@ -59,6 +60,8 @@ class Read(Expr):
 class Coordinate(Expr):
     name: Choice["threadIdx", "blockIdx", "blockDim", "gridDim"]
     axis: str  # "x", "y" or "z"; or ALL_AXES, for a thread's rank in its block and the block's size.
+    # It is the `threadIdx` within OpenCL's `get_global_id`, which counts the launch's offset too.
+    has_offset: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -236,7 +239,9 @@ class Evaluate(Stmt):
 
 @dataclass(frozen=True)
 class Barrier(Stmt):
-    """`__syncthreads()`."""
+    """`__syncthreads()`, or OpenCL's `barrier`."""
+
+    fences: str = "CLK_LOCAL_MEM_FENCE"
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class Pointer:
     element: "Type"
     const: bool = False
     volatile: bool = False
+    # OpenCL's address space, where the source says it: "global", "local", "constant" or "private".
+    space: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

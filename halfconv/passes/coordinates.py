@@ -37,8 +37,8 @@ class Mapping:
 
 
 def shares_a_block(function: Function) -> bool:
-    body = function.body
-    return contains(body, ir.Barrier) or any(symbol.space == "shared" for symbol in declared(body))
+    symbols = (*function.parameters, *declared(function.body))
+    return contains(function.body, ir.Barrier) or any(symbol.space == "shared" for symbol in symbols)
 
 
 def coordinate_shapes(width: int) -> dict[Symbol | ir.Coordinate, Shape]:

@@ -39,6 +39,7 @@ from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Shrunk, map_coordinates
 from halfconv.passes.fusion import fused
+from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.vectors import row_of, stores_of_vector
 from halfconv.passes.versions import with_versions
 from halfconv.passes.warps import without_groups
@@ -53,6 +54,7 @@ class Packed:
     block_multiple: int = 1
     premises: frozenset[Premise] = frozenset()
     remarks: tuple[Diagnostic, ...] = ()
+    mapped: Mapped | None = None  # What was packed, if not the author's own threads.
 
 
 def pack_threads(function: Function, plan: Plan) -> Packed:

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.formats import LIMITS
-from halfconv.devices.interface import Device, DeviceError, KernelFault, Launch
+from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
 from halfconv.devices.nvrtc import Compiled
 from halfconv.devices.select import open_device
 from halfconv.diagnostics import as_refusal
@@ -21,7 +21,7 @@ from halfconv.planner import Planner
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
 from halfconv.validate.launches import launches_of
-from halfconv.validate.module import as_packed, grouped, qualified, uninitialised_variables
+from halfconv.validate.module import address_of, as_packed, grouped, qualified, uninitialised_variables
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.trials import LARGE, Results, Trial, Trials, room_for
 from halfconv.validate.verdict import Verdict
@@ -173,8 +173,8 @@ class Validator:
                 if isinstance(s.type, Scalar)
             }
             starts = {
-                s.name: sizes.elements[s.name][0] * element_bytes(s.type)
-                for s in self.emitted.inputs
+                s.name: address_of(Address(position, sizes.elements[s.name][0] * element_bytes(s.type)))
+                for position, s in enumerate(self.emitted.inputs)
                 if isinstance(s.type, Pointer)
             }
             return launcher.accepts(sizes.grid, sizes.setting.block, scalars | starts, any_size=True)
@@ -197,7 +197,7 @@ class Validator:
         for trial, launch, scalar in runs:
             try:
                 packed = self._run_packed(
-                    launch, as_packed(launch, self.module.names[qualified(self.kernel, name)], launcher)
+                    launch, as_packed(launch, self.module.names[qualified(self.kernel, name)], self.emitted)
                 )
             except KernelFault as fault:
                 raise failure(f"fails: {fault}") from None

@@ -10,7 +10,6 @@ from halfconv.devices.interface import Address, Launch, Struct
 from halfconv.devices.nvrtc import Compiled, compile_ptx
 from halfconv.emit.homes import home_of, inside, namespaces_of
 from halfconv.emit.kernel import Emitted
-from halfconv.emit.launcher import Launcher
 from halfconv.emit.records import definition, needed
 from halfconv.emit.source import preamble
 from halfconv.frontend.clang import Cursor
@@ -115,8 +114,20 @@ def grouped(launch: Launch, kernel: Kernel, contents: Mapping[Symbol, bytes] | N
     return replace(launch, arguments=(*arguments, *values))
 
 
-def as_packed(launch: Launch, entry: str, launcher: Launcher) -> Launch:
+def by_name(launch: Launch, inputs: Sequence[Symbol]) -> dict[str, float]:
+    """The arguments as a launcher tests them. Each buffer has an address of its own."""
+    pairs = list(zip((symbol.name for symbol in inputs), launch.arguments, strict=True))
+    values: dict[str, float] = {name: at.item() for name, at in pairs if isinstance(at, np.generic)}
+    return values | {name: address_of(at) for name, at in pairs if isinstance(at, Address)}
+
+
+def address_of(pointer: Address) -> int:
+    return ((pointer.buffer + 1) << 48) + pointer.offset
+
+
+def as_packed(launch: Launch, entry: str, emitted: Emitted) -> Launch:
     """What the generated launcher makes of a launch of the scalar entry."""
-    grid, block, added = launcher.packed(launch.grid, launch.block)
+    assert emitted.launcher
+    grid, block, added = emitted.launcher.packed(launch.grid, launch.block, by_name(launch, emitted.inputs))
     arguments = (*launch.arguments, *map(np.uint32, added))
     return replace(launch, entry=entry, grid=grid, block=block, arguments=arguments)

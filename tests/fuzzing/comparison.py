@@ -13,7 +13,7 @@ from halfconv.devices.nvrtc import CompileError
 from halfconv.devices.select import open_device
 from halfconv.ir.types import BFLOAT16, FLOAT, HALF, INT, Pointer, count_of, innermost
 from halfconv.plan import narrow_format
-from halfconv.validate.module import as_packed, module_source
+from halfconv.validate.module import as_packed, by_name, module_source
 
 DTYPES = {FLOAT: np.float32, HALF: np.float16, BFLOAT16: ml_dtypes.bfloat16, INT: np.int32}
 MOST_INSTRUCTIONS = 300_000_000  # A packed loop that never ends is a finding, and should be a quick one.
@@ -75,7 +75,7 @@ def _run(case, attempt, module, format_):
         scalar, names = _launch(case, setting, module, emitted.scalar_name, emitted.inputs)
         launches = {"scalar": scalar}
         if emitted.packed_name and _takes_packed(emitted, scalar):
-            packed = as_packed(scalar, module.names[emitted.packed_name], emitted.launcher)
+            packed = as_packed(scalar, module.names[emitted.packed_name], emitted)
             launches["packed"], ran_packed = replace(packed, contrary=setting.is_contrary), True
         if case.is_exact or format_ == AS_IT_IS:
             launches["original"], _ = _launch(case, setting, module, kernel.name, kernel.inputs)
@@ -117,10 +117,7 @@ def _launch(case, setting, module, entry, parameters):
 
 
 def _takes_packed(emitted, launch):
-    arguments = {
-        symbol.name: value.offset if isinstance(value, Address) else value.item()
-        for symbol, value in zip(emitted.inputs, launch.arguments, strict=True)
-    }
+    arguments = by_name(launch, emitted.inputs)
     return emitted.launcher.accepts(launch.grid, launch.block, arguments, any_size=True)
 
 

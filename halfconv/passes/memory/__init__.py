@@ -1,0 +1,1 @@
+"""Passes that change how memory is reached, and not what is computed."""

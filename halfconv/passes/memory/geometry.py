@@ -1,0 +1,82 @@
+"""A launch that differs from the author's, in terms of hers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from halfconv.analysis.evaluation import at_launch
+from halfconv.analysis.relations import Dim3
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Function, Symbol, binary, converted, coordinate, number
+from halfconv.ir.types import Scalar
+
+WIDE = Scalar("long long", "signed", 64)  # Of all that a launcher works out.
+MOST_THREADS = 0x7FFFFFFF  # Along one axis.
+MOST_BLOCKS = 0xFFFF  # Along y and z.
+
+
+class Declined(Exception):
+    """Why a change is not made, in words that follow "because"."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Every access to `buffer` lies in `[first, end)`, counted in its scalars. It may be empty."""
+
+    buffer: Symbol
+    first: Expr
+    end: Expr
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Its expressions are over literals, integer parameters, and the author's `gridDim` and `blockDim`."""
+
+    grid: tuple[Expr, Expr, Expr]
+    block: Dim3
+    arguments: tuple[Expr, ...] = ()  # For the unsigned parameters that follow the author's.
+    tests: tuple[Expr, ...] = ()  # All must hold. They come before any other expression is worked out.
+    apart: tuple[tuple[Extent, Extent], ...] = ()  # Pairs that must share no byte.
+
+    def launch(
+        self, grid: Dim3, block: Dim3, arguments: Mapping[str, float]
+    ) -> tuple[Dim3, Dim3, tuple[int, ...]]:
+        """The grid, the block and the added arguments."""
+        x, y, z, *added = (at_launch(one, grid, block, arguments) for one in (*self.grid, *self.arguments))
+        return (x, y, z), self.block, tuple(added)
+
+    def with_fewer_threads(self, width: int) -> "Geometry":
+        return replace(self, block=(self.block[0] // width, *self.block[1:]))
+
+    def with_fewer_blocks(self, width: int) -> "Geometry":
+        """As packing shrinks a grid: it adds the number of threads along x."""
+        threads = binary("*", self.grid[0], wide(self.block[0]))
+        return replace(
+            self,
+            grid=(blocks_of(self.grid[0], width), *self.grid[1:]),
+            arguments=(*self.arguments, threads),
+            tests=(*self.tests, binary("<=", threads, wide(MOST_THREADS))),
+        )
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """A kernel that does the work of the author's under another launch."""
+
+    function: Function
+    geometry: Geometry
+    summary: str  # What was done, such as "a and b staged in tiles of 32 by 32".
+    reorders: bool = False  # Whether a sum adds its terms in another order.
+
+
+def wide(value: int | Expr) -> Expr:
+    return number(value, WIDE) if isinstance(value, int) else converted(value, WIDE)
+
+
+def threads_along(axis: str) -> Expr:
+    return binary("*", wide(coordinate("gridDim", axis)), wide(coordinate("blockDim", axis)))
+
+
+def blocks_of(count: Expr, size: int) -> Expr:
+    if size == 1 or isinstance(count, ir.Literal):
+        return count
+    return binary("/", binary("+", count, wide(size - 1)), wide(size))
