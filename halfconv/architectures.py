@@ -115,12 +115,12 @@ def for_every_gpu(
     texts = [(gpu_tests(program, kernel), emitted)]
     for other in alternatives:
         own = other.plan and replace(other.plan, narrowed=plan.narrowed, arith=plan.arith)
-        if plan.width > 1 and own != plan:
+        if plan.has_second_entry and own != plan:
             return None
         entries = run_passes(other.planner.function, plan, other.planner.stated)
         text = emit_kernel(other.program, other.kernel, plan, entries, exported=exported)
         if (text.parts.launcher, text.types) != (emitted.parts.launcher, emitted.types):
-            if plan.width > 1:
+            if plan.has_second_entry:
                 return None
             raise _refusal("their parameters would differ", kernel.span)
         texts.append((gpu_tests(other.program, other.kernel), text))

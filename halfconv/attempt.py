@@ -13,6 +13,8 @@ from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.ir.types import FLOAT, innermost
 from halfconv.limits import budget
+from halfconv.passes.memory.geometry import Declined
+from halfconv.passes.memory.mappings import MAPPINGS
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options, Plan
 from halfconv.planner import Planner
@@ -97,7 +99,8 @@ def _check_convertible(
     for test in program.conditionals(kernel):
         if test.is_beyond_clang:
             raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
-    wanted = {kernel.scope + scalar_name(kernel) + ending for ending in ("", "_x2", "_x4", "_x8")}
+    endings = "", "_x2", "_x4", "_x8", *(f"_{mapping}" for mapping in MAPPINGS)
+    wanted = {kernel.scope + scalar_name(kernel) + ending for ending in endings}
     for name in sorted(wanted & program.declared_names):
         raise Unsupported(f"the name {name} is taken; rename that declaration", kernel.span, "name-taken")
 
@@ -105,7 +108,10 @@ def _check_convertible(
 def apply(attempt: Attempt, plan: Plan) -> None:
     assert attempt.planner
     attempt.tried.append(plan)
-    entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
+    try:
+        entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
+    except Declined:  # It was chosen for other formats.
+        return apply(attempt, attempt.planner.unmapped(plan))
     if plan.width > 1 and not entries.packed:  # Its loops could be packed only as the author wrote them.
         attempt.tried.append(plan := replace(plan, width=1))
     attempt.emitted = emit_kernel(
@@ -120,7 +126,7 @@ def apply(attempt: Attempt, plan: Plan) -> None:
     if attempt.emitted is None:
         message = f"{attempt.kernel.label} is not packed: its code differs between GPUs"
         attempt.say("note", "not-packed", f"{message}; choose one with --arch")
-        return apply(attempt, replace(plan, width=1, least_threads=0))
+        return apply(attempt, plan.plain)
     attempt.needs_validation = True
     # What half can hold was worked out from one instantiation's constants.
     is_narrow = attempt.emitted.has_narrow_arithmetic and plan.arith != "float"
@@ -147,8 +153,10 @@ def back_off(attempt: Attempt) -> None:
 def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
     plan, verdict, planner, emitted = attempt.plan, attempt.verdict, attempt.planner, attempt.emitted
     assert plan and planner and emitted
+    if verdict.blames != "precision" and plan.mapping:
+        yield planner.unmapped(plan), "with the threads as they were"
     if verdict.blames != "precision" and plan.width > 1:
-        yield replace(plan, width=1, least_threads=0), "without packing"
+        yield plan.plain, "without packing"
     if emitted.has_narrow_arithmetic:
         yield replace(plan, arith="float"), "float arithmetic"
     if verdict.blames == "precision":

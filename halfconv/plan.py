@@ -1,7 +1,7 @@
 """What the user asked for, and what is to be done with each kernel. Both are plain data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from halfconv.diagnostics import Error, listed
@@ -16,6 +16,7 @@ CHOICES = {
     "language": ("cuda", "opencl"),
 }
 DEFAULT_ARCH = "sm_80"
+ENTRY_ENDING = r"_half(_x\d|_(exchanged|spread|tiled)\w*)?$"  # What an entry adds to its kernel's name.
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
 
@@ -78,6 +79,20 @@ class Plan:
     mapping: str = ""  # How the work is given to other threads before they are packed, if it is.
     tunes_accesses: bool = False  # Whether each thread's own accesses are grouped and held.
     language: str = "cuda"
+
+    @property
+    def has_second_entry(self) -> bool:
+        return self.width > 1 or bool(self.mapping)
+
+    @property
+    def ending(self) -> str:
+        """What the second entry adds to the scalar one's name."""
+        return f"_{self.mapping}" if self.mapping else f"_x{self.width}"
+
+    @property
+    def plain(self) -> "Plan":
+        """With the scalar entry alone."""
+        return replace(self, width=1, least_threads=0, lanes="threads", multiples=(), mapping="")
 
     @property
     def narrow(self) -> Scalar:

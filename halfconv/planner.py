@@ -98,6 +98,9 @@ class Planner:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
 
+    def unmapped(self, plan: Plan) -> Plan:
+        return with_packing(plan.plain, self.function, self.hints, self.options)[0]
+
     def without(self, narrowed: tuple[str, ...], wide: set[str]) -> tuple[str, ...]:
         """`narrowed` less `wide`, and less what must share its format."""
         groups = [{buffer.name for buffer in group} for group in self.buffers.alike]

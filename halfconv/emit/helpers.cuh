@@ -274,6 +274,16 @@ template <int Width, class First, class Second> __device__ inline bool apart_or_
   return (is_same && sizeof(First) == sizeof(Second)) || halfconv::apart<Width>(first, second);
 }
 
+//@ disjoint:
+// Whether `one[one_first .. one_end)` and `other[other_first .. other_end)` share no byte.
+template <class One, class Other>
+bool disjoint(One *one, long long one_first, long long one_end, Other *other, long long other_first,
+              long long other_end) {
+  const long long gap = reinterpret_cast<size_t>(other) - reinterpret_cast<size_t>(one);
+  const long long one_size = sizeof(One), other_size = sizeof(Other);
+  return one_end * one_size <= gap + other_first * other_size || gap + other_end * other_size <= one_first * one_size;
+}
+
 //@ fits:
 // Whether rounding to half costs no more than the last digit.
 __host__ __device__ inline bool fits(float value) {

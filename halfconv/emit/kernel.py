@@ -24,7 +24,7 @@ from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
 from halfconv.ir.types import Array, is_narrow
 from halfconv.passes.pipeline import Entries
-from halfconv.plan import Plan
+from halfconv.plan import ENTRY_ENDING, Plan
 
 
 class Parts(NamedTuple):
@@ -64,7 +64,7 @@ def is_generated(program: Program, kernel: Kernel) -> bool:
     above = program.text_of(kernel.place.file).content[max(kernel.place.start - 2000, 0) : kernel.place.start]
     is_marked = re.search(rb"// %s.*\n([ \t]*//.*\n)*\s*\Z" % MARK.encode(), above)
     return kernel.scope.startswith("halfconv::") or bool(
-        is_marked and re.search(r"_half(_x\d)?$", kernel.name)
+        is_marked and re.search(ENTRY_ENDING, kernel.name)
     )
 
 
@@ -99,8 +99,10 @@ def emit_kernel(
     parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
     packed, launcher = None, None
     if entries.packed:
-        packed, launcher = f"{scalar}_x{plan.width}", launcher_for(plan, entries)
-        description = f"{scalar}, {plan.width} {plan.lanes} in one. Launch with {launcher_name(kernel)}."
+        packed, launcher = scalar + plan.ending, launcher_for(plan, entries)
+        changes = [f"with {entries.packed.mapped.summary}"] if entries.packed.mapped else []
+        changes += [f"{plan.width} {plan.lanes} in one"] * (plan.width > 1)
+        description = f"{scalar}, {', '.join(changes)}. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
     opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=True)
     names = scalar + template.forwarded, packed and packed + template.forwarded

@@ -1,20 +1,22 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from math import prod
 
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
+from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.types import HALF, bits_of, innermost
+from halfconv.ir.traverse import map_operands, rewrite
+from halfconv.ir.types import HALF, UNSIGNED, bits_of, element_of, innermost
 from halfconv.passes.coordinates import Shrunk
-from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
+from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -86,6 +88,7 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         tuple(macros),
         entries.guards,
         divisors,
+        packed.mapped.geometry if packed.mapped else None,
     )
 
 
@@ -135,12 +138,23 @@ def launcher_text(
     arguments = [printer.name_of(symbol) for symbol in printer.signature]
     one, two = printer.indent, printer.indent * 2
 
-    def launch(entry: str, *more: str) -> str:
-        return f"{entry}<<<{grid}, {block}, {shared}, {stream}>>>({', '.join([*arguments, *more])});"
+    def launch(entry: str, *more: str, shape: tuple[str, str] = (grid, block)) -> str:
+        return f"{entry}<<<{', '.join(shape)}, {shared}, {stream}>>>({', '.join([*arguments, *more])});"
 
     lines = [f"{head}({', '.join([geometry, *printer.parameters])}) {{"]
     if launcher is None or packed is None:
         lines.append(one + launch(scalar))
+    elif launcher.geometry:
+        text = _GeometryText(launcher.geometry, printer, grid, block)
+        tests = [*text.tests(), *_premises(launcher, printer), *text.registers(address or packed)]
+        lines += [
+            *(one + line for line in text.declarations),
+            f"{one}if ({' && '.join(tests)}) {{",
+            two + launch(packed, *text.arguments(), shape=text.shape()),
+            f"{one}}} else {{",
+            two + launch(scalar),
+            f"{one}}}",
+        ]
     else:
         width, names = launcher.width, (grid, block, threads)
         shrinking = {
@@ -174,13 +188,91 @@ def _tests(launcher: Launcher, printer: Printer, names: tuple[str, str, str], en
         yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
     if launcher.least_block:
         yield f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}"
+    yield from _premises(launcher, printer)
+    if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
+        expressions.helpers.add("takes_block")
+        shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
+        yield f"halfconv::takes_block({entry}, {shrunk})"
+
+
+def _premises(launcher: Launcher, printer: Printer) -> Iterator[str]:
+    """What an entry takes for granted of its arguments."""
+    width, expressions = launcher.width, printer.expressions
     for value in (*launcher.multiples, *map(ir.read, launcher.divisors)):
         yield f"{expressions.text(ir.binary('%', value, ir.number(width)))} == 0"
     for buffer in launcher.aligned:
         expressions.helpers.add("aligned")
         yield f"halfconv::aligned<{width}>({buffer.name})"
     yield from (f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards)
-    if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
-        expressions.helpers.add("takes_block")
-        shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
-        yield f"halfconv::takes_block({entry}, {shrunk})"
+
+
+class _GeometryText:
+    def __init__(self, geometry: Geometry, printer: Printer, grid: str, block: str) -> None:
+        self.geometry, self.expressions, self.grid, self.block = geometry, printer.expressions, grid, block
+        self.threads = {threads_along(axis): printer.fresh(f"threads_{axis}") for axis in "xyz"}
+        values = (
+            f"{name} = 1ll * {grid}.{axis} * {block}.{axis}"
+            for axis, name in zip("xyz", self.threads.values(), strict=True)
+        )
+        self.declarations = [f"const long long {', '.join(values)};"]
+
+    def text(self, expr: Expr, context: int = CONDITIONAL) -> str:
+        def spelt(inner: Expr) -> Expr:
+            if inner in self.threads:
+                return ir.Foreign(self.threads[inner], type=inner.type)
+            if isinstance(inner, ir.Coordinate):
+                return ir.Foreign(
+                    f"{self.grid if inner.name == 'gridDim' else self.block}.{inner.axis}", type=inner.type
+                )
+            return map_operands(inner, spelt)
+
+        return self.expressions.text(_tidied(spelt(expr)), context)
+
+    def tests(self) -> Iterator[str]:
+        yield from (self.text(test, CONDITIONAL + 3) for test in self.geometry.tests)
+        for pair in self.geometry.apart:
+            self.expressions.helpers.add("disjoint")
+            yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"
+
+    def _extent(self, extent: Extent) -> str:
+        buffer, ends = extent.buffer, f"{self.text(extent.first)}, {self.text(extent.end)}"
+        element = innermost(buffer.type)
+        scalars = "" if element == element_of(buffer.type) else f"(const {self.expressions.type(element)} *)"
+        return f"{scalars}{self.expressions.text(ir.read(buffer))}, {ends}"
+
+    def registers(self, entry: str) -> Iterator[str]:
+        if prod(self.geometry.block) > ALWAYS_FITS:
+            self.expressions.helpers.add("takes_block")
+            yield f"halfconv::takes_block({entry}, {self._dim3(map(str, self.geometry.block))})"
+
+    def shape(self) -> tuple[str, str]:
+        sizes = (
+            self.text(size if isinstance(size, ir.Literal) else _as_unsigned(size))
+            for size in self.geometry.grid
+        )
+        return self._dim3(sizes), self._dim3(map(str, self.geometry.block))
+
+    def arguments(self) -> list[str]:
+        return [self.text(_as_unsigned(value)) for value in self.geometry.arguments]
+
+    def _dim3(self, sizes: Iterable[str]) -> str:
+        return f"dim3({', '.join(sizes).removesuffix(', 1').removesuffix(', 1')})"
+
+
+def _as_unsigned(value: Expr) -> Expr:
+    return ir.Foreign("unsigned({0})", (value,), type=UNSIGNED)
+
+
+def _tidied(expr: Expr) -> Expr:
+    """Its literals with no suffix, where the other operand makes the operation wide."""
+
+    def rule(node: Expr) -> Expr:
+        is_small = (
+            isinstance(node, ir.Literal)
+            and node.type == WIDE
+            and not node.name
+            and abs(node.value) <= MOST_THREADS
+        )
+        return replace(node, text=str(node.value)) if isinstance(node, ir.Literal) and is_small else node
+
+    return rewrite(expr, rule)

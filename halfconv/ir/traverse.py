@@ -175,6 +175,10 @@ def copied(expr: Expr) -> Expr:
     return replace(map_operands(expr, copied), macro=expr.macro)
 
 
+def copied_body(body: Body) -> Body:
+    return tuple(replace(map_bodies(map_operands(stmt, copied), copied_body)) for stmt in body)
+
+
 def substitution(values: Mapping[Symbol, Expr | Symbol]) -> Callable[[Node], Node]:
     """A rule that renames symbols to symbols, and replaces the reads of others by expressions."""
 

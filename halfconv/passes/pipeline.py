@@ -1,17 +1,22 @@
 """The passes, in order."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from halfconv.analysis.intervals import Interval
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
-from halfconv.ir.traverse import find
+from halfconv.ir.traverse import copied_body, find
 from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.loops import pack_loops, walked_accesses
+from halfconv.passes.memory.extents import Restricted, restricted
+from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
+from halfconv.passes.memory.positions import Positions, positions_of
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.vectors import merge_members
@@ -25,6 +30,10 @@ class Stated:
     ranges: dict[Symbol, Interval]
     keep: set[Symbol]
 
+    def of(self, renamed: Mapping[Symbol, Symbol]) -> "Stated":
+        ranges = {renamed[symbol]: interval for symbol, interval in self.ranges.items()}
+        return Stated(ranges, {renamed[symbol] for symbol in self.keep})
+
 
 @dataclass(frozen=True)
 class Entries:
@@ -34,16 +43,63 @@ class Entries:
 
 
 def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
+    """Raises Declined if the plan's mapping does not apply."""
+    narrowed = _narrowest(function, plan, stated)
+    # The rest changes no precision, so both entries share every decision about it.
+    if plan.mapping:
+        mapped, guards = Mapper(function, plan, stated).mapped(plan.mapping)
+        packed = _pack_mapped(mapped, plan)
+    else:
+        packed, guards = _pack(narrowed.fast, plan) if plan.width > 1 else None, narrowed.guards
+    if packed:
+        packed = replace(packed, function=verify(_merged(packed.function), "packing"))
+    return Entries(_merged(narrowed.safe), packed, guards)
+
+
+def scalar_form(function: Function, plan: Plan, stated: Stated) -> Function:
+    """What would be packed, with the author's own threads."""
+    return _narrowest(function, plan, stated).fast
+
+
+class Mapper:
+    """Does once what the mappings of one kernel share. Raises Declined if none can apply."""
+
+    def __init__(self, function: Function, plan: Plan, stated: Stated) -> None:
+        self.function, self.plan, self.stated = function, plan, stated
+        self.positions = positions_of(function)
+        self._prepared: dict[bool, tuple[Restricted, Narrowed, Positions]] = {}
+
+    def mapped(self, mapping: str) -> tuple[Mapped, tuple[Expr, ...]]:
+        """With the values that the format must hold. Raises Declined."""
+        is_apart = mapping not in TAKE_ANY_BUFFERS
+        if is_apart not in self._prepared:
+            own = restricted(self.function, self.positions) if is_apart else Restricted(self.function, (), ())
+            renamed = dict(zip(self.function.parameters, own.function.parameters, strict=True))
+            narrowed = _narrowest(own.function, self.plan, self.stated.of(renamed))
+            self._prepared[is_apart] = own, narrowed, positions_of(narrowed.fast)
+        own, narrowed, positions = self._prepared[is_apart]
+        mapped = MAPPINGS[mapping](positions, self.plan)
+        function = verify(replace(mapped.function, body=copied_body(mapped.function.body)), mapping)
+        geometry = mapped.geometry.requiring(own.tests, own.apart, function.parameters)
+        return replace(mapped, function=function, geometry=geometry), narrowed.guards
+
+
+def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     # Inlining costs the reader the author's calls, so it stays only if it narrows more arithmetic.
     narrowed = _narrow(function, plan, stated)
     if plan.arith != "float" and any(call.function for call in find(function.body, ir.Call)):
         inlined = _narrow(verify(inline_calls(function), "inlining"), plan, stated)
         narrowed = max(narrowed, inlined, key=lambda choice: _narrow_results(choice.fast))
-    # Packing comes last: it changes no bits, so both entries share every decision about precision.
-    packed = _pack(narrowed.fast, plan) if plan.width > 1 else None
-    if packed:
-        packed = replace(packed, function=verify(_merged(packed.function), "packing"))
-    return Entries(_merged(narrowed.safe), packed, narrowed.guards)
+    return narrowed
+
+
+def _pack_mapped(mapped: Mapped, plan: Plan) -> Packed:
+    packed = (_pack(mapped.function, plan) if plan.width > 1 else None) or Packed(mapped.function, "nothing")
+    geometry = mapped.geometry
+    if packed.shrinks != "nothing":
+        shrunk = geometry.with_fewer_threads if packed.shrinks == "block" else geometry.with_fewer_blocks
+        geometry = shrunk(plan.width)
+    return replace(packed, shrinks="nothing", block_multiple=1, mapped=replace(mapped, geometry=geometry))
 
 
 def _pack(function: Function, plan: Plan) -> Packed | None:

@@ -1,6 +1,6 @@
 """A launch that differs from the author's, in terms of hers."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from halfconv.analysis.evaluation import at_launch
@@ -43,6 +43,18 @@ class Geometry:
         """The grid, the block and the added arguments."""
         x, y, z, *added = (at_launch(one, grid, block, arguments) for one in (*self.grid, *self.arguments))
         return (x, y, z), self.block, tuple(added)
+
+    def requiring(
+        self, tests: Iterable[Expr], apart: Iterable[tuple[Extent, Extent]], parameters: Iterable[Symbol]
+    ) -> "Geometry":
+        """`parameters` have the buffers' types in the end."""
+        named = {symbol.name: symbol for symbol in parameters}
+        pairs = ((replace(one, buffer=named[one.buffer.name]) for one in pair) for pair in apart)
+        return replace(
+            self,
+            tests=tuple(dict.fromkeys((*tests, *self.tests))),
+            apart=tuple((one, other) for one, other in pairs),
+        )
 
     def with_fewer_threads(self, width: int) -> "Geometry":
         return replace(self, block=(self.block[0] // width, *self.block[1:]))

@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
+from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.positions import Positions
+from halfconv.passes.memory.spread import spread
 from halfconv.plan import Plan
 
 # By `Plan.mapping`. Each may assume that a buffer marked `restrict` shares no memory with another that is
 # written, and raises Declined if it does not apply.
-MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {}
+MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {"exchanged": exchange, "spread": spread}
+
+# These gain nothing from `restrict`, so their launchers take buffers that overlap.
+TAKE_ANY_BUFFERS = ("exchanged",)
