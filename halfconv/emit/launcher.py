@@ -1,7 +1,7 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 from halfconv.analysis.accesses import element_bytes
@@ -16,7 +16,7 @@ from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import map_operands, rewrite
 from halfconv.ir.types import HALF, UNSIGNED, bits_of, element_of, innermost
 from halfconv.passes.coordinates import Shrunk
-from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
+from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along, wide
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -40,6 +40,10 @@ class Launcher:
         """A shrunk block should still fill a warp."""
         return ir.WARP * self.width if self.shrinks == "block" and self.least_threads else 0
 
+    def alignment(self, buffer: Symbol) -> int:
+        """In bytes, for one of `aligned`."""
+        return min(16, self.width * bits_of(innermost(buffer.type)) // 8)
+
     def accepts(
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
     ) -> bool:
@@ -54,10 +58,7 @@ class Launcher:
         whole = (whole or self.shrinks == "nothing") and all(
             arguments[divisor.name] % self.width == 0 for divisor in self.divisors
         )
-        aligned = all(
-            arguments[buffer.name] % min(16, self.width * bits_of(innermost(buffer.type)) // 8) == 0
-            for buffer in self.aligned
-        )
+        aligned = all(arguments[buffer.name] % self.alignment(buffer) == 0 for buffer in self.aligned)
         return enough and whole and aligned and all(_fits(guard, arguments) for guard in self.guards)
 
     def packed(
@@ -180,19 +181,24 @@ def launcher_text(
 def _tests(launcher: Launcher, printer: Printer, names: tuple[str, str, str], entry: str) -> Iterator[str]:
     """Those of `Launcher.accepts`, and one for registers."""
     (grid, block, threads), width, expressions = names, launcher.width, printer.expressions
-    if launcher.shrinks != "nothing":
-        multiple = launcher.block_multiple
-        yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {width} == 0"
-        yield f"{threads} <= {MOST_THREADS:#x}"
-    if launcher.least_threads:
-        yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
-    if launcher.least_block:
-        yield f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}"
+    yield from size_tests(launcher, grid, block, threads)
     yield from _premises(launcher, printer)
     if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
         expressions.helpers.add("takes_block")
         shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
         yield f"halfconv::takes_block({entry}, {shrunk})"
+
+
+def size_tests(launcher: Launcher, grid: str, block: str, threads: str) -> Iterator[str]:
+    """As C, where `threads` names the count along x."""
+    if launcher.shrinks != "nothing":
+        multiple = launcher.block_multiple
+        yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {launcher.width} == 0"
+        yield f"{threads} <= {MOST_THREADS:#x}"
+    if launcher.least_threads:
+        yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
+    if launcher.least_block:
+        yield f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}"
 
 
 def _premises(launcher: Launcher, printer: Printer) -> Iterator[str]:
@@ -217,16 +223,7 @@ class _GeometryText:
         self.declarations = [f"const long long {', '.join(values)};"]
 
     def text(self, expr: Expr, context: int = CONDITIONAL) -> str:
-        def spelt(inner: Expr) -> Expr:
-            if inner in self.threads:
-                return ir.Foreign(self.threads[inner], type=inner.type)
-            if isinstance(inner, ir.Coordinate):
-                return ir.Foreign(
-                    f"{self.grid if inner.name == 'gridDim' else self.block}.{inner.axis}", type=inner.type
-                )
-            return map_operands(inner, spelt)
-
-        return self.expressions.text(_tidied(spelt(expr)), context)
+        return self.expressions.text(in_launcher(expr, self.threads, self.grid, self.block), context)
 
     def tests(self) -> Iterator[str]:
         yield from (self.text(test, CONDITIONAL + 3) for test in self.geometry.tests)
@@ -238,7 +235,7 @@ class _GeometryText:
         buffer, ends = extent.buffer, f"{self.text(extent.first)}, {self.text(extent.end)}"
         element = innermost(buffer.type)
         scalars = "" if element == element_of(buffer.type) else f"(const {self.expressions.type(element)} *)"
-        return f"{scalars}{self.expressions.text(ir.read(buffer))}, {ends}"
+        return f"{scalars}{buffer.name}, {ends}"
 
     def registers(self, entry: str) -> Iterator[str]:
         if prod(self.geometry.block) > ALWAYS_FITS:
@@ -247,7 +244,7 @@ class _GeometryText:
 
     def shape(self) -> tuple[str, str]:
         sizes = (
-            self.text(size if isinstance(size, ir.Literal) else _as_unsigned(size))
+            str(size.value) if isinstance(size, ir.Literal) else self.text(_as_unsigned(size))
             for size in self.geometry.grid
         )
         return self._dim3(sizes), self._dim3(map(str, self.geometry.block))
@@ -259,20 +256,29 @@ class _GeometryText:
         return f"dim3({', '.join(sizes).removesuffix(', 1').removesuffix(', 1')})"
 
 
+def in_launcher(expr: Expr, names: Mapping[Expr, str], grid: str, block: str) -> Expr:
+    """With a launcher's variables for the coordinates, and for the parts that have `names`."""
+
+    def spelt(inner: Expr) -> Expr:
+        if inner in names:
+            return ir.Foreign(names[inner], type=inner.type)
+        if isinstance(inner, ir.Coordinate):
+            return ir.Foreign(f"{grid if inner.name == 'gridDim' else block}.{inner.axis}", type=inner.type)
+        return map_operands(inner, spelt)
+
+    return _tidied(spelt(expr))
+
+
 def _as_unsigned(value: Expr) -> Expr:
     return ir.Foreign("unsigned({0})", (value,), type=UNSIGNED)
 
 
 def _tidied(expr: Expr) -> Expr:
-    """Its literals with no suffix, where the other operand makes the operation wide."""
+    """Its small literals need no suffix."""
 
     def rule(node: Expr) -> Expr:
-        is_small = (
-            isinstance(node, ir.Literal)
-            and node.type == WIDE
-            and not node.name
-            and abs(node.value) <= MOST_THREADS
-        )
-        return replace(node, text=str(node.value)) if isinstance(node, ir.Literal) and is_small else node
+        if isinstance(node, ir.Literal) and node.type == WIDE and abs(node.value) <= MOST_THREADS:
+            return node if node.name else wide(ir.number(node.value))
+        return node
 
     return rewrite(expr, rule)

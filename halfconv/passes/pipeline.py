@@ -81,7 +81,7 @@ class Mapper:
         mapped = MAPPINGS[mapping](positions, self.plan)
         function = verify(replace(mapped.function, body=copied_body(mapped.function.body)), mapping)
         geometry = mapped.geometry.requiring(own.tests, own.apart, function.parameters)
-        return replace(mapped, function=function, geometry=geometry), narrowed.guards
+        return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
 
 
 def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:

@@ -8,7 +8,6 @@ Independent threads may run in any order, so nothing need be known of their buff
 """
 
 from dataclasses import replace
-from functools import reduce
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import binary
@@ -37,8 +36,7 @@ def exchange(positions: Positions, plan: Plan) -> Mapped:
     geometry = positions.geometry(BLOCK, {new: (old, BLOCK["xyz".index(new)]) for new, old in axes.items()})
     is_wide = binary(">=", threads_along(best), wide(LEAST_ALONG_X))
     places = (ir.Declare(positions.at[old], position_along(new)) for new, old in axes.items())
-    is_launched = reduce(ir.conjunction, map(positions.is_launched, axes.values()))
-    body = (*places, ir.If(ir.negation(is_launched), (ir.Return(),)), *positions.function.body)
+    body = (*places, *positions.stopping_surplus(axes.values()), *positions.function.body)
     return Mapped(
         replace(positions.function, body=body),
         replace(geometry, tests=(*geometry.tests, is_wide)),

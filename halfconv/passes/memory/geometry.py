@@ -7,10 +7,12 @@ from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.relations import Dim3
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, binary, converted, coordinate, number
+from halfconv.ir.traverse import reads
 from halfconv.ir.types import Scalar
 
 WIDE = Scalar("long long", "signed", 64)  # Of all that a launcher works out.
 MOST_THREADS = 0x7FFFFFFF  # Along one axis.
+MOST_POSITIONS = 1 << 30  # Along one axis, with room for surplus threads.
 MOST_BLOCKS = 0xFFFF  # Along y and z.
 
 
@@ -66,7 +68,6 @@ class Geometry:
             self,
             grid=(blocks_of(self.grid[0], width), *self.grid[1:]),
             arguments=(*self.arguments, threads),
-            tests=(*self.tests, binary("<=", threads, wide(MOST_THREADS))),
         )
 
 
@@ -78,6 +79,18 @@ class Mapped:
     geometry: Geometry
     summary: str  # What was done, such as "a and b staged in tiles of 32 by 32".
     reorders: bool = False  # Whether a sum adds its terms in another order.
+
+    def trimmed(self) -> "Mapped":
+        """Less the added parameters that it does not read."""
+        parameters, used = self.function.parameters, reads(self.function.body)
+        own = len(parameters) - len(self.geometry.arguments)
+        pairs = zip(parameters[own:], self.geometry.arguments, strict=True)
+        added = {symbol: value for symbol, value in pairs if symbol in used}
+        return replace(
+            self,
+            function=replace(self.function, parameters=(*parameters[:own], *added)),
+            geometry=replace(self.geometry, arguments=tuple(added.values())),
+        )
 
 
 def wide(value: int | Expr) -> Expr:

@@ -6,13 +6,15 @@ Threads that share nothing are points in a space of up to three dimensions, and 
 do the work of any point. A pass that starts from here chooses its own blocks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.polynomial import Atom, Polynomial, local_form
 from halfconv.analysis.relations import Dim3
 from halfconv.ir import nodes as ir
+from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol, binary, converted, coordinate, read
 from halfconv.ir.traverse import (
     assigned,
@@ -23,16 +25,17 @@ from halfconv.ir.traverse import (
     map_bodies,
     map_operands,
     meets,
+    operands,
     reads,
     rewrite,
     substitution,
     walk,
     without_variables,
 )
-from halfconv.ir.types import UNSIGNED, bits_of, is_integer
+from halfconv.ir.types import UNSIGNED, Scalar, Type, bits_of, is_integer
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
-    MOST_THREADS,
+    MOST_POSITIONS,
     Declined,
     Geometry,
     blocks_of,
@@ -48,16 +51,25 @@ class Positions:
     threads: Mapping[str, Symbol]  # The parameters that say how many there are. Others must do nothing.
     arguments: tuple[Expr, ...]
     tests: tuple[Expr, ...]
+    guarded: frozenset[str] = frozenset()  # The axes on which the author's own test stops surplus threads.
 
     def geometry(self, block: Dim3, covers: Mapping[str, tuple[str, int]]) -> Geometry:
         """`covers` gives, for an axis of the new grid, an axis of `at` and how much of it one block takes."""
         sizes = {axis: blocks_of(threads_along(old), count) for axis, (old, count) in covers.items()}
         x, y, z = (sizes.get(axis, wide(1)) for axis in "xyz")
-        fitting = (binary("<=", size, wide(MOST_BLOCKS)) for axis, size in sizes.items() if axis != "x")
+        most = {axis: MOST_BLOCKS * count for axis, (_, count) in covers.items()}
+        if "x" in covers:  # A physical thread's place must fit an int too.
+            most["x"] = MOST_POSITIONS // max(block[0] // covers["x"][1], 1)
+        fitting = (binary("<=", threads_along(covers[axis][0]), wide(most[axis])) for axis in covers)
         return Geometry((x, y, z), block, self.arguments, (*self.tests, *fitting))
 
     def is_launched(self, axis: str) -> Expr:
-        return binary("<", read(self.at[axis]), read(self.threads[axis]))
+        """False for a surplus thread, unless the function already has it do nothing."""
+        return ir.TRUE if axis in self.guarded else binary("<", read(self.at[axis]), read(self.threads[axis]))
+
+    def stopping_surplus(self, axes: Iterable[str]) -> Body:
+        test = reduce(ir.conjunction, map(self.is_launched, axes), ir.TRUE)
+        return () if test == ir.TRUE else (ir.If(ir.negation(test), (ir.Return(),)),)
 
 
 def positions_of(function: Function) -> Positions:
@@ -96,7 +108,7 @@ class _Freer:
         changing = assigned(function.body)
         for stmt in find(function.body, ir.Declare):
             symbol, value = stmt.symbol, stmt.value
-            is_index = is_integer(symbol.type) and bits_of(symbol.type) >= 32 and symbol not in changing
+            is_index = _is_wide(symbol.type) and symbol not in changing
             if is_index and value is not None and _is_plain(value := self.spelt_out(value)):
                 self.known[symbol] = value
 
@@ -115,12 +127,12 @@ class _Freer:
             for axis, symbol in self.sizes.items()
             if symbol in reads(body)
         }
-        limits = (
-            binary(*(("<=", threads_along(axis), wide(MOST_THREADS)) if axis in self.at else _flat(axis)))
-            for axis in "xyz"
-        )
+        flat = (binary("==", threads_along(axis), wide(1)) for axis in "xyz" if axis not in self.at)
+        ends = _own_ends(body, self.at, set(self.function.parameters) - assigned(body))
+        covered = (binary(">=", threads_along(axis), wide(copied(end))) for axis, end in ends.items())
         function = replace(self.function, parameters=(*self.function.parameters, *added), body=body)
-        return Positions(function, self.at, self.threads, tuple(added.values()), (*limits, *self.tests))
+        tests = *flat, *self.tests, *covered
+        return Positions(function, self.at, self.threads, tuple(added.values()), tests, frozenset(ends))
 
     def body(self, body: Body) -> Body:
         return tuple(map(self.statement, body))
@@ -131,7 +143,7 @@ class _Freer:
     def expression(self, expr: Expr) -> Expr:
         if isinstance(expr, ir.Coordinate):
             return self.part(expr)
-        if isinstance(expr, ir.Binary) and is_integer(expr.type) and bits_of(expr.type) >= 32:
+        if isinstance(expr, ir.Binary) and _is_wide(expr.type):
             plain = self.spelt_out(expr)
             is_new = contains(expr, ir.Coordinate) or len(reads(expr) & self.known.keys()) > 1
             if is_new and _is_plain(plain) and (whole := self.whole(plain)):
@@ -161,8 +173,62 @@ class _Freer:
         return binary("%" if one.name == "threadIdx" else "/", read(whole[one.axis]), size)
 
 
-def _flat(axis: str) -> tuple[str, Expr, Expr]:
-    return "==", threads_along(axis), wide(1)
+def _own_ends(body: Body, at: Mapping[str, Symbol], fixed: set[Symbol]) -> dict[str, Expr]:
+    """By axis, the `n` of an `if (i < n)` that stands before all that a thread does."""
+    names, ends = {symbol: axis for axis, symbol in at.items()}, dict[str, Expr]()
+    statements = code_of(body)
+    for stmt in statements:
+        if any(map(_may_fault, operands(stmt))):
+            break
+        match stmt:
+            case ir.Declare(symbol, value):
+                if (
+                    (axis := _axis_of(value, names))
+                    and symbol not in assigned(body)
+                    and _is_wide(symbol.type)
+                ):
+                    names[symbol] = axis
+                continue
+            case ir.If(condition, [ir.Return()], ()):
+                holds = ir.negation(condition)
+            case ir.If(condition, _, ()) if stmt is statements[-1]:
+                holds = condition
+            case _:
+                break
+        for test in _conjuncts(holds):
+            if isinstance(test, ir.Binary) and test.op == "<" and (axis := _axis_of(test.left, names)):
+                end = test.right.operand if isinstance(test.right, ir.Convert) else test.right
+                # A negative end that is compared as unsigned stops no thread.
+                is_kept = end.type == test.right.type or (isinstance(end, ir.Literal) and end.value >= 0)
+                is_fixed = isinstance(end, ir.Literal) or (isinstance(end, ir.Read) and end.symbol in fixed)
+                if is_kept and is_fixed and is_integer(end.type) and not _is_huge(end.type):
+                    ends.setdefault(axis, end)
+    return ends
+
+
+def _axis_of(value: Expr | None, names: Mapping[Symbol, str]) -> str | None:
+    while isinstance(value, ir.Convert) and _is_wide(value.type):
+        value = value.operand
+    return names.get(value.symbol) if isinstance(value, ir.Read) else None
+
+
+def _is_wide(type_: Type) -> bool:
+    return is_integer(type_) and bits_of(type_) >= 32
+
+
+def _is_huge(type_: Type) -> bool:
+    """Whether a launcher's signed arithmetic may not hold it."""
+    return isinstance(type_, Scalar) and type_.kind == "unsigned" and type_.bits == 64
+
+
+def _conjuncts(test: Expr) -> list[Expr]:
+    is_both = isinstance(test, ir.Binary) and test.op == "&&"
+    return [part for side in operands(test) for part in _conjuncts(side)] if is_both else [test]
+
+
+def _may_fault(expr: Expr) -> bool:
+    divides = any(one.op in ("/", "%") and is_integer(one.type) for one in find(expr, ir.Binary))
+    return divides or contains(expr, ir.Load, ir.Call, ir.Foreign)
 
 
 def _is_plain(expr: Expr) -> bool:

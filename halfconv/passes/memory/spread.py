@@ -17,6 +17,7 @@ from dataclasses import replace
 
 from halfconv.analysis.bounds import Unbounded
 from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.conditions import ONE
 from halfconv.analysis.iterations import Dependent, Fold, Independent, counter_at, independent
 from halfconv.analysis.liveness import Liveness
 from halfconv.analysis.polynomial import Polynomial
@@ -27,7 +28,7 @@ from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coord
 from halfconv.ir.traverse import contains, find, map_bodies, operands, walk
 from halfconv.ir.types import INT, UNSIGNED, VOID, Array, is_floating
 from halfconv.passes.memory.extents import Reach
-from halfconv.passes.memory.geometry import MOST_THREADS, Declined, Mapped, threads_along, wide
+from halfconv.passes.memory.geometry import Declined, Mapped, wide
 from halfconv.passes.memory.positions import Positions, position_along
 from halfconv.plan import Plan
 
@@ -133,14 +134,13 @@ class _Spreader:
         start: list[Stmt] = [*team.declarations.values(), ir.Declare(team.lane, converted(member, INT))]
         start += (ir.Declare(positions.at[axis], place) for axis, place in places.items())
         if team.block > team.size:
-            start.append(ir.If(ir.negation(positions.is_launched("x")), (ir.Return(),)))
+            start += positions.stopping_surplus("x")
         covers = {axis: (axis, team.block // team.size if axis == "x" else 1) for axis in positions.at}
         geometry = positions.geometry((team.block, 1, 1), covers)
-        fits = binary("<=", threads_along("x"), wide(MOST_THREADS // team.size))
         folds = (fold for loop in self.loops.values() for fold in loop.folds)
         return Mapped(
             replace(positions.function, body=(*start, *body)),
-            replace(geometry, tests=(*geometry.tests, fits, *self.reach.tests, *self.tests)),
+            replace(geometry, tests=(*geometry.tests, *self.reach.tests, *self.tests)),
             f"each row of {listed(list(self.rows))} spread over {team.name}",
             reorders=any(fold.is_sum and is_floating(fold.symbol.type) for fold in folds),
         )
@@ -170,12 +170,12 @@ class _Spreader:
             found = independent(loop, after | self.liveness.into(loop.body), accesses, depth)
             if found.counter in after:
                 raise Dependent(f"{found.counter.name} is read after its loop")
-            last = self.reach.greatest((Polynomial.of(counter), access) for access, counter in walks)
+            trips = self.reach.greatest((Polynomial.of(counter) + ONE, access) for access, counter in walks)
         except (Dependent, Unbounded) as cause:
             self.reason = str(cause) or "the launch does not tell how long its rows are"
             return False
         # Shorter rows would leave most of the team idle.
-        self.tests[binary(">=", last, wide(self.team.size // 2 - 1))] = None
+        self.tests[binary(">=", trips, wide(self.team.size // 2))] = None
         self.loops[id(loop)] = found
         self.rows |= dict.fromkeys(access.buffer.name for access, _ in walks)
         return True
