@@ -1,6 +1,6 @@
 """When the packed entry may be launched: as generated C++, and as the same test in Python."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -8,19 +8,18 @@ from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
-from halfconv.emit.expressions import CONDITIONAL
+from halfconv.emit.geometry import ALWAYS_FITS, GeometryText
 from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.traverse import map_operands, rewrite
-from halfconv.ir.types import HALF, UNSIGNED, bits_of, element_of, innermost
+from halfconv.ir.types import HALF, bits_of, innermost
 from halfconv.passes.coordinates import Shrunk
-from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along, wide
+from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
-MOST_IN_BLOCK, ALWAYS_FITS = 1024, 256  # So many threads have registers enough, however many each takes.
+MOST_IN_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -146,7 +145,7 @@ def launcher_text(
     if launcher is None or packed is None:
         lines.append(one + launch(scalar))
     elif launcher.geometry:
-        text = _GeometryText(launcher.geometry, printer, grid, block)
+        text = GeometryText(launcher.geometry, printer, grid, block)
         tests = [*text.tests(), *_premises(launcher, printer), *text.registers(address or packed)]
         lines += [
             *(one + line for line in text.declarations),
@@ -210,75 +209,3 @@ def _premises(launcher: Launcher, printer: Printer) -> Iterator[str]:
         expressions.helpers.add("aligned")
         yield f"halfconv::aligned<{width}>({buffer.name})"
     yield from (f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards)
-
-
-class _GeometryText:
-    def __init__(self, geometry: Geometry, printer: Printer, grid: str, block: str) -> None:
-        self.geometry, self.expressions, self.grid, self.block = geometry, printer.expressions, grid, block
-        self.threads = {threads_along(axis): printer.fresh(f"threads_{axis}") for axis in "xyz"}
-        values = (
-            f"{name} = 1ll * {grid}.{axis} * {block}.{axis}"
-            for axis, name in zip("xyz", self.threads.values(), strict=True)
-        )
-        self.declarations = [f"const long long {', '.join(values)};"]
-
-    def text(self, expr: Expr, context: int = CONDITIONAL) -> str:
-        return self.expressions.text(in_launcher(expr, self.threads, self.grid, self.block), context)
-
-    def tests(self) -> Iterator[str]:
-        yield from (self.text(test, CONDITIONAL + 3) for test in self.geometry.tests)
-        for pair in self.geometry.apart:
-            self.expressions.helpers.add("disjoint")
-            yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"
-
-    def _extent(self, extent: Extent) -> str:
-        buffer, ends = extent.buffer, f"{self.text(extent.first)}, {self.text(extent.end)}"
-        element = innermost(buffer.type)
-        scalars = "" if element == element_of(buffer.type) else f"(const {self.expressions.type(element)} *)"
-        return f"{scalars}{buffer.name}, {ends}"
-
-    def registers(self, entry: str) -> Iterator[str]:
-        if prod(self.geometry.block) > ALWAYS_FITS:
-            self.expressions.helpers.add("takes_block")
-            yield f"halfconv::takes_block({entry}, {self._dim3(map(str, self.geometry.block))})"
-
-    def shape(self) -> tuple[str, str]:
-        sizes = (
-            str(size.value) if isinstance(size, ir.Literal) else self.text(_as_unsigned(size))
-            for size in self.geometry.grid
-        )
-        return self._dim3(sizes), self._dim3(map(str, self.geometry.block))
-
-    def arguments(self) -> list[str]:
-        return [self.text(_as_unsigned(value)) for value in self.geometry.arguments]
-
-    def _dim3(self, sizes: Iterable[str]) -> str:
-        return f"dim3({', '.join(sizes).removesuffix(', 1').removesuffix(', 1')})"
-
-
-def in_launcher(expr: Expr, names: Mapping[Expr, str], grid: str, block: str) -> Expr:
-    """With a launcher's variables for the coordinates, and for the parts that have `names`."""
-
-    def spelt(inner: Expr) -> Expr:
-        if inner in names:
-            return ir.Foreign(names[inner], type=inner.type)
-        if isinstance(inner, ir.Coordinate):
-            return ir.Foreign(f"{grid if inner.name == 'gridDim' else block}.{inner.axis}", type=inner.type)
-        return map_operands(inner, spelt)
-
-    return _tidied(spelt(expr))
-
-
-def _as_unsigned(value: Expr) -> Expr:
-    return ir.Foreign("unsigned({0})", (value,), type=UNSIGNED)
-
-
-def _tidied(expr: Expr) -> Expr:
-    """Its small literals need no suffix."""
-
-    def rule(node: Expr) -> Expr:
-        if isinstance(node, ir.Literal) and node.type == WIDE and abs(node.value) <= MOST_THREADS:
-            return node if node.name else wide(ir.number(node.value))
-        return node
-
-    return rewrite(expr, rule)

@@ -1,0 +1,83 @@
+"""A mapped entry's launch, and the tests before it, as C++."""
+
+from collections.abc import Iterable, Iterator
+from math import prod
+
+from halfconv.emit.expressions import CONDITIONAL
+from halfconv.emit.statements import Printer
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr
+from halfconv.ir.traverse import changed, map_operands
+from halfconv.ir.types import INT, element_of, innermost
+from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
+
+ALWAYS_FITS = 256  # So many threads have registers enough, however many each takes.
+_CONJUNCT = CONDITIONAL + 3
+
+
+class GeometryText:
+    def __init__(self, geometry: Geometry, printer: Printer, grid: str, block: str) -> None:
+        self.geometry, self.expressions = geometry, printer.expressions
+        self.shapes = {"gridDim": grid, "blockDim": block}
+        names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
+        self.threads = {threads_along(axis): name for axis, name in names.items()}
+        self.declarations = [
+            f"const long long {name} = 1ll * {grid}.{axis} * {block}.{axis};" for axis, name in names.items()
+        ]
+
+    def tests(self) -> Iterator[str]:
+        yield from (self._text(test, _CONJUNCT) for test in self.geometry.tests)
+        for pair in self.geometry.apart:
+            self.expressions.helpers.add("disjoint")
+            yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"
+
+    def registers(self, entry: str) -> Iterator[str]:
+        if prod(self.geometry.block) > ALWAYS_FITS:
+            self.expressions.helpers.add("takes_block")
+            yield f"halfconv::takes_block({entry}, {self.shape()[1]})"
+
+    def shape(self) -> tuple[str, str]:
+        """The grid and the block."""
+        return _dim3(map(self._unsigned, self.geometry.grid)), _dim3(map(str, self.geometry.block))
+
+    def arguments(self) -> list[str]:
+        return list(map(self._unsigned, self.geometry.arguments))
+
+    def _unsigned(self, value: Expr) -> str:
+        return self._text(value) if isinstance(value, ir.Literal) else f"unsigned({self._text(value)})"
+
+    def _extent(self, extent: Extent) -> str:
+        buffer, element = extent.buffer, innermost(extent.buffer.type)
+        cast = "" if element == element_of(buffer.type) else f"(const {self.expressions.type(element)} *)"
+        return f"{cast}{buffer.name}, {self._text(extent.first)}, {self._text(extent.end)}"
+
+    def _text(self, expr: Expr, context: int = CONDITIONAL) -> str:
+        return self.expressions.text(self._spelt(expr)[0], context)
+
+    def _spelt(self, expr: Expr) -> tuple[Expr, bool]:
+        """With a cast only where C++ would otherwise work in 32 bits, and whether it is wide as written."""
+        if expr in self.threads:
+            return ir.Foreign(self.threads[expr], type=WIDE), True
+        match expr:
+            case ir.Literal(value, None) if expr.type == WIDE:
+                return ir.Foreign(f"({value})" if value < 0 else str(value), type=WIDE), abs(
+                    value
+                ) > MOST_THREADS
+            case ir.Coordinate(name, axis):
+                return ir.Foreign(f"{self.shapes[name]}.{axis}", type=expr.type), False
+            case ir.Convert(operand) if expr.type == WIDE:
+                leaf = ir.Foreign("{0:operand}", (self._spelt(operand)[0],), type=WIDE)
+                return (leaf, False) if operand.type == INT else (_cast(leaf), True)
+            case ir.Binary(op, left, right) if expr.type == WIDE:
+                (left, is_left_wide), (right, is_right_wide) = self._spelt(left), self._spelt(right)
+                left = left if is_left_wide or is_right_wide else _cast(left)
+                return changed(expr, op=op, left=left, right=right), True
+        return map_operands(expr, lambda operand: self._spelt(operand)[0]), False
+
+
+def _cast(value: Expr) -> Expr:
+    return ir.Foreign("(long long){0:operand}", (value,), type=WIDE)
+
+
+def _dim3(sizes: Iterable[str]) -> str:
+    return f"dim3({', '.join(sizes).removesuffix(', 1').removesuffix(', 1')})"
