@@ -23,6 +23,11 @@ class Result:
     diagnostics: list[Diagnostic]
     _conversion: Conversion = field(repr=False, compare=False)
 
+    @property
+    def header(self) -> str | None:
+        """For OpenCL, the C header with the host's launchers and transfers, if any kernel was converted."""
+        return self._conversion.host_header(self._conversion.units[0])
+
 
 def convert(
     source: str,

@@ -46,6 +46,20 @@ class Conversion:
         """The output for the first source, by itself."""
         return pasted(self.units[0], self.edits)
 
+    def host_header(self, unit: Unit) -> str | None:
+        """What an OpenCL host includes. None for CUDA, or if none of the file's kernels was converted."""
+        converted = [
+            (one.kernel, one.emitted)
+            for one in self.attempts
+            if one.emitted and one.plan and one.plan.language == "opencl"
+            if os.path.realpath(one.kernel.place.file) in unit.texts
+        ]
+        if not converted:
+            return None
+        from halfconv.emit.host_header import header_text
+
+        return header_text(converted, self.options.stored)
+
     def tree(self) -> Tree:
         return mirrored(self.units, self.edits)
 
@@ -104,12 +118,12 @@ def _is_idle(attempt: Attempt) -> bool:
     return any(one.kind == "type" for one in template.parameters) and "float" not in template.arguments
 
 
-def open_device_or_fail(kind: str) -> "Device":
+def open_device_or_fail(kind: str, language: str = "cuda") -> "Device":
     from halfconv.devices.interface import DeviceError
     from halfconv.devices.select import open_device
 
     try:
-        return open_device(kind)  # type: ignore[arg-type]
+        return open_device(kind, language)  # type: ignore[arg-type]
     except DeviceError as error:
         raise Error("no-device", None, str(error)) from None
 
@@ -125,7 +139,7 @@ class _Converter:
     def __init__(self, sources: Sequence[Source], options: Options, contents: Mapping[str, bytes]) -> None:
         texts = [contents[one.path] if one.path in contents else read_source(one.path) for one in sources]
         # The device starts while clang parses.
-        self.device = open_device_or_fail(options.device) if options.check else None
+        self.device = open_device_or_fail(options.device, options.language) if options.check else None
         self.options, self.narrow = options, narrow_format(options.storage)
         self.result = Conversion(sources, options)
         self.units, self.attempts = self.result.units, self.result.attempts

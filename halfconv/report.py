@@ -19,6 +19,7 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
         "format": FORMAT,
         "input": conversion.sources[0].path,
         "inputs": [source.path for source in conversion.sources],
+        "headers": [],  # The command adds those that it writes.
         "tolerance": conversion.options.tolerance,
         "kernels": [_kernel(attempt) for attempt in conversion.attempts],
         "buffers": [
@@ -60,6 +61,9 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
         "validation": {
             "status": verdict.status,
             "device": verdict.device,
+            "device_name": verdict.device_name,
+            "untested": list(verdict.untested),
+            "timing": asdict(verdict.timing) if verdict.timing else None,
             "error": _finite(verdict.error),
             "reason": verdict.reason,
             "threshold_crossings": verdict.crossings,

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from halfconv.attempt import Attempt
-from halfconv.cli.output import as_json, check_report_path, write_all
+from halfconv.cli.output import as_json, check_report_path, header_beside, is_stream, write_all
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Error, Span, listed
-from halfconv.frontend.text import Text, decode
+from halfconv.frontend.text import Text, decode, encode
 from halfconv.plan import Options
 from halfconv.project import Source
 from halfconv.report import report_of
@@ -28,10 +28,15 @@ def convert(
     conversion = converted(sources, options)
     results = _results(conversion, output, is_folder)
     files = {path: content for path, _, content in results} if output else {}
-    check_report_path(report, *files)
-    write_all(files | ({report: as_json(report_of(conversion))} if report else {}), make_folders=is_folder)
+    headers = _headers(conversion, results) if output else {}
+    check_report_path(report, *files, *headers)
+    reports = {report: as_json(report_of(conversion) | {"headers": list(headers)})} if report else {}
+    write_all(files | headers | reports, make_folders=is_folder)
     stream = sys.stderr if diff or "-" in (output, report) else sys.stdout
-    return show(conversion, results if diff else [], stream)
+    is_complete = show(conversion, results if diff else [], stream)
+    for path in headers:
+        print(f"for the host: {path}", file=stream)
+    return is_complete
 
 
 def converted(sources: Sequence[Source], options: Options) -> Conversion:
@@ -72,6 +77,17 @@ def _results(conversion: Conversion, output: str | None, is_folder: bool) -> lis
     ]
 
 
+def _headers(conversion: Conversion, results: Sequence[tuple[str, Text, bytes]]) -> dict[str, bytes]:
+    """The C header of each OpenCL file, by its destination."""
+    units = {unit.text.name: unit for unit in conversion.units}
+    return {
+        header_beside(path): encode(header)
+        for path, original, _ in results
+        if original.name in units and not is_stream(path)
+        if (header := conversion.host_header(units[original.name]))
+    }
+
+
 def _host_summary(conversion: Conversion) -> list[str]:
     if not conversion.buffers:
         return []
@@ -91,7 +107,8 @@ def _summary(attempt: Attempt) -> str:
     parts.append(f"{plan.width} lanes" if plan.width > 1 else "not packed")
     if verdict.status != "passed":
         return f"{name}: {', '.join(parts)}; not validated"
-    lines = [f"{name}: {', '.join(parts)}; validated on the {(verdict.device or '').upper()}"]
+    device = verdict.device_name if plan.language == "opencl" else f"the {(verdict.device or '').upper()}"
+    lines = [f"{name}: {', '.join(parts)}; validated on {device}"]
     lines += [
         f"  {one.name}: relative L2 {one.relative_l2:.1e}, worst element {one.worst_error:.1e}, "
         f"{one.new_nan + one.new_inf} new NaN or inf, {one.flushed_to_zero} flushed to zero"

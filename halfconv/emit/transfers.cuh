@@ -2,7 +2,8 @@
 // starts with `@half` or `@bfloat16` is kept for that format only.
 //
 // This goes above the user's own text, so it keeps to headers that declare few names: <mutex> or <atomic>
-// would collide with a program's own `ratio`, `mutex` or `pipe`.
+// would collide with a program's own `ratio`, `mutex` or `pipe`. The sections that host.h
+// names are also C.
 
 //@ narrow_bytes:
 constexpr size_t narrow_bytes(size_t bytes) { return bytes / 4 * 2; }
@@ -16,27 +17,29 @@ inline cudaError_t check_range(const void *start, size_t size) {
   return cudaMemcpy(nullptr, nullptr, size, cudaMemcpyHostToDevice);
 }
 
-//@ convert_values:
+//@ convert_vectors:
 // Converts either way, and raises `largest` to the largest magnitude below `limit`. Both are a float's bits.
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(__CUDA_ARCH__)
 #define HALFCONV_PICK(x86, arm) x86
-#define HALFCONV_ASM(to, from, x86, arm) asm(x86 : "=&x"(to) : "x"(from))
+#define HALFCONV_ASM(to, from, x86, arm) __asm__(x86 : "=&x"(to) : "x"(from))
 #elif defined(__GNUC__) && defined(__aarch64__) && !defined(__CUDA_ARCH__)
 #define HALFCONV_PICK(x86, arm) arm
-#define HALFCONV_ASM(to, from, x86, arm) asm(arm : "=w"(to) : "w"(from))
+#define HALFCONV_ASM(to, from, x86, arm) __asm__(arm : "=w"(to) : "w"(from))
 #endif
 #ifdef HALFCONV_PICK
-template <bool Narrowing> HALFCONV_PICK(__attribute__((target("avx2,f16c"))), )
+HALFCONV_PICK(__attribute__((target("avx2,f16c"))), )
 #ifndef __clang__
 __attribute__((__optimize__("O2", "unroll-loops")))  // By default, nvcc does not optimise host code.
 #endif
-size_t convert_vectors_$format(char *wide, char *narrow, size_t count, unsigned limit, unsigned &largest) {
-  const size_t lanes = HALFCONV_PICK(8, 4);
+inline size_t convert_vectors_$format(bool narrowing, char *wide, char *narrow, size_t count,
+    unsigned limit, unsigned *largest) {
+  enum { lanes = HALFCONV_PICK(8, 4) };
   typedef unsigned __attribute__((vector_size(4 * lanes))) wide_lanes;
   short __attribute__((vector_size(2 * lanes))) narrow_bits;
-  wide_lanes wide_bits, highest = wide_lanes{} + (largest - limit);
+  wide_lanes wide_bits, highest = {0};
+  highest += *largest - limit;
   for (size_t done = 0; done + lanes <= count; done += lanes) {
-    if (Narrowing) {
+    if (narrowing) {
       __builtin_memcpy(&wide_bits, wide + 4 * done, sizeof wide_bits);
 @half       HALFCONV_ASM(narrow_bits, wide_bits, "vcvtps2ph $$0, %1, %0", "fcvtn %0.4h, %1.4s");
 @bfloat16       typedef int __attribute__((vector_size(4 * lanes))) signed_lanes;
@@ -53,19 +56,25 @@ size_t convert_vectors_$format(char *wide, char *narrow, size_t count, unsigned 
       __builtin_memcpy(wide + 4 * done, &wide_bits, sizeof wide_bits);
     }
     const wide_lanes shifted = (wide_bits & 0x7fffffff) - limit;  // Those below it wrap to the top.
+#ifdef __cplusplus
     highest = shifted > highest ? shifted : highest;
+#else
+    highest ^= (highest ^ shifted) & (wide_lanes)(shifted > highest);
+#endif
   }
   for (size_t lane = 0; lane < lanes; ++lane)
-    if (highest[lane] + limit > largest) largest = highest[lane] + limit;
+    if (highest[lane] + limit > *largest) *largest = highest[lane] + limit;
   return count - count % lanes;
 }
 #endif
+
+//@ convert_values: convert_vectors
 template <bool Narrowing>
 void convert_values_$format(char *wide, char *narrow, size_t count, unsigned limit, unsigned &largest) {
   size_t done = 0;
 #ifdef HALFCONV_PICK
   if (HALFCONV_PICK(__builtin_cpu_supports("avx2"), true))  // Whatever has AVX2 has F16C.
-    done = convert_vectors_$format<Narrowing>(wide, narrow, count, limit, largest);
+    done = convert_vectors_$format(Narrowing, wide, narrow, count, limit, &largest);
 #endif
   for (; done < count; ++done) {
     union { float value; unsigned wide_bits; } one_float;

@@ -48,8 +48,12 @@ def transfer_block(used: Iterable[str], narrow: Scalar) -> str:
     return "\n".join([*lines, "", ""])
 
 
+def for_format(code: str, narrow: Scalar) -> str:
+    """Without the lines that are marked for another."""
+    return re.sub(r"^@(\w+) (.*\n)", lambda line: line[2] * (line[1] == narrow.name), code, flags=re.M)
+
+
 def _transfer(name: str, narrow: Scalar) -> str:
     code = _SECTIONS[name][1]
-    chosen = re.sub(r"^@(\w+) (.*\n)", lambda line: line[2] * (line[1] == narrow.name), code, flags=re.M)
-    text = Template(chosen).substitute(asdict(CUDA.formats[narrow]), format=narrow.name)
+    text = Template(for_format(code, narrow)).substitute(asdict(CUDA.formats[narrow]), format=narrow.name)
     return guarded(name, narrow if "$" in code else None, text.splitlines())
