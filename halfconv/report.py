@@ -6,10 +6,8 @@ from typing import Any
 
 from halfconv.attempt import Attempt
 from halfconv.conversion import Conversion
-from halfconv.emit.expressions import ExpressionPrinter
-from halfconv.emit.kernel import launcher_name
+from halfconv.emit.kernel import launcher_name, parameter_types
 from halfconv.frontend.templates import Template
-from halfconv.ir.types import HALF
 
 FORMAT = 1
 
@@ -21,7 +19,7 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
         "inputs": [source.path for source in conversion.sources],
         "headers": [],  # The command adds those that it writes.
         "tolerance": conversion.options.tolerance,
-        "kernels": [_kernel(attempt) for attempt in conversion.attempts],
+        "kernels": [_kernel(attempt, conversion.options.language) for attempt in conversion.attempts],
         "buffers": [
             {"name": one.name, "format": one.format, "reason": one.reason, **asdict(one.span)}
             for one in conversion.buffers
@@ -38,10 +36,10 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
     }
 
 
-def _kernel(attempt: Attempt) -> dict[str, Any]:
+def _kernel(attempt: Attempt, language: str) -> dict[str, Any]:
     kernel, emitted, plan, verdict = attempt.kernel, attempt.emitted, attempt.plan, attempt.verdict
-    types = ExpressionPrinter(lambda symbol: symbol.name, set(), HALF)
     parameters = emitted.parameters if emitted else kernel.parameters
+    types = parameter_types(parameters, language)
     return {
         "name": kernel.name,
         "label": kernel.label,
@@ -57,7 +55,9 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
         "width": plan.width if emitted and plan else 1,
         "narrowed": list(plan.narrowed) if emitted and plan else [],
         "half_arithmetic": bool(emitted and emitted.has_narrow_arithmetic),
-        "params": [{"name": symbol.name, "type": types.type(symbol.type)} for symbol in parameters],
+        "params": [
+            {"name": symbol.name, "type": type_} for symbol, type_ in zip(parameters, types, strict=True)
+        ],
         "validation": {
             "status": verdict.status,
             "device": verdict.device,

@@ -41,9 +41,18 @@ def element_checks(kernel: Kernel, narrowed: Collection[str]) -> str:
 
 def checks_text(program: Program, kernel: Kernel, assumptions: list[str], of_gpu: bool = True) -> str:
     """`of_gpu` also stops a build for a GPU that has other code."""
-    again = f"convert {kernel.name} again with this build's macros"
-    advice = json.dumps(again, ensure_ascii=False)
+    advice = json.dumps(_again(kernel), ensure_ascii=False)
     lines = [f"static_assert({assumption}, {advice});" for assumption in dict.fromkeys(assumptions)]
+    return "\n".join([*lines, *branch_checks(program, kernel, of_gpu)])
+
+
+def _again(kernel: Kernel) -> str:
+    return f"convert {kernel.name} again with this build's macros"
+
+
+def branch_checks(program: Program, kernel: Kernel, of_gpu: bool = True) -> list[str]:
+    """Stops a build that takes other `#if` branches."""
+    again, lines = _again(kernel), list[str]()
     tests = [
         test
         for test in program.conditionals(kernel)
@@ -54,7 +63,7 @@ def checks_text(program: Program, kernel: Kernel, assumptions: list[str], of_gpu
         lines += [f"#if defined(__CUDA_ARCH__) && ({others})" if on_device else f"#if {others}"]
         names = listed(list(dict.fromkeys(name for test in tests for name in test.names)))
         lines += [f"#error {json.dumps(f'{again}: it depends on {names}', ensure_ascii=False)}", "#endif"]
-    return "\n".join(lines)
+    return lines
 
 
 def by_gpu(kernel: Kernel, branches: Sequence[tuple[Sequence[Conditional], str]]) -> str:

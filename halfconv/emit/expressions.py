@@ -30,7 +30,7 @@ from halfconv.ir.types import (
 )
 
 _LEVELS = ("||", "&&", "|", "^", "&", "== !=", "< <= > >=", "<< >>", "+ -", "* / %")
-_PRECEDENCE = {op: level + 1 for level, ops in enumerate(_LEVELS) for op in ops.split()}
+PRECEDENCE = {op: level + 1 for level, ops in enumerate(_LEVELS) for op in ops.split()}
 CONDITIONAL, PREFIX, POSTFIX = 0, 11, 12
 _SUFFIXES = {
     "unsigned": "u",
@@ -52,6 +52,7 @@ class ExpressionPrinter:
         """`hidden` holds the names of locals and of members of namespaces, which hide global ones."""
         self.name_of, self.hidden, self.narrow, self.target = name_of, hidden, narrow, target
         self.helpers: set[str] = set()
+        self.definitions: dict[str, str] = {}  # The text of each helper, where that is made to measure.
         self.assumptions: dict[str, None] = {}
 
     def type(self, type_: Type, spelling: str | None = None) -> str:
@@ -99,7 +100,7 @@ class ExpressionPrinter:
                 return self._literal(expr)
             case ir.Read(symbol):
                 name = self._global(symbol.name) if symbol.space == "module" else self.name_of(symbol)
-                return (f"&{name}", PREFIX) if _is_whole(symbol.type) else (name, POSTFIX)
+                return (f"&{name}", PREFIX) if is_whole(symbol.type) else (name, POSTFIX)
             case ir.Coordinate(name, ir.ALL_AXES):
                 self.helpers.add(helper := "thread_rank" if name == "threadIdx" else "block_size")
                 return f"halfconv::{helper}()", POSTFIX
@@ -129,7 +130,7 @@ class ExpressionPrinter:
             case ir.Load(base, index, intrinsic):
                 element = self.element(base, index)
                 return f"{intrinsic}(&{element})" if intrinsic else element, POSTFIX
-            case ir.Row(base, index) if _is_whole(element_of(base.type)):
+            case ir.Row(base, index) if is_whole(element_of(base.type)):
                 return f"reinterpret_cast<{self.type(expr.type)}>(&{self.element(base, index)})", POSTFIX
             case ir.Row(base, index):
                 return self.element(base, index), POSTFIX
@@ -197,7 +198,7 @@ class ExpressionPrinter:
         return text, PREFIX if text.startswith(("-", "(")) else POSTFIX
 
     def _binary(self, expr: ir.Binary) -> tuple[str, int]:
-        op, level = expr.op, _PRECEDENCE[expr.op]
+        op, level = expr.op, PRECEDENCE[expr.op]
         if op in ("&&", "||"):
             left, right = _unconverted(expr.left), _unconverted(expr.right)
         elif op in ("<<", ">>"):
@@ -261,14 +262,14 @@ class _Operand(NamedTuple):
         return self.printer.text(self.expr, POSTFIX if style == "operand" else CONDITIONAL)
 
 
-def _is_whole(type_: Type) -> bool:
+def is_whole(type_: Type) -> bool:
     """Whether it is an array in the IR alone, so that C does not take its name for a pointer."""
     return isinstance(type_, Array) and (type_.is_bare or type_.vector is not None)
 
 
 def lengths_of(type_: Type) -> list[str]:
     """What stands in the brackets of its declarator."""
-    if not isinstance(type_, Array) or _is_whole(type_):
+    if not isinstance(type_, Array) or is_whole(type_):
         return []
     return [str(type_.length) if type_.length >= 0 else "", *lengths_of(type_.element)]
 

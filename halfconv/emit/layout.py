@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 LINE_LENGTH = 110
 MARK = "halfconv:"  # Opens the comment above each generated kernel and struct.
@@ -16,6 +16,14 @@ _CONTINUATION = "    "
 
 def comment(text: str) -> str:
     return "\n".join(textwrap.wrap(text, LINE_LENGTH, initial_indent="// ", subsequent_indent="// "))
+
+
+def bracketed(code: str) -> str:
+    """The arguments that `code` opens with, if any."""
+    depths = accumulate({"(": 1, ")": -1}.get(character, 0) for character in code)
+    return (
+        code[: next(end for end, depth in enumerate(depths, 1) if not depth)] if code.startswith("(") else ""
+    )
 
 
 def wrapped(line: str) -> list[str]:

@@ -9,6 +9,7 @@ from halfconv.emit.edits import Edit, inserting, replacing
 from halfconv.emit.helpers import helper_block
 from halfconv.emit.homes import home_of, inside
 from halfconv.emit.kernel import Emitted
+from halfconv.emit.opencl.helpers import opencl_block
 from halfconv.emit.target import CUDA
 from halfconv.emit.templates import helpers_in
 from halfconv.emit.transfers import transfer_block
@@ -26,7 +27,13 @@ def _has_own_half(program: Program) -> bool:
     return bool({"half", "half2"} & (program.declared_names | program.macros.definitions.keys()))
 
 
+def _is_opencl(emitted: Sequence[Emitted]) -> bool:
+    return any(one.language == "opencl" for one in emitted)
+
+
 def preamble(program: Program, emitted: Sequence[Emitted], narrow: Scalar, more: Iterable[str] = ()) -> str:
+    if _is_opencl(emitted):
+        return opencl_block(text for one in emitted for text in one.definitions)
     block = helper_block(set(more).union(*(one.helpers for one in emitted)), narrow, _has_own_half(program))
     block += vector_block(vector for one in emitted for vector in one.vectors)
 
@@ -48,6 +55,8 @@ def top_edit(
     Among `edits` may be the prototypes of launchers that are defined elsewhere.
     """
     assert unit.program
+    if _is_opencl(emitted):
+        return inserting(unit.file, _top(unit.text), preamble(unit.program, emitted, narrow))
     choosers = {name for edit in edits for name in helpers_in(edit.text)}
     if unit.is_cuda:
         block = preamble(unit.program, emitted, narrow, choosers)

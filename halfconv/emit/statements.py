@@ -9,7 +9,7 @@ from halfconv.emit.names import unshadowed
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import declared, find, module_variables
-from halfconv.ir.types import Pack, Pointer, Scalar
+from halfconv.ir.types import Pack, Pointer, Scalar, Type
 
 _KEYWORDS = {ir.Break: "break", ir.Continue: "continue", ir.Return: "return", ir.Barrier: "__syncthreads()"}
 _NESTING = (ir.If, ir.Loop, ir.Block, ir.Comment, ir.Declare)
@@ -38,9 +38,16 @@ class Printer:
         }
         self._taken = reserved | authored | outside | {symbol.name for symbol in module_variables(function)}
         self._names = {member: member.name for member in function.parameters if member not in signature}
-        self.expressions = ExpressionPrinter(self.name_of, authored | hidden, narrow)
+        self.expressions = self.expression_printer(authored | hidden, narrow)
         self.expressions.assumptions |= dict.fromkeys(function.assumes)
         self.parameters = [self.declarator(symbol) for symbol in signature]
+
+    def expression_printer(self, hidden: set[str], narrow: Scalar) -> ExpressionPrinter:
+        return ExpressionPrinter(self.name_of, hidden, narrow)
+
+    def type_of(self, symbol: Symbol) -> Type:
+        """As it is declared."""
+        return symbol.type
 
     def name_of(self, symbol: Symbol) -> str:
         return self._names[symbol]
@@ -57,14 +64,18 @@ class Printer:
     def declarator(self, symbol: Symbol, extents: tuple[Expr, ...] = (), inferred: bool = False) -> str:
         name = symbol.name if symbol.authored else self.fresh(symbol.name.replace(".", "_") or "unused")
         self._names[symbol] = name
+        return self.declaration(symbol, name, extents, inferred)
+
+    def declaration(self, symbol: Symbol, name: str, extents: tuple[Expr, ...], inferred: bool) -> str:
+        target = self.expressions.target
         type_ = "auto" if inferred else self.expressions.type(symbol.type, symbol.spelling)
         if isinstance(symbol.type, Pointer):
-            named = f"{'const ' * symbol.const}{'__restrict__ ' * symbol.restrict}{name}"
+            named = " ".join([*["const"] * symbol.const, *[target.restrict] * symbol.restrict, name])
             return type_.replace("(*)", f"(*{named})") if "(*)" in type_ else type_ + named
         lengths = lengths_of(symbol.type)
         lengths[len(lengths) - len(extents) :] = map(self.expressions.assigned, extents)
-        words = ["extern"] * ("" in lengths) + ["__shared__"] * (symbol.space == "shared")
-        words += [f"__align__({symbol.alignment})"] * bool(symbol.alignment)
+        words = ["extern"] * ("" in lengths) + [target.shared] * (symbol.space == "shared")
+        words += [target.alignment.format(symbol.alignment)] * bool(symbol.alignment)
         qualifiers = ["const"] * symbol.const + ["volatile"] * symbol.volatile
         words += [type_, *qualifiers] if type_.endswith("*") else [*qualifiers, type_]
         return " ".join([*words, name]) + "".join(f"[{length}]" for length in lengths)

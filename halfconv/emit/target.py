@@ -31,6 +31,9 @@ class Target:
     operations: Mapping[str, Operation]
     comparisons: Mapping[str, Operation]  # The pair form gives 16 set bits for each lane that holds.
     emulated: Mapping[tuple[Scalar, str], str]  # The helper for an operation that some GPUs lack.
+    restrict: str
+    shared: str
+    alignment: str  # A format string.
 
     def operation(self, name: str, narrow: Scalar) -> Operation:
         operation = self.operations.get(name) or self.comparisons[name]
@@ -75,4 +78,12 @@ CUDA = Target(
         "ne": Operation(2, "__hneu", "__hneu2_mask"),  # C's `!=` holds for a NaN.
     },
     emulated={(BFLOAT16, "fma"): "fused"},
+    restrict="__restrict__",
+    shared="__shared__",
+    alignment="__align__({})",
+)
+
+# Its narrow values take C's operators, so emit/opencl/ needs no table of intrinsics.
+OPENCL = Target(
+    {}, {}, {}, {}, restrict="restrict", shared="__local", alignment="__attribute__((aligned({})))"
 )

@@ -56,7 +56,7 @@ def _definition(array: Array) -> list[str]:
     assert array.vector and isinstance(array.element, Scalar)
     name = array.vector.name.removeprefix(GENERATED)
     alignment = f"alignas({array.vector.alignment * array.element.bits // 8}) " * (array.vector.alignment > 1)
-    members = _members(array.vector.members, element_name(array.element))
+    members = members_text(array.vector.members, element_name(array.element))
     guard = f"HALFCONV_STRUCT_{name}"
     return [
         f"#ifndef {guard}",
@@ -66,7 +66,7 @@ def _definition(array: Array) -> list[str]:
     ]
 
 
-def _members(paths: Sequence[str], scalar: str) -> str:
+def members_text(paths: Sequence[str], scalar: str) -> str:
     """The braces of a struct in which those paths name the elements in order."""
     ends: dict[str, list[int]] = {}
     inner: dict[str, dict[str, None]] = defaultdict(dict)
@@ -77,7 +77,7 @@ def _members(paths: Sequence[str], scalar: str) -> str:
         inner[name][rest] = None
 
     def type_of(name: str) -> str:
-        return scalar if "" in inner[name] else f"struct {_members(list(inner[name]), scalar)}"
+        return scalar if "" in inner[name] else f"struct {members_text(list(inner[name]), scalar)}"
 
     def declarator(name: str) -> str:
         return name + "".join(f"[{length}]" for length in ends[name])

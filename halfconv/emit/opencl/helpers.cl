@@ -1,0 +1,125 @@
+// The helpers that converted OpenCL kernels call. A line `//@ name:` starts each one. OpenCL C has no
+// templates and no overloading, so each is written out for the types, width and address space in use.
+
+//@ real:
+// Arithmetic is done in half where the device can, and in float elsewhere.
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+typedef half$width $name;
+#else
+typedef float$width $name;
+#endif
+
+//@ as_real:
+#ifdef cl_khr_fp16
+#define $name convert_half$width
+#else
+#define $name convert_float$width
+#endif
+
+//@ as_mask:
+#ifdef cl_khr_fp16
+#define $name convert_short$width
+#else
+#define $name convert_int$width
+#endif
+
+//@ round_half:
+static inline float$width $name(float$width value) {
+  ushort$width bits;
+  vstore_half$width(value, 0, (half *)&bits);
+  return vload_half$width(0, (const half *)&bits);
+}
+
+//@ round_real:
+static inline $real $name(float$width value) {
+#ifdef cl_khr_fp16
+  return convert_half$width(value);
+#else
+  return $round(value);
+#endif
+}
+
+//@ from_bfloat16:
+static inline float$width $name(ushort$width bits) { return as_float$width(convert_uint$width(bits) << 16); }
+
+//@ to_bfloat16:
+// Rounds to nearest, ties to even. A NaN stays one.
+static inline ushort$width $name(float$width value) {
+  const uint$width bits = as_uint$width(value), nearest = bits + 0x7fffu + (bits >> 16 & 1u);
+  return convert_ushort$width(((bits & 0x7fffffffu) > 0x7f800000u ? (uint$width)(0x7fff0000u) : nearest) >> 16);
+}
+
+//@ product:
+// A product that is not fused with the sum around it.
+static inline $pack $name($pack first, $pack second) { return first * second; }
+
+//@ fits:
+// Whether rounding to half costs no more than the last digit.
+static inline bool $name(float value) {
+  return value == 0 || (fabs(value) >= 6.103515625e-5f && fabs(value) <= 65504.0f);
+}
+
+//@ refreshed:
+// `held`, unless another pointer has since overwritten the element that it was stored to.
+static inline float $name(float held, float stored) { return $rounded == stored ? held : stored; }
+
+//@ between:
+static inline bool $name(uintptr_t element, uintptr_t one_end, uintptr_t other_end) {
+  return (element >= one_end && element <= other_end) || (element <= one_end && element >= other_end);
+}
+
+//@ apart:
+// Whether these two runs of bytes share none.
+static inline bool $name(uintptr_t first, uint first_size, uintptr_t second, uint second_size) {
+  return first + first_size <= second || second + second_size <= first;
+}
+
+//@ apart_or_same:
+static inline bool $name(uintptr_t first, uint first_size, uintptr_t second, uint second_size) {
+  return (first == second && first_size == second_size) || $apart(first, first_size, second, second_size);
+}
+
+//@ thread_rank:
+static inline uint $name(void) {
+  return get_local_id(0) + get_local_size(0) * (get_local_id(1) + get_local_size(1) * get_local_id(2));
+}
+
+//@ block_size:
+static inline uint $name(void) { return get_local_size(0) * get_local_size(1) * get_local_size(2); }
+
+//@ load_masked:
+static inline $pack $name(${pointer}from, int$width mask) {
+  if (all(mask)) return $whole;
+  $pack values = 0;
+  for (int lane = 0; lane < $width; ++lane)
+    if (((int *)&mask)[lane]) (($lane *)&values)[lane] = $single;
+  return values;
+}
+
+//@ store_masked:
+// Never rewrites an inactive lane: its element may be another work-item's.
+static inline void $name(${pointer}to, $pack values, int$width mask) {
+  if (all(mask)) {
+    $whole;
+  } else {
+    for (int lane = 0; lane < $width; ++lane)
+      if (((int *)&mask)[lane]) $single;
+  }
+}
+
+//@ members:
+// A pack for each member of a vector.
+typedef struct { $pack packs[$count]; } $name;
+
+//@ load_members:
+static inline $members $name(${pointer}from) {
+  $moves
+  const $members values = {{$packs}};
+  return values;
+}
+
+//@ store_members:
+static inline void $name(${pointer}to, $parameters) {
+  $moves
+}

@@ -1,0 +1,206 @@
+"""Prints packs as OpenCL's vectors, and the helpers that packing calls as operations on them."""
+
+from dataclasses import replace
+
+from halfconv.analysis.patterns import ACCESS_BYTES
+from halfconv.emit.expressions import CONDITIONAL, POSTFIX, PREFIX
+from halfconv.emit.opencl.expressions import Printed, ScalarPrinter, qualifier
+from halfconv.emit.opencl.formats import is_native, plain_name, stored_name
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr
+from halfconv.ir.traverse import operands
+from halfconv.ir.types import BOOL, DOUBLE, Pack, Pointer, Type, element_of, is_narrow, lane_type
+
+
+class PackPrinter(ScalarPrinter):
+    def type(self, type_: Type, spelling: str | None = None) -> str:
+        if isinstance(type_, Pack) and isinstance(type_.element, Pack):
+            pack = plain_name(type_.element)
+            return self.formats.helpers.use("members", pack, type_.width, pack=pack, count=type_.width)
+        return super().type(type_, spelling)
+
+    def element(self, base: Expr, index: Expr) -> str:
+        if not isinstance(base.type, Pack) or not is_native(base.type):
+            return super().element(base, index)
+        if isinstance(index, ir.Literal) and not index.name:
+            return f"{self.text(base, POSTFIX)}.s{int(index.value):x}"
+        # A vector takes no subscript. It is an aggregate of its elements, so they may be read this way.
+        const = "const " * (isinstance(base, ir.Read) and base.symbol.const)
+        lane = self.formats.name(base.type.element)
+        return f"(({const}{lane} *)&{self.text(base, POSTFIX)})[{self.text(index)}]"
+
+    def lane_value(self, value: Expr) -> str:
+        """As a lane holds it."""
+        return f"{self.text(value, CONDITIONAL + 1)} ? -1 : 0" if value.type == BOOL else self.text(value)
+
+    def _printed(self, expr: Expr) -> Printed:
+        match expr:
+            case ir.Load(base, index, type=Pack()):
+                return self.held(expr.type, (f"{self.text(base)}.packs[{self.text(index)}]", POSTFIX))
+            case ir.Load(base, index) if base.type == Pack(BOOL, getattr(base.type, "width", 0)):
+                return f"(bool){self.element(base, index)}", PREFIX
+            case ir.Aggregate(items) if is_native(expr.type):
+                return f"({self.type(expr.type)})({', '.join(map(self.lane_value, items)) or 0})", PREFIX
+            case ir.Helper(name, arguments) if name != "product" and any(
+                isinstance(one.type, Pack) for one in (expr, *arguments)
+            ):
+                return self._on_packs(expr)
+        return super()._printed(expr)
+
+    def _on_packs(self, call: ir.Helper) -> Printed:
+        type_, arguments = call.type, call.arguments
+        width = next(one.type.width for one in (call, *arguments) if isinstance(one.type, Pack))
+        match call.name:
+            case "broadcast":
+                return self._printed(ir.Aggregate(arguments * (1 if is_native(type_) else width), type=type_))
+            case "any" | "all":
+                return f"{call.name}({self.text(arguments[0])})", POSTFIX
+            case "rounded":
+                return self.formats.rounded(type_, self.text(arguments[0])), POSTFIX
+            case "widened":
+                return self.widened(arguments[0])
+            case "converted":
+                return f"convert_{plain_name(type_)}({self.text(arguments[0])})", POSTFIX
+            case "select":
+                return self._select(width, *arguments)
+            case "load" | "load_any" | "shifted":  # An unaligned load is as cheap as a shuffle.
+                text = self.formats.load(type_, self.text(arguments[-1]), aligned_in=self._aligned_in(call))
+                return self.held(type_, (text, PREFIX if text.startswith("*") else POSTFIX))
+            case "store" | "store_any":
+                to, values = self.text(arguments[0]), self.stored(arguments[1])
+                return self.formats.store(
+                    arguments[1].type, values, to, "0", self._aligned_in(call)
+                ), CONDITIONAL
+            case "load_masked":
+                return self.held(type_, (self._load_masked(type_, *arguments), POSTFIX))
+            case "store_masked":
+                return self._store_masked(*arguments), POSTFIX
+            case "load_members":
+                return self._load_members(type_, *arguments), POSTFIX
+            case "store_members":
+                return self._store_members(*arguments), POSTFIX
+        result = self.operation(call.name, arguments)
+        compared = arguments[0].type
+        if lane_type(type_) == BOOL and (self.formats.is_real(compared) or lane_type(compared) == DOUBLE):
+            return f"convert_int{width}({result[0]})", POSTFIX
+        return result
+
+    def stored(self, value: Expr) -> str:
+        is_made_here = isinstance(value, ir.Aggregate) or getattr(value, "name", "") == "broadcast"
+        if is_made_here and is_narrow(value.type) and operands(value):
+            return f"({plain_name(value.type)})({', '.join(map(self.stored, operands(value)))})"
+        return super().stored(value)
+
+    def mixed(self, left: Expr, right: Expr) -> tuple[Expr, Expr]:
+        """An operator widens a scalar by itself."""
+        match left, right:
+            case ir.Helper("broadcast", (value,)), _ if value.type != BOOL:
+                return value, right
+            case _, ir.Helper("broadcast", (value,)) if value.type != BOOL:
+                return left, value
+        return left, right
+
+    def _select(self, width: int, mask: Expr, chosen: Expr, other: Expr) -> Printed:
+        """The lanes of the mask must be as wide as those that it chooses among."""
+        test = self.text(mask, CONDITIONAL + 1)
+        if self.formats.is_real(chosen.type):
+            test = f"{self.formats.helpers.use('as_mask', width, width=width)}({self.text(mask)})"
+        elif lane_type(chosen.type) == DOUBLE:
+            test = f"convert_long{width}({self.text(mask)})"
+        return f"select({self.text(other)}, {self.text(chosen)}, {test})", POSTFIX
+
+    def _aligned_in(self, call: ir.Helper) -> str | None:
+        if call.name not in ("load", "store"):
+            return None
+        space = self.spaces.of(call.arguments[0])
+        return (
+            qualifier(space)
+            if space in ("global", "constant") or self._is_aligned(call.arguments[0])
+            else None
+        )
+
+    def _is_aligned(self, pointer: Expr) -> bool:
+        """A `__local` parameter need not be."""
+        if isinstance(pointer, ir.Read):
+            return pointer.symbol.alignment >= ACCESS_BYTES and getattr(pointer.type, "length", -1) > 0
+        return isinstance(pointer, ir.Row | ir.Binary) and self._is_aligned(operands(pointer)[0])
+
+    def _transfer(self, section: str, pointer: Expr, shape: str, **words: object) -> str:
+        """The helper's name."""
+        element, space = element_of(pointer.type), self.spaces.of(pointer)
+        name = getattr(element, "name", "") if is_narrow(element) else stored_name(element)
+        type_ = self.type(Pointer(element, section.startswith("load"), space=space))
+        return self.formats.helpers.use(section, name, *shape.split(), space, pointer=type_, **words)
+
+    def _load_masked(self, type_: Type, pointer: Expr, mask: Expr) -> str:
+        assert isinstance(type_, Pack)
+        name = self._transfer(
+            "load_masked",
+            pointer,
+            str(type_.width),
+            width=type_.width,
+            pack=plain_name(type_),
+            lane=plain_name(type_.element),
+            whole=self.formats.load(type_, "from"),
+            single=self.formats.load(type_.element, "from", "lane"),
+        )
+        return f"{name}({self.text(pointer)}, {self.text(mask)})"
+
+    def _store_masked(self, pointer: Expr, values: Expr, mask: Expr) -> str:
+        type_ = values.type
+        assert isinstance(type_, Pack)
+        lane = f"(({plain_name(type_.element)} *)&values)[lane]"
+        name = self._transfer(
+            "store_masked",
+            pointer,
+            str(type_.width),
+            width=type_.width,
+            pack=plain_name(type_),
+            whole=self.formats.store(type_, "values", "to"),
+            single=self.formats.store(type_.element, lane, "to", "lane"),
+        )
+        return f"{name}({self.text(pointer)}, {self.stored(values)}, {self.text(mask)})"
+
+    def _load_members(self, type_: Type, pointer: Expr) -> str:
+        pack, count, part, parts = _layout(type_)
+        moves = (
+            f"const {plain_name(part)} part{k} = {self.formats.load(part, 'from', str(k))};" for k in parts
+        )
+        packs = (
+            _gathered(
+                pack, [("part", *divmod(lane * count + member, part.width)) for lane in range(pack.width)]
+            )
+            for member in range(count)
+        )
+        words = {"members": self.type(type_), "moves": "\n  ".join(moves), "packs": ", ".join(packs)}
+        name = self._transfer("load_members", pointer, f"{count} {pack.width}", **words)
+        return f"{name}({self.text(pointer)})"
+
+    def _store_members(self, pointer: Expr, members: Expr) -> str:
+        pack, count, part, parts = _layout(members.type)
+        values = (
+            _gathered(
+                part, [("member", *divmod(k * part.width + at, count)[::-1]) for at in range(part.width)]
+            )
+            for k in parts
+        )
+        moves = "\n  ".join(f"{self.formats.store(part, one, 'to', str(k))};" for k, one in enumerate(values))
+        parameters = ", ".join(f"{plain_name(pack)} member{member}" for member in range(count))
+        name = self._transfer(
+            "store_members", pointer, f"{count} {pack.width}", moves=moves, parameters=parameters
+        )
+        return f"{name}({', '.join([self.text(pointer), *map(self.stored, operands(members))])})"
+
+
+def _layout(members: Type) -> tuple[Pack, int, Pack, range]:
+    """The pack of one member, how many there are, and the parts in which they all move."""
+    pack = element_of(members)
+    assert isinstance(members, Pack) and isinstance(pack, Pack)
+    total = members.width * pack.width
+    size = next(size for size in (8, 4, 2) if total % size == 0)
+    return pack, members.width, replace(pack, width=size), range(total // size)
+
+
+def _gathered(type_: Pack, lanes: list[tuple[str, int, int]]) -> str:
+    """Each lane comes from a numbered variable, and a lane of that."""
+    return f"({plain_name(type_)})({', '.join(f'{name}{number}.s{lane:x}' for name, number, lane in lanes)})"
