@@ -176,7 +176,12 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
         attempt.say(severity, refusal.name, f"{name} is kept: {refusal.reason}", refusal.span)
         return attempt.diagnostics
     assert attempt.planner and attempt.plan
-    if verdict.status == "skipped" and options.check:
+    for part in verdict.untested:
+        attempt.say("note", "partly-validated", f"{name} is validated on {verdict.device_name} but for {part}")
+    if verdict.lacks_device:  # The same for every kernel, so that it is said once.
+        message = f"the kernels are converted but not validated: {verdict.reason}"
+        attempt.say("warning", "no-opencl-device", message, Span(attempt.program.path))
+    elif verdict.status == "skipped" and options.check:
         attempt.say("warning", "not-validated", f"{name} is converted but not validated: {verdict.reason}")
     template = attempt.kernel.template
     if template and template.is_guessed and template.constants.keys() - template.varying:

@@ -68,7 +68,7 @@ def read_program(source: Source, content: bytes, options: Options) -> Program:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     arch = options.arch or DEFAULT_ARCH
     settings = source.include_dirs, source.defines, source.extra_args
-    return Program(source.path, content, arch, *settings, options.narrow_double)
+    return Program(source.path, content, arch, *settings, options.narrow_double, options.language)
 
 
 def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[Program, Kernel]]:
@@ -156,6 +156,7 @@ class _Converter:
     def _read(self, source: Source, content: bytes) -> Unit:
         """Beside others, a file with no kernel need not be C++ that clang can read."""
         is_optional = len(self.result.sources) > 1 and b"__global__" not in content
+        is_optional = is_optional and self.options.language == "cuda"
         try:
             if not (is_optional and source.path.endswith(".c")):
                 program = read_program(source, content, self.options)
@@ -188,7 +189,7 @@ class _Converter:
         return self.result
 
     def _read_host_code(self) -> None:
-        if self.attempts and any(
+        if self.attempts and self.options.language == "cuda" and any(
             b"<<<" in text.code or b"cudaMalloc" in text.code for text in self.texts.values()
         ):
             from halfconv.host.program import HostCode

@@ -12,8 +12,16 @@ from numpy.lib.array_utils import byte_bounds
 
 from halfconv.analysis.buffers import holds_pointers
 from halfconv.conversion import Conversion, open_device_or_fail
-from halfconv.devices.interface import Address, DeviceError, Dim3, KernelFault, Launch, Outcome
-from halfconv.devices.nvrtc import CompileError
+from halfconv.devices.interface import (
+    Address,
+    CompileError,
+    DeviceError,
+    Dim3,
+    KernelFault,
+    Launch,
+    Local,
+    Outcome,
+)
 from halfconv.diagnostics import Error, listed
 from halfconv.frontend.parameters import is_all_leaves, leaves
 from halfconv.frontend.records import Record
@@ -21,16 +29,19 @@ from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer, Scalar, count_of, innermost
 from halfconv.lookup import find_kernel
 from halfconv.plan import narrow_format
-from halfconv.validate.arrays import Array, as_argument, dtype_of, stored_as
-from halfconv.validate.batch import architecture_for, first_error
+from halfconv.validate.arrays import Array, as_argument, dtype_of, is_handle, stored_as
+from halfconv.validate.batch import architecture_for
 from halfconv.validate.module import (
+    Module,
     as_packed,
     by_name,
     grouped,
     module_source,
     qualified,
+    takes,
     uninitialised_variables,
 )
+from halfconv.validate.opencl import program_source
 
 
 @dataclass
@@ -77,17 +88,31 @@ class LoadedKernel:
             raise Error(
                 "cannot-load", self.kernel.span, f"{name} reads {listed(unset)}, which only host code can set"
             )
-        self.device = open_device_or_fail(replace(options, device=device).device)
-        narrow, arch = (
-            narrow_format(options.storage),
-            architecture_for(self.device, options.arch),
-        )
+        self.is_opencl = options.language == "opencl"
+        if self.is_opencl and (handles := [one.name for one in self.kernel.inputs if is_handle(one)]):
+            message = f"{name} takes an image or a sampler in {listed(handles)}; launch it with PyOpenCL"
+            raise Error("cannot-load", self.kernel.span, message)
+        self.device = open_device_or_fail(replace(options, device=device).device, options.language)
+        narrow, arch = narrow_format(options.storage), architecture_for(self.device, options.arch)
+        kernels = [(self.kernel, self.emitted)]
         try:
-            self.module = module_source(program, [(self.kernel, self.emitted)], narrow).compile(arch)
-        except CompileError as error:
+            self.module: Module = (
+                program_source(program, kernels, narrow).build(self.device)
+                if self.is_opencl
+                else module_source(program, kernels, narrow).compile(arch)
+            )
+        except (CompileError, DeviceError) as error:
+            compiler = self.device.name if self.is_opencl else "NVRTC"
+            cause = error.first_error if isinstance(error, CompileError) else error
+            raise Error("cannot-load", self.kernel.span, f"{compiler} rejects {name}: {cause}") from None
+        if self._entry not in self.module.names:
             raise Error(
-                "cannot-load", self.kernel.span, f"NVRTC rejects {name}: {first_error(error.log)}"
-            ) from None
+                "cannot-load", self.kernel.span, f"the branch with {name} is not for {self.device.name}"
+            )
+
+    @property
+    def _entry(self) -> str:
+        return qualified(self.kernel, self.emitted.scalar_name if self.emitted else self.kernel.name)
 
     def __call__(
         self,
@@ -95,11 +120,18 @@ class LoadedKernel:
         block: int | Sequence[int],
         arguments: Sequence[Any],
         shared_mem: int = 0,
+        offset: int | Sequence[int] = 0,
     ) -> None:
-        """`shared_mem` is the original's dynamic shared memory, in bytes."""
+        """`shared_mem` is CUDA's dynamic shared memory, in bytes, and `offset` OpenCL's global offset."""
         if operator.index(shared_mem) < 0:
             raise ValueError(f"shared_mem is a number of bytes, which {shared_mem} is not")
-        self.run(grid, block, arguments, shared_bytes=operator.index(shared_mem))
+        if shared_mem and self.is_opencl:
+            raise ValueError("OpenCL has no shared_mem; give each __local parameter its number of bytes")
+        if np.any(offset) and not self.is_opencl:
+            raise ValueError("CUDA has no global offset")
+        self.run(
+            grid, block, arguments, shared_bytes=operator.index(shared_mem), offset=_dim3(offset, least=0)
+        )
 
     def run(
         self, grid: int | Sequence[int], block: int | Sequence[int], arguments: Sequence[Any], **settings: Any
@@ -130,10 +162,11 @@ class LoadedKernel:
             for symbol, array in allocation.views
         }
         values = tuple(addresses.get(symbol) or _scalar(symbol, value) for symbol, value in pairs)
-        entry = self.module.names[
-            qualified(self.kernel, self.emitted.scalar_name if self.emitted else self.kernel.name)
-        ]
-        launch = Launch(self.module.ptx, entry, _dim3(grid), _dim3(block), values, buffers, **settings)
+        geometry, dimensions = (_dim3(grid), _dim3(block)), max(np.size(grid), np.size(block))
+        entry = self.module.names[self._entry]
+        launch = Launch(
+            self.module.code, entry, *geometry, values, buffers, dimensions=dimensions, **settings
+        )
         try:
             outcome = self.device.run(grouped(self._best_entry(launch), self.kernel, contents))
         except (KernelFault, DeviceError) as fault:
@@ -160,11 +193,13 @@ class LoadedKernel:
     def _best_entry(self, launch: Launch) -> Launch:
         if not self.emitted or not self.emitted.launcher or not self.emitted.packed_name:
             return launch
+        if any(launch.offset) or launch.any_block or not takes(self.module, launch):
+            return launch
         if not self.emitted.launcher.accepts(launch.grid, launch.block, by_name(launch, self.inputs)):
             return launch
-        return as_packed(
-            launch, self.module.names[qualified(self.kernel, self.emitted.packed_name)], self.emitted
-        )
+        entry = self.module.names[qualified(self.kernel, self.emitted.packed_name)]
+        packed = as_packed(launch, entry, self.emitted)
+        return packed if takes(self.module, packed) else launch
 
     def _is_written(self, symbol: Symbol) -> bool:
         is_const = isinstance(symbol.type, Pointer) and symbol.type.const
@@ -234,7 +269,9 @@ def _allocations(arrays: list[tuple[Symbol, Array]]) -> list[_Allocation]:
     return result
 
 
-def _scalar(symbol: Symbol, value: Any) -> np.generic:
+def _scalar(symbol: Symbol, value: Any) -> np.generic | Local:
+    if symbol.space == "shared":
+        return _local(symbol, value)
     if isinstance(symbol.type, Pointer):
         return np.uint64(0)
     if symbol.space == "table":
@@ -249,6 +286,13 @@ def _scalar(symbol: Symbol, value: Any) -> np.generic:
     except (TypeError, ValueError, OverflowError):
         raise TypeError(f"{symbol.name} must be a {symbol.type.name}, which {value!r} is not") from None
     return result
+
+
+def _local(symbol: Symbol, value: Any) -> Local:
+    size = value.size if type(value).__name__ == "LocalMemory" else value
+    if not isinstance(size, int | np.integer) or size <= 0:
+        raise TypeError(f"{symbol.name} must be a positive number of bytes, or a pyopencl.LocalMemory")
+    return Local(int(size))
 
 
 def _table(symbol: Symbol, value: Any) -> np.generic:
@@ -293,9 +337,9 @@ def _from_bytes(name: str, record: Record, content: bytes) -> list[Any]:
     return values
 
 
-def _dim3(extent: int | Sequence[int]) -> Dim3:
+def _dim3(extent: int | Sequence[int], least: int = 1) -> Dim3:
     extents = [operator.index(size) for size in np.atleast_1d(extent)]
-    if not 1 <= len(extents) <= 3 or min(extents) < 1:
-        raise ValueError(f"{extent!r} is not one to three positive sizes")
-    x, y, z, *_ = [*extents, 1, 1]
+    if not 1 <= len(extents) <= 3 or min(extents) < least:
+        raise ValueError(f"{extent!r} is not one to three {'positive sizes' if least else 'offsets'}")
+    x, y, z, *_ = [*extents, least, least]
     return x, y, z

@@ -1,4 +1,8 @@
-"""Converts kernels and runs the emitted text on the CPU device."""
+"""Converts kernels and runs the emitted text on the CPU device.
+
+For OpenCL, pass `language="opencl"` to `convert`, and take the fixture `opencl` or `each_opencl`.
+The settings of a launch then include `offset=(x, y, z)`, `any_block=True` (a NULL local size) and `repeats`.
+"""
 
 from dataclasses import replace
 
@@ -13,6 +17,12 @@ __global__ void saxpy(int n, float a, const float *x, float *y) {{
   {INDEX}
   if (i < n) y[i] = a * x[i] + y[i];
 }}
+"""
+OPENCL_SAXPY = """\
+__kernel void saxpy(int n, float a, __global const float *x, __global float *y) {
+  int i = get_global_id(0);
+  if (i < n) y[i] = a * x[i] + y[i];
+}
 """
 
 
@@ -49,10 +59,10 @@ def launch(result, grid, block, *arguments, name=None, **settings):
     return kernel.run(grid, block, arguments, **settings)
 
 
-def run(result, grid, block, *arguments, name=None):
+def run(result, grid, block, *arguments, name=None, **settings):
     """The arrays after a launch on copies of them."""
     copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
-    launch(result, grid, block, *copies, name=name)
+    launch(result, grid, block, *copies, name=name, **settings)
     return [value for value in copies if isinstance(value, np.ndarray)]
 
 

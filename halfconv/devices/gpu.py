@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from halfconv.devices.interface import DeviceError, KernelFault
+from halfconv.devices.interface import Code, DeviceError, KernelFault
 from halfconv.devices.nvrtc import supported_architectures
 from halfconv.devices.ptx_module import PtxModule
 from halfconv.devices.requests import (
+    GUARD_BYTES,
+    WARM_UP_LAUNCHES,
     Identity,
     Reply,
     Request,
     argument_bytes,
     check_arguments,
     check_geometry,
+    check_guards,
     check_symbol,
 )
 
 SECONDS_PER_LAUNCH = 10.0
-GUARD = b"\xff" * 4096  # A NaN in every format. A multiple of 256 long, which keeps the buffer aligned.
-_WARM_UP_LAUNCHES = 3
+GUARD = b"\xff" * GUARD_BYTES  # A NaN in every format.
 _HOW_TO_GET_ONE = "it needs an NVIDIA GPU, driver 580 or later, and halfconv's extra `gpu` (CuPy)"
 
 # From CUDA's own enumerations.
@@ -51,9 +53,10 @@ class GpuBackend:
         self._cuda: Any = cupy.cuda
         self._loaded: tuple[str, PtxModule, Any] | None = None
 
-    def run(self, ptx: str, request: Request) -> Reply:
+    def run(self, code: Code, request: Request) -> Reply:
+        assert isinstance(code, str)
         try:
-            return self._run(ptx, request)
+            return self._run(code, request)
         except (self._cuda.runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError) as error:
             raise DeviceError(f"the GPU cannot run {request.entry}: {error}") from None
 
@@ -87,7 +90,7 @@ class GpuBackend:
                 )
                 if request.repeats <= 0:
                     return Reply(buffers, None, None)
-                seconds = self._timed(launch, _WARM_UP_LAUNCHES + request.repeats)[_WARM_UP_LAUNCHES:]
+                seconds = self._timed(launch, WARM_UP_LAUNCHES + request.repeats)[WARM_UP_LAUNCHES:]
                 return Reply(buffers, None, statistics.median(seconds))
             except KernelFault:
                 allocations.pop_all()  # Freeing would fail, or wait for ever. The worker is replaced instead.
@@ -114,13 +117,7 @@ class GpuBackend:
     def _checked_download(self, index: int, address: int, size: int) -> bytes:
         whole = np.empty(size + 2 * len(GUARD), np.uint8)
         self._cuda.runtime.memcpy(whole.ctypes.data, address - len(GUARD), whole.size, _TO_HOST)
-        before, content, after = np.split(whole, [len(GUARD), len(GUARD) + size])
-        for guard, start in ((after, size), (before, -len(GUARD))):
-            changed = np.flatnonzero(guard != GUARD[0])
-            if changed.size:
-                place = f"byte offset {start + changed[0]} of buffer {index}, which has {size} bytes"
-                raise KernelFault(f"out-of-bounds write at {place}")
-        return content.tobytes()
+        return check_guards(index, whole, len(GUARD), size, GUARD[0])
 
     def _timed(self, launch: Callable[[], None], times: int) -> list[float]:
         """All launches are queued before any is awaited, which keeps the GPU busy between them."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from halfconv.devices import cache
+from halfconv.devices.interface import CompileError as CompileError
 from halfconv.devices.interface import DeviceError
 from halfconv.files import cache_path, cuda_root
 
@@ -20,13 +21,9 @@ class Compiled:
     ptx: str
     names: dict[str, str]  # Each name expression, such as "ns::kernel" or "&table", to its lowered name.
 
-
-class CompileError(Exception):
-    """NVRTC rejected the source. Its messages call the source `source.cu`."""
-
-    def __init__(self, log: str) -> None:
-        super().__init__(log)
-        self.log = log
+    @property
+    def code(self) -> str:
+        return self.ptx
 
 
 def compile_ptx(

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from halfconv.devices.interface import Address, Counts, DeviceError, Dim3, Struct
+import numpy as np
+from numpy.typing import NDArray
+
+from halfconv.devices.interface import Address, Code, Counts, DeviceError, Dim3, KernelFault, Local, Struct
 
 if TYPE_CHECKING:  # Only the worker pays for importing the parser.
     from halfconv.devices.ptx_syntax import Function
@@ -13,6 +16,10 @@ if TYPE_CHECKING:  # Only the worker pays for importing the parser.
 LARGEST_GRID = (2**31 - 1, 65535, 65535)
 LARGEST_BLOCK = (1024, 1024, 64)
 MOST_THREADS = 1024
+GUARD_BYTES = 4096  # A multiple of 256, which keeps a buffer aligned.
+WARM_UP_LAUNCHES = 3
+
+Plain = bytes | Address | Struct | Local
 
 
 @dataclass(frozen=True)
@@ -22,7 +29,7 @@ class Request:
     entry: str
     grid: Dim3
     block: Dim3
-    arguments: tuple[bytes | Address | Struct, ...]
+    arguments: tuple[Plain, ...]
     buffers: tuple[bytes, ...]
     symbols: dict[str, bytes]
     shared_bytes: int
@@ -31,6 +38,11 @@ class Request:
     instruction_limit: int | None
     contrary: bool = False
     strict_masks: bool = False
+    offset: Dim3 = (0, 0, 0)
+    any_block: bool = False
+    dimensions: int = 3
+    time_limit: float | None = None
+    item_sizes: tuple[int, ...] = ()  # Of each buffer.
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class Identity:
     kind: str
     name: str
     arch: str | None
+    has_half: bool = True
 
 
 class Backend(Protocol):
@@ -52,7 +65,7 @@ class Backend(Protocol):
 
     identity: Identity
 
-    def run(self, ptx: str, request: Request) -> Reply: ...
+    def run(self, code: Code, request: Request) -> Reply: ...
 
 
 def check_geometry(entry: "Function", grid: Dim3, block: Dim3) -> None:
@@ -80,10 +93,23 @@ def check_symbol(name: str, size: int, content: bytes) -> None:
         raise DeviceError(f"the variable {name} holds {size} bytes, not {len(content)}")
 
 
-def argument_bytes(arguments: Sequence[bytes | Address | Struct], addresses: Sequence[int]) -> list[bytes]:
+def check_guards(index: int, whole: NDArray[np.uint8], start: int, size: int, filling: int) -> bytes:
+    """The buffer within `whole`, if all around it is still `filling`."""
+    before, content, after = np.split(whole, [start, start + size])
+    for guard, first in ((after, size), (before, -start)):
+        changed = np.flatnonzero(guard != filling)
+        if changed.size:
+            place = f"byte offset {first + changed[0]} of buffer {index}, which has {size} bytes"
+            raise KernelFault(f"out-of-bounds write at {place}")
+    return content.tobytes()
+
+
+def argument_bytes(arguments: Sequence[Plain], addresses: Sequence[int]) -> list[bytes]:
     """The arguments as the kernel gets them, given where each buffer was put."""
 
-    def resolved(argument: bytes | Address | Struct) -> bytes:
+    def resolved(argument: Plain) -> bytes:
+        if isinstance(argument, Local):
+            raise DeviceError("only an OpenCL kernel takes local memory as an argument")
         if isinstance(argument, Address):
             return ((addresses[argument.buffer] + argument.offset) % 2**64).to_bytes(8, "little")
         if isinstance(argument, Struct):

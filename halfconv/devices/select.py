@@ -18,50 +18,60 @@ import numpy as np
 
 from halfconv.devices.interface import (
     Address,
+    Code,
     Device,
     DeviceError,
     Dim3,
+    Entry,
     KernelFault,
     Launch,
+    Local,
+    OpenClSource,
     Outcome,
     Struct,
 )
-from halfconv.devices.requests import Identity, Reply, Request
+from halfconv.devices.opencl.platforms import SETTINGS
+from halfconv.devices.requests import Identity, Plain, Reply, Request
 
 _BOOTSTRAP = """
 import sys
-kind, parent, *sys.path[:] = sys.argv[1:]
+language, kind, parent, *sys.path[:] = sys.argv[1:]
 from halfconv.devices.worker import serve
-serve(kind, int(parent))
+serve(language, kind, int(parent))
 """
 
+Settings = tuple[tuple[str, str | None], ...]  # Environment variables, each with its value if it has one.
 
-def open_device(kind: Literal["auto", "gpu", "cpu"]) -> Device:
-    """The process's one device of this kind.
+
+def open_device(kind: Literal["auto", "gpu", "cpu"], language: str = "cuda") -> Device:
+    """The process's one device of this kind, for this language.
 
     Returns while the worker is still starting, except that "gpu" waits to hear that there is one.
     """
     if kind not in ("auto", "gpu", "cpu"):
         raise DeviceError(f"there is no device called {kind}; choose auto, gpu or cpu")
-    device = _shared("cpu" if kind == "auto" and find_spec("cupy") is None else kind)
+    if language == "opencl":
+        device = _shared(kind, language, tuple((name, os.environ.get(name)) for name in SETTINGS))
+    else:
+        device = _shared("cpu" if kind == "auto" and find_spec("cupy") is None else kind)
     if kind == "gpu":
         device.identify()
     return device
 
 
 @functools.cache
-def _shared(kind: str) -> "WorkerDevice":
-    device = WorkerDevice(kind)
+def _shared(kind: str, language: str = "cuda", settings: Settings = ()) -> "WorkerDevice":
+    device = WorkerDevice(kind, language, settings)
     atexit.register(device.close)
     return device
 
 
 class WorkerDevice:
-    def __init__(self, kind: str) -> None:
-        self._wanted = kind
+    def __init__(self, kind: str, language: str = "cuda", settings: Settings = ()) -> None:
+        self._wanted, self._language, self._settings = kind, language, settings
         self._lock = threading.RLock()
-        self._identity = Identity("cpu", "cpu", None) if kind == "cpu" else None
-        self._worker: _Worker | None = _Worker(kind)
+        self._identity = Identity("cpu", "cpu", None) if (kind, language) == ("cpu", "cuda") else None
+        self._worker: _Worker | None = _Worker(language, kind, settings)
 
     @property
     def kind(self) -> str:
@@ -76,6 +86,10 @@ class WorkerDevice:
         return self.identify().arch
 
     @property
+    def has_half(self) -> bool:
+        return self.identify().has_half
+
+    @property
     def process_id(self) -> int:
         """The worker's, once it is ready."""
         with self._lock:
@@ -86,24 +100,33 @@ class WorkerDevice:
             self._identity = self._identity or self._ready().identify()
             return self._identity
 
+    def build(self, source: OpenClSource) -> dict[str, Entry]:
+        entries: dict[str, Entry] = self._exchange(source, None)
+        return entries
+
     def run(self, launch: Launch) -> Outcome:
-        request = _request(launch)
-        with self._lock:
-            worker = self._ready()
-            try:
-                reply = worker.exchange(launch.ptx, request)
-            except BaseException:  # A crash, or Ctrl-C with the kernel still running.
-                self.close()
-                raise
-            if isinstance(reply, Exception):
-                if self.kind == "gpu" and isinstance(reply, KernelFault):
-                    self.close()  # The CUDA context is poisoned, or still busy.
-                raise reply
+        reply: Reply = self._exchange(launch.code, _request(launch))
         buffers = tuple(
             np.frombuffer(content, np.uint8).copy().view(old.dtype).reshape(old.shape)
             for content, old in zip(reply.buffers, launch.buffers, strict=True)
         )
         return Outcome(buffers, reply.counts, reply.seconds)
+
+    def _exchange(self, code: Code, request: Request | None) -> Any:
+        if isinstance(code, OpenClSource) != (self._language == "opencl"):
+            raise DeviceError(f"this device was opened for {self._language}, and the code is not for that")
+        with self._lock:
+            worker = self._ready()
+            try:
+                reply = worker.exchange(code, request)
+            except BaseException:  # A crash, or Ctrl-C with the kernel still running.
+                self.close()
+                raise
+            if isinstance(reply, Exception):
+                if isinstance(reply, KernelFault) and (self.kind, self._language) != ("cpu", "cuda"):
+                    self.close()  # The context is poisoned, or still busy.
+                raise reply
+        return reply
 
     def close(self) -> None:
         """Ends the worker. The next launch starts another."""
@@ -114,7 +137,8 @@ class WorkerDevice:
     def _ready(self) -> "_Worker":
         if self._worker is None or not self._worker.usable():
             self.close()
-            self._worker = _Worker(self._identity.kind if self._identity else self._wanted)
+            kind = self._identity.kind if self._identity else self._wanted
+            self._worker = _Worker(self._language, kind, self._settings)
         try:
             self._worker.identify()
         except BaseException:
@@ -124,18 +148,19 @@ class WorkerDevice:
 
 
 class _Worker:
-    def __init__(self, kind: str) -> None:
+    def __init__(self, language: str, kind: str, settings: Settings) -> None:
         self._owner = os.getpid()
         self._identity: Identity | None = None
-        self._ptx: str | None = None
+        self._code: Code | None = None
+        variables = {**os.environ, **dict(settings), "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": ""}
         try:
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the worker.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOTSTRAP, kind, str(self._owner), *import_path()],
+                [sys.executable, "-P", "-c", _BOOTSTRAP, language, kind, str(self._owner), *import_path()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._errors,
-                env={**os.environ, "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": ""},
+                env={name: value for name, value in variables.items() if value is not None},
                 start_new_session=True,  # Ctrl-C is for the caller to handle.
             )
         except OSError as error:
@@ -156,21 +181,24 @@ class _Worker:
             self._identity = greeting
         return self._identity
 
-    def exchange(self, ptx: str, request: Request) -> Reply | Exception:
+    def exchange(self, code: Code, request: Request | None) -> Any:
         assert self.process.stdin is not None
         try:
-            message = (None if ptx == self._ptx else ptx, request)
+            message = (None if code == self._code else code, request)
             pickle.dump(message, self.process.stdin, pickle.HIGHEST_PROTOCOL)
             self.process.stdin.flush()
-            self._ptx = ptx
-            reply: Reply | Exception = self._receive()
+            self._code = code
+            return self._receive()
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
             cause = self._cause_of_death()
+            if request is None:
+                raise DeviceError(f"the device's compiler crashed: {cause}") from None
+            if isinstance(code, OpenClSource) and -self.process.returncode in (signal.SIGSEGV, signal.SIGBUS):
+                raise KernelFault(f"out-of-bounds or misaligned access: {cause.partition(';')[0]}") from None
             # LLVM aborts on code it cannot compile, and Python exits: neither is the kernel's doing.
             ours = self.process.returncode >= 0 or self.process.returncode == -signal.SIGABRT
             kind = DeviceError if ours else KernelFault
             raise kind(f"the device's process died running {request.entry}: {cause}") from None
-        return reply
 
     def stop(self) -> None:
         if self._owner != os.getpid():
@@ -216,7 +244,9 @@ def _request(launch: Launch) -> Request:
             raise DeviceError(f"an argument points to buffer {at.buffer} of {len(launch.buffers)}")
         return Address(int(at.buffer), int(at.offset))
 
-    def plain(argument: object) -> bytes | Address | Struct:
+    def plain(argument: object) -> Plain:
+        if isinstance(argument, Local):
+            return argument
         if isinstance(argument, Address):
             return address(argument)
         if isinstance(argument, Struct):
@@ -227,6 +257,8 @@ def _request(launch: Launch) -> Request:
 
     if launch.shared_bytes < 0:
         raise DeviceError(f"a launch cannot have {launch.shared_bytes} bytes of shared memory")
+    axes = zip(launch.grid, launch.block, launch.offset, strict=True)
+    used = max((count for count, axis in enumerate(axes, 1) if axis != (1, 1, 0)), default=1)
     return Request(
         entry=launch.entry,
         grid=_plain(launch.grid),
@@ -240,6 +272,11 @@ def _request(launch: Launch) -> Request:
         instruction_limit=launch.instruction_limit,
         contrary=launch.contrary,
         strict_masks=launch.strict_masks,
+        offset=_plain(launch.offset),
+        any_block=launch.any_block,
+        dimensions=max(used, launch.dimensions or 1),
+        time_limit=launch.time_limit,
+        item_sizes=tuple(buffer.itemsize for buffer in launch.buffers),
     )
 
 

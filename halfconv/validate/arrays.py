@@ -1,11 +1,13 @@
 """IR types as NumPy types."""
 
+import re
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from halfconv.ir.types import BFLOAT16, Scalar, Type, innermost
+from halfconv.ir.nodes import Symbol
+from halfconv.ir.types import BFLOAT16, Opaque, Scalar, Type, innermost
 
 Array = NDArray[Any]
 
@@ -27,6 +29,12 @@ def dtype_of(type_: Type) -> np.dtype[Any]:
 
 def holds_floats(dtype: np.dtype[Any]) -> bool:
     return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def is_handle(parameter: Symbol) -> bool:
+    """Whether it is an object that the OpenCL runtime makes, which no bytes can stand for."""
+    names = r"\b(image[123]d\w*_t|sampler_t|queue_t|pipe)\b"
+    return isinstance(parameter.type, Opaque) and bool(re.search(names, parameter.type.name))
 
 
 def as_argument(values: Array) -> np.generic:

@@ -7,8 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from halfconv.devices.interface import Device, DeviceError
-from halfconv.devices.nvrtc import Compiled, CompileError
+from halfconv.devices.interface import CompileError, Device, DeviceError
 from halfconv.diagnostics import Error, Unsupported
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
@@ -16,7 +15,8 @@ from halfconv.limits import budget
 from halfconv.plan import DEFAULT_ARCH, Options, Plan
 from halfconv.planner import Planner
 from halfconv.validate.kernel import Validator
-from halfconv.validate.module import ModuleSource, module_source
+from halfconv.validate.module import Module, ModuleSource, module_source
+from halfconv.validate.opencl import ProgramSource, program_source
 from halfconv.validate.verdict import Verdict
 
 KERNELS_PER_MODULE = 6
@@ -39,18 +39,19 @@ def architecture_for(device: Device, asked: str | None) -> str:
     return min(choices, key=lambda arch: int(re.sub(r"\D", "", arch)), default=DEFAULT_ARCH)
 
 
-def first_error(log: str) -> str:
-    line = next((line for line in log.splitlines() if "error" in line), log.strip())
-    return line.partition("error: ")[2] or line
-
-
 class Batch:
     def __init__(self, program: Program, options: Options, device: Device) -> None:
         self.program, self.options, self.device = program, options, device
+        self._is_opencl = options.language == "opencl"
         self._is_abandoned = False
         self._validators: dict[int, Validator] = {}  # Each plan for a kernel is held to the same results.
 
     def check(self, candidates: Sequence[Candidate]) -> list[Verdict]:
+        if self._is_opencl:
+            try:
+                self.device.identify()
+            except DeviceError as absence:
+                return [Verdict("skipped", reason=str(absence), lacks_device=True)] * len(candidates)
         for one in candidates:
             if id(one.kernel) not in self._validators:
                 validator = Validator(
@@ -58,6 +59,7 @@ class Batch:
                 )
                 self._validators[id(one.kernel)] = validator
         size = min(math.ceil(len(candidates) / THREADS), KERNELS_PER_MODULE)
+        size = len(candidates) if self._is_opencl else size  # Each build is of the whole file.
         groups = [candidates[start : start + size] for start in range(0, len(candidates), size)]
         # NVRTC, the device and the comparisons take turns, so two groups at once fill the gaps.
         pool = ThreadPoolExecutor(THREADS)
@@ -71,47 +73,58 @@ class Batch:
             pool.shutdown(wait=False, cancel_futures=True)
         verdicts: list[Verdict] = []
         for group, outcome in zip(groups, outcomes, strict=True):
-            verdicts += (
-                self._after_rejection(group, outcome) if isinstance(outcome, CompileError) else outcome
-            )
+            verdicts += self._after_rejection(group, outcome) if isinstance(outcome, Exception) else outcome
         return verdicts
 
-    def _source(self, group: Sequence[Candidate], converted: bool = True) -> ModuleSource:
+    def _source(self, group: Sequence[Candidate], converted: bool = True) -> ModuleSource | ProgramSource:
         kernels = [(one.kernel, one.emitted if converted else None) for one in group]
+        if self._is_opencl:
+            return program_source(self.program, kernels, group[0].plan.narrow)
         source = module_source(self.program, kernels, group[0].plan.narrow)
         return replace(source, options=(*source.options, "-DHALFCONV_GENERATED_TEXTURES"))
 
-    def _compile(self, source: ModuleSource) -> Compiled | CompileError:
+    def _compile(self, source: ModuleSource | ProgramSource) -> Module | CompileError | DeviceError:
         try:
+            if isinstance(source, ProgramSource):
+                return source.build(self.device, every_branch=True)
             return source.compile(architecture_for(self.device, self.options.arch))
         except DeviceError as error:
+            if self._is_opencl:
+                return error
             raise Error("bad-option", None, str(error)) from None
         except CompileError as error:
             return error
 
     def _check_together(
-        self, group: Sequence[Candidate], source: ModuleSource
-    ) -> list[Verdict] | CompileError:
+        self, group: Sequence[Candidate], source: ModuleSource | ProgramSource
+    ) -> list[Verdict] | CompileError | DeviceError:
         module = self._compile(source)
-        if isinstance(module, CompileError):
+        if isinstance(module, Exception):
             return module
         wanted = (one for one in group if not self._is_abandoned)
         return [self._verdict(one, module) for one in wanted]
 
-    def _verdict(self, one: Candidate, module: Compiled) -> Verdict:
+    def _verdict(self, one: Candidate, module: Module) -> Verdict:
         try:
             with budget(one.kernel.span):
                 return self._validators[id(one.kernel)].check(module, one.plan, one.emitted)
         except Unsupported as refusal:
             return Verdict("skipped", reason=refusal.reason)
 
-    def _after_rejection(self, group: Sequence[Candidate], error: CompileError) -> list[Verdict]:
+    def _after_rejection(
+        self, group: Sequence[Candidate], error: CompileError | DeviceError
+    ) -> list[Verdict]:
         """Finds out whose fault it is."""
+        if len(group) == 1 or self._is_opencl:
+            original = self._compile(self._source(group, converted=False))
+            if isinstance(original, Exception):
+                compiler = self.device.name if self._is_opencl else "NVRTC"
+                reason = f"{compiler} cannot compile the original: {_cause(original)}"
+                return [Verdict("skipped", reason=reason)] * len(group)
         if len(group) > 1:
             return [verdict for one in group for verdict in self.check([one])]
-        original = self._compile(self._source(group, converted=False))
-        if isinstance(original, CompileError):
-            return [
-                Verdict("skipped", reason=f"NVRTC cannot compile the original: {first_error(original.log)}")
-            ]
-        return [Verdict("failed", reason=f"the conversion does not compile: {first_error(error.log)}")]
+        return [Verdict("failed", reason=f"the conversion does not compile: {_cause(error)}")]
+
+
+def _cause(error: CompileError | DeviceError) -> str:
+    return error.first_error if isinstance(error, CompileError) else str(error)

@@ -1,5 +1,6 @@
 """Runs one kernel and its conversion on the same generated inputs."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -11,25 +12,37 @@ from halfconv.analysis.formats import LIMITS
 from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
 from halfconv.devices.nvrtc import Compiled
 from halfconv.devices.select import open_device
-from halfconv.diagnostics import as_refusal
+from halfconv.diagnostics import as_refusal, listed
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.types import BFLOAT16, FLOAT, HALF, Pointer, Scalar
 from halfconv.passes.inline import inline_calls
 from halfconv.plan import Plan
 from halfconv.planner import Planner
-from halfconv.validate.arrays import Array
+from halfconv.validate.arrays import Array, is_handle
+from halfconv.validate.blocks import MOST_THREADS
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
 from halfconv.validate.launches import launches_of
-from halfconv.validate.module import address_of, as_packed, grouped, qualified, uninitialised_variables
+from halfconv.validate.module import (
+    Module,
+    address_of,
+    as_packed,
+    grouped,
+    qualified,
+    takes,
+    uninitialised_variables,
+)
+from halfconv.validate.opencl import EXTENSION, Built
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.trials import LARGE, Results, Trial, Trials, room_for
-from halfconv.validate.verdict import Verdict
+from halfconv.validate.verdict import Timing, Verdict
 from halfconv.validate.workloads import Generator, Workload
 
 # The compiler may fuse float products and sums differently in the two entries. This many last digits
 # of the stored format cover that; a lane that is misplaced or missed is off by far more.
 ENTRY_SLACK = 4
+ORIGINAL_SECONDS, CONVERTED_SECONDS = 4, 40  # After so long, an OpenCL launch has run away.
+REPEATS, LONGEST_TIMED = 5, 0.05  # Launches that are timed; and the seconds that one may take.
 # The author's own 16-bit buffers may be coarser than the plan's.
 _DIGITS = {"float16": LIMITS[HALF].digits, "bfloat16": LIMITS[BFLOAT16].digits}
 
@@ -52,41 +65,95 @@ class Validator:
         )
         self.read = {buffer.name for buffer in planner.buffers.read}
         # A GPU lets a bad guess at cooperating threads pass unnoticed, so the CPU device judges those.
-        is_scouted = self.sizer.usage.cooperates and device.kind == "gpu"
+        is_scouted = (
+            self.sizer.usage.cooperates and device.kind == "gpu" and planner.options.language == "cuda"
+        )
         self._scout = open_device("cpu") if is_scouted else device
         rerun = (lambda workload: self._run(self._launch(workload, converted=False))) if is_scouted else None
         self._search = Trials(self.generator, self._run_original, self.read, tolerance, rerun)
         self._trials: list[Trial] = []
+        self._longest = 0.0  # Of any launch, in seconds.
 
-    def check(self, module: Compiled, plan: Plan, emitted: Emitted) -> Verdict:
+    def check(self, module: Module, plan: Plan, emitted: Emitted) -> Verdict:
         self.module, self.plan, self.emitted = module, plan, emitted
+        self._untested: list[str] = []
+        self._best: tuple[Trial, Launch] | None = None  # Of the packed entry, if it takes a trial.
         try:
-            self.sizer.bound = _launch_bound(module, self._entry(converted=False))
+            self._limit_blocks()
             self._trials = self._trials or self._search.pair()
             with room_for(max((trial.sizes for trial in self._trials), key=lambda sizes: sizes.total)):
-                verdict = self._judge()
+                verdict = self._judge_branches(module) if isinstance(module, Built) else self._judge()
         except Underivable as cause:
             verdict = Verdict("skipped", reason=str(cause))
         except DeviceError as cause:
             verdict = Verdict("skipped", reason=f"the {self.device.kind} device cannot run it: {cause}")
-        except _Failure as failure:
-            verdict = failure.verdict
         except Exception as cause:
             verdict = Verdict("skipped", reason=as_refusal(cause, self.kernel.span).reason)
         if verdict.status != "failed":  # No other plan will need them.
             self._trials = []
-        return replace(verdict, device=self.device.kind)
+        return replace(verdict, device=self.device.kind, device_name=self.device.name)
+
+    def _limit_blocks(self) -> None:
+        name = self._entry(converted=False)
+        if isinstance(self.module, Compiled):
+            self.sizer.bound = _launch_bound(self.module, name)
+            return
+        if not {name, self._entry(converted=True)} <= self.module.entries.keys():
+            raise DeviceError("its compiler takes a branch that leaves the kernel out")
+        if handles := [one.name for one in self.kernel.inputs if is_handle(one)]:
+            raise Underivable(f"no image or sampler is generated for {listed(handles)}")
+        entry = self.module.entries[name]
+        self.sizer.bound = entry.most_threads if entry.most_threads < MOST_THREADS else None
+        self.sizer.required = entry.required_block
+
+    def _judge_branches(self, module: Built) -> Verdict:
+        verdict = self._judge()
+        best = self._best
+        if verdict.status == "passed" and module.without_half:
+            self.module = module.without_half
+            other = self._judge()
+            if other.status == "failed":
+                other = replace(other, reason=f"and without {EXTENSION}, {other.reason}")
+            verdict = max(verdict, other, key=lambda one: (one.status == "failed", one.error or 0))
+            self.module = module
+        if verdict.status == "failed":
+            for trial in self._trials:
+                self._search.confirm(trial)
+            return verdict
+        if self.emitted.has_narrow_arithmetic and not self.device.has_half:
+            self._untested.append(f"its half arithmetic, because the device lacks {EXTENSION}")
+        return replace(verdict, untested=tuple(dict.fromkeys(self._untested)), timing=self._timing(best))
+
+    def _timing(self, packed: tuple[Trial, Launch] | None) -> Timing | None:
+        trial, converted = packed or (self._trials[-1], self._launch(self._trials[-1].workload, True))
+        original, seconds = self._launch(trial.workload, converted=False), []
+        if trial.sizes.total > LARGE or self._longest > LONGEST_TIMED:
+            return None
+        try:
+            for launch in (original, converted):
+                seconds.append(
+                    self.device.run(grouped(replace(launch, repeats=REPEATS), self.kernel)).seconds
+                )
+        except (KernelFault, DeviceError):  # Each repeat starts from the results of the last.
+            return None
+        threads, size = (
+            math.prod((*original.grid, *original.block)),
+            sum(one.nbytes for one in original.buffers),
+        )
+        return Timing(seconds[0] or 0, seconds[1] or 0, converted.entry, threads, size)
 
     def _entry(self, converted: bool) -> str:
         return qualified(self.kernel, self.emitted.scalar_name if converted else self.kernel.name)
 
     def _launch(self, workload: Workload, converted: bool) -> Launch:
         parameters = self.emitted.inputs if converted else self.kernel.inputs
-        return workload.launch(self.module.ptx, self.module.names, self._entry(converted), parameters)
+        launch = workload.launch(self.module.code, self.module.names, self._entry(converted), parameters)
+        return replace(launch, time_limit=CONVERTED_SECONDS if converted else ORIGINAL_SECONDS)
 
     def _run(self, launch: Launch, device: Device | None = None) -> Results:
         names = (symbol.name for symbol in self.kernel.inputs if isinstance(symbol.type, Pointer))
         outcome = (device or self.device).run(grouped(launch, self.kernel))
+        self._longest = max(self._longest, outcome.seconds or 0)
         # An input that came back unchanged need not be held twice.
         kept = (
             new if changed(old, new).any() else old
@@ -97,6 +164,8 @@ class Validator:
     def _run_original(self, workload: Workload, backwards: bool) -> Results:
         """A GPU cannot be told to run backwards, but it has no fixed order, so a second run may differ."""
         launch = replace(self._launch(workload, converted=False), contrary=backwards)
+        if backwards and isinstance(self.module, Built):
+            launch = replace(launch, code=self.module.original)
         if self._scout is not self.device:
             with suppress(DeviceError):
                 return self._run(launch, self._scout)
@@ -133,7 +202,10 @@ class Validator:
                 tuple(problems),
             )
         if self.emitted.launcher:
-            self._check_packing(runs)
+            try:
+                self._check_packing(runs)
+            except _Failure as failure:
+                return failure.verdict
         return Verdict("passed", buffers=tuple(worst.values()), crossings=crossed)
 
     def _compare(self, trial: Trial, actual: dict[str, Array]) -> tuple[list[Comparison], int]:
@@ -195,10 +267,13 @@ class Validator:
                 runs.append((trial, launch, self._run(launch)))
         digits = min(LIMITS[self.plan.narrow if self.plan.narrowed else FLOAT].digits, 16)
         for trial, launch, scalar in runs:
+            best = as_packed(launch, self.module.names[qualified(self.kernel, name)], self.emitted)
+            if not takes(self.module, best):
+                self._untested.append(f"{name}, because the device does not take its block of {best.block}")
+                continue
+            self._best = self._best or (trial, best)
             try:
-                packed = self._run_packed(
-                    launch, as_packed(launch, self.module.names[qualified(self.kernel, name)], self.emitted)
-                )
+                packed = self._run_packed(launch, best)
             except KernelFault as fault:
                 raise failure(f"fails: {fault}") from None
             for buffer in trial.expected:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from halfconv.devices.interface import Address, Launch, Struct
+from halfconv.devices.interface import Address, Argument, Launch, Struct
 from halfconv.devices.nvrtc import Compiled, compile_ptx
 from halfconv.emit.homes import home_of, inside, namespaces_of
 from halfconv.emit.kernel import Emitted
@@ -19,6 +19,9 @@ from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.traverse import module_variables
 from halfconv.ir.types import Scalar
+from halfconv.validate.opencl import Built
+
+Module = Compiled | Built
 
 
 def qualified(kernel: Kernel, name: str) -> str:
@@ -94,9 +97,14 @@ def module_source(
     return ModuleSource(text, names, program.standard, program.arch if differs else None)
 
 
+def takes(module: Module, launch: Launch) -> bool:
+    """Whether the device allows that entry that block."""
+    return not isinstance(module, Built) or module.entries[launch.entry].takes(launch.block)
+
+
 def grouped(launch: Launch, kernel: Kernel, contents: Mapping[Symbol, bytes] | None = None) -> Launch:
     """Puts the arguments for the members of each struct together. The rest of it is `contents`, or zeros."""
-    values, arguments = iter(launch.arguments), list[np.generic | Address | Struct]()
+    values, arguments = iter(launch.arguments), list[Argument]()
     for parameter in kernel.parameters:
         record = kernel.records.get(parameter)
         if record is None:

@@ -6,7 +6,7 @@ and says whether every store happens and keeps clear of other threads.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from halfconv.analysis.accesses import FROM_FLOAT, Access, element_bytes
@@ -28,6 +28,7 @@ MOST_ITERATIONS = 1 << 22  # Of the busiest access, in all threads together.
 MOST_THREADS = 1 << 16
 MOST_COOPERATING_THREADS, MOST_COOPERATING_ELEMENTS = 1 << 14, 4_000_000
 MOST_SHARED_BYTES = 48 << 10  # A GPU gives no more unless it is asked.
+MOST_LOCAL_BYTES = 32 << 10  # What every OpenCL device has.
 MOST_DIVISIONS = 2  # With more in an index, isl takes seconds to look for a race.
 MOST_GUESSES = 20
 GENEROUS_SIZE = 1 << 20
@@ -47,6 +48,7 @@ class Sizes:
     ragged: bool  # Whether that was asked for.
     elements: dict[str, tuple[int, int]]  # For each buffer: how many lie before its pointer, and from it on.
     shared_bytes: int
+    local_bytes: dict[str, int] = field(default_factory=dict)  # For each `__local` parameter.
     flaws: tuple[bool, ...] = ()  # The ways in which the author would not launch it so, worst first.
     is_race_free: bool = False  # As far as isl can tell.
 
@@ -59,6 +61,7 @@ class Sizer:
     def __init__(self, function: Function, hints: Hints, launched: Launched | None = None) -> None:
         self.function, self.hints, self.launched = function, hints, launched or Launched()
         self.bound: int | None = None  # The most threads that a block may have.
+        self.required: Dim3 | None = None  # The only block that it may have.
         self.usage = usage = Usage(function)
         self.stores = [one for one in usage.accesses if one.writes and one.buffer.space != "local"]
         buffers = Buffers(function)
@@ -80,7 +83,13 @@ class Sizer:
         shapes = list(
             dict.fromkeys([*self._preferred, *blocks(self.usage, self.launched.blocks, self.bound)])
         )
-        every = guesses(self.usage, self.hints, ragged, shapes, dict(self.launched.values))
+        every = guesses(
+            self.usage,
+            self.hints,
+            ragged,
+            [self.required] if self.required else shapes,
+            dict(self.launched.values),
+        )
         ordered = _last(
             every, lambda guess: self.usage.breaks_assertion(replace(guess.setting, grid=(1, 1, 1)))
         )
@@ -123,6 +132,7 @@ class Sizer:
             guess.ragged,
             elements,
             self._shared_bytes(None, guess),
+            self._local_bytes(None, guess),
         )
 
     def _measure_exactly(self, guess: Guess) -> Sizes:
@@ -141,9 +151,8 @@ class Sizer:
             grid = max(grid[0] // 4, 1), max(grid[1] // 4, 1), max(grid[2] // 4, 1)
         if total > MOST_ELEMENTS:
             raise Underivable(f"it needs {total:,} elements; reduce its sizes with -D, or {self.advice()}")
-        sizes = Sizes(
-            relations.setting, grid, guess.extent, guess.ragged, elements, self._shared_bytes(spans, guess)
-        )
+        shared = self._shared_bytes(spans, guess), self._local_bytes(spans, guess)
+        sizes = Sizes(relations.setting, grid, guess.extent, guess.ragged, elements, *shared)
         if self.usage.cooperates:  # The device judges these better and sooner than isl.
             return sizes
         written = {store.buffer for store in self.stores}
@@ -230,16 +239,31 @@ class Sizer:
             if stated < 0:
                 raise Error("bad-hint", self.hints.shared.span, f"{stated} is not a possible count of bytes")
             return stated
-        arrays = [one for one in declared(self.function.body) if one.space == "shared"]
-        room = max(MOST_SHARED_BYTES - sum(count_of(one.type) * element_bytes(one.type) for one in arrays), 0)
-        if not any(map(_is_dynamic, arrays)):
-            return 0
-        if spans is None or any(map(_is_dynamic, self._unseen)):
+        dynamic = list(filter(_is_dynamic, declared(self.function.body)))
+        return self._bytes_reached(dynamic, spans, self._room(MOST_SHARED_BYTES)) if dynamic else 0
+
+    def _local_bytes(self, spans: Footprints | None, guess: Guess) -> dict[str, int]:
+        arrays, found = list(filter(_is_dynamic, self.function.parameters)), {}
+        for array in arrays:
+            each = max(count_of(element_of(array.type)) * element_bytes(array.type), 1)
+            if array.name in self.hints.sizes:
+                size = int(self.hints.evaluate(self.hints.sizes[array.name], guess.setting.values)) * each
+            else:
+                size = self._bytes_reached([array], spans, self._room(MOST_LOCAL_BYTES) // len(arrays))
+            found[array.name] = max(size // each, 1) * each
+        return found
+
+    def _room(self, most: int) -> int:
+        arrays = (one for one in declared(self.function.body) if one.space == "shared")
+        return max(most - sum(count_of(one.type) * element_bytes(one.type) for one in arrays), 0)
+
+    def _bytes_reached(self, arrays: Sequence[Symbol], spans: Footprints | None, room: int) -> int:
+        if spans is None or self._unseen.intersection(arrays):
             return room
         ends = (
             math.ceil(min(high + 1, room) / vector_length(one)) * vector_length(one) * one.element_bytes
             for one, (_, high) in spans.items()
-            if _is_dynamic(one.buffer)
+            if one.buffer in arrays
         )
         return int(min(max(ends, default=0), room))
 

@@ -26,6 +26,7 @@ from halfconv.validate.workloads import FRACTIONS, POSITIVE, SIGNED, Generator, 
 LARGE = 4_000_000  # Elements. Such a kernel gets one launch, and runs alone, to stay under a gigabyte.
 _ONE_LARGE_KERNEL = threading.RLock()
 MOST_LAUNCHES, MOST_COOPERATING_LAUNCHES = 4, 12  # That are tried, for each one that is wanted.
+CONFIRMATIONS = 2
 ORDER_SHARE = 0.25  # Of the tolerance, which the order of atomic sums may use up.
 
 Results = dict[str, Array]
@@ -208,11 +209,21 @@ class Trials:
             )
             raise kind(f"the original fails on generated inputs ({fault}); {advice}") from None
 
+    def confirm(self, trial: Trial) -> None:
+        """Where threads run at once, a race may have given the same results twice by chance. Raises if so."""
+        for is_contrary in (False, True) * CONFIRMATIONS:
+            try:
+                self._repeated(trial, is_contrary)
+            except _Unordered:
+                if not self.takes_tickets:
+                    raise
+
     def _ordered(self, trial: Trial) -> Trial:
         """Raises unless the order of threads makes no difference."""
-        if trial.sizes.is_race_free:
-            return trial
-        backwards = self._results(trial.workload, True)
+        return trial if trial.sizes.is_race_free else self._repeated(trial, True)
+
+    def _repeated(self, trial: Trial, is_contrary: bool) -> Trial:
+        backwards = self._results(trial.workload, is_contrary)
         before = self.generator.scalars_of(trial.workload.buffers)
         differing = [
             name for name, values in trial.expected.items() if changed(values, backwards[name]).any()

@@ -8,6 +8,17 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Of one launch on generated inputs, which are often too small to show what a real one would."""
+
+    original_seconds: float
+    converted_seconds: float
+    entry: str
+    threads: int  # Of the original.
+    bytes: int  # In the original's buffers.
+
+
+@dataclass(frozen=True)
 class Verdict:
     status: Literal["passed", "failed", "skipped"]
     device: str | None = None
@@ -16,6 +27,10 @@ class Verdict:
     buffers: tuple["Comparison", ...] = ()  # The worst run of each.
     wrong: tuple[str, ...] = ()  # The names of those that failed.
     crossings: int = 0  # Elements that were judged on rounded inputs, because they lie at a threshold.
+    device_name: str | None = None
+    lacks_device: bool = False  # Then `reason` says how to get one.
+    untested: tuple[str, ...] = ()  # Each part of the conversion that this device cannot run, and why.
+    timing: Timing | None = None
 
     @property
     def error(self) -> float | None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.values import Values
-from halfconv.devices.interface import Address, Dim3, Launch
+from halfconv.devices.interface import Address, Argument, Code, Dim3, Launch, Local
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import operands
@@ -41,6 +41,7 @@ class Workload:
         default_factory=dict
     )  # The arrays inside struct parameters, and opaque ones.
     shared_bytes: int = 0
+    local_bytes: Mapping[str, int] = field(default_factory=dict)  # For each `__local` parameter.
     _stored: dict[tuple[str, Type], Array] = field(default_factory=dict, init=False)
 
     def stored(self, parameter: Symbol) -> Array:
@@ -50,9 +51,9 @@ class Workload:
             self._stored[key] = stored_as(self.buffers[parameter.name], parameter.type)
         return self._stored[key]
 
-    def launch(self, ptx: str, names: dict[str, str], entry: str, parameters: Sequence[Symbol]) -> Launch:
+    def launch(self, code: Code, names: dict[str, str], entry: str, parameters: Sequence[Symbol]) -> Launch:
         """`names` gives the mangled name for each C++ name."""
-        arguments: list[np.generic | Address] = []
+        arguments: list[Argument] = []
         buffers: list[Array] = []
         for symbol in parameters:
             if isinstance(symbol.type, Pointer):
@@ -60,13 +61,15 @@ class Workload:
                 arguments.append(
                     Address(len(buffers) - 1, self.starts[symbol.name] * element_bytes(symbol.type))
                 )
+            elif symbol.name in self.local_bytes:
+                arguments.append(Local(self.local_bytes[symbol.name]))
             elif symbol.name in self.tables:
                 arguments.append(as_argument(self.tables[symbol.name]))
             else:
                 arguments.append(np.array([self.scalars[symbol.name]]).astype(dtype_of(symbol.type))[0])
         symbols = {names[f"&{name}"]: values for name, values in self.variables.items()}
         return Launch(
-            ptx,
+            code,
             names[entry],
             self.grid,
             self.block,
@@ -100,6 +103,8 @@ class Generator:
                 buffers[symbol.name] = self._values(
                     symbol, count, sizes, WIDE if symbol.name in widened else scheme
                 )
+            elif symbol.space == "shared":
+                continue
             elif symbol.space == "table" or struct_size(symbol.type):
                 tables[symbol.name] = self._values(symbol, count_of(symbol.type), sizes, scheme)
             else:
@@ -111,9 +116,8 @@ class Generator:
                 one if one is not None else self._values(symbol, count_of(symbol.type), sizes, scheme)
             )
         starts = {name: before for name, (before, _) in sizes.elements.items()}
-        return Workload(
-            sizes.grid, sizes.setting.block, scalars, buffers, starts, variables, tables, sizes.shared_bytes
-        )
+        contents = scalars, buffers, starts, variables, tables
+        return Workload(sizes.grid, sizes.setting.block, *contents, sizes.shared_bytes, sizes.local_bytes)
 
     def _random(self, symbol: Symbol, sizes: Sizes) -> np.random.Generator:
         return np.random.default_rng([zlib.crc32(symbol.name.encode()), sizes.extent])

@@ -54,7 +54,7 @@ def run_build(launch, target=None, optimised=None):
     for address, buffer in zip(addresses, launch.buffers, strict=True):
         memory.write(address, buffer.tobytes())
     arguments = [item if isinstance(item, Address) else item.tobytes() for item in launch.arguments]
-    run = Module(Library(launch.ptx, target), memory).launch(
+    run = Module(Library(launch.code, target), memory).launch(
         launch.entry,
         launch.grid,
         launch.block,

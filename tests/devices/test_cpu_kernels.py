@@ -117,7 +117,7 @@ def test_printf():
 def test_memory_and_variables_last_between_launches():
     launch = launch_of("__device__ int calls = 10; __global__ void k(int *x) { *x += calls++; }")
     memory = Memory()
-    module = Module(Library(launch.ptx), memory)
+    module = Module(Library(launch.code), memory)
     x = memory.allocate(4, "x")
 
     def call():
@@ -154,7 +154,7 @@ def test_machine_code_is_cached_by_entry_and_survives_damage(tmp_path, monkeypat
     assert run_build(launch)[0][0] == 7
     assert run_build(launch_of(source % 8, np.ones(1, "i4")))[0][0] == 8
     monkeypatch.setattr(jit, "translate", None)
-    assert run_build(replace(launch, ptx=launch.ptx + ".entry other() { not even PTX }"))[0][0] == 7
+    assert run_build(replace(launch, code=launch.code + ".entry other() { not even PTX }"))[0][0] == 7
 
 
 WHO = re.escape("by thread (0, 0, 0) of block (0, 0, 0)")

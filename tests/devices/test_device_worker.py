@@ -98,7 +98,7 @@ def test_offsets_symbols_and_fresh_variables(device, increment):
         ({"symbols": {"absent": np.int32([1])}}, "no variable called absent"),
         ({"symbols": {"step": np.int32([1, 2, 3])}}, "holds 8 bytes, not 12"),
         ({"shared_bytes": -1}, "shared memory"),
-        ({"ptx": ".entry k() {"}, "ends in the middle"),
+        ({"code": ".entry k() {"}, "ends in the middle"),
     ],
 )
 def test_bad_launches_are_refused(device, increment, change, expected):

@@ -76,7 +76,7 @@ def test_after_a_fault_it_runs_again(device, to, expected):
 @pytest.mark.parametrize(
     ("change", "expected"),
     [
-        ({"ptx": "nonsense"}, "INVALID_IMAGE"),
+        ({"code": "nonsense"}, "INVALID_IMAGE"),
         ({"arguments": ()}, "takes 4"),
         ({"grid": (0, 1, 1)}, "the grid"),
     ],

@@ -5,6 +5,7 @@ import gc
 
 from halfconv.devices.cpu.engine import Library, Module
 from halfconv.devices.cpu.memory import Memory
+from halfconv.devices.interface import Code
 from halfconv.devices.ptx_syntax import parser
 from halfconv.devices.requests import Identity, Reply, Request, argument_bytes, check_symbol
 
@@ -17,9 +18,10 @@ class CpuBackend:
         parser()  # Now, while the caller is still busy with other things.
         gc.freeze()  # Or each collection during a translation would walk all that was imported.
 
-    def run(self, ptx: str, request: Request) -> Reply:
+    def run(self, code: Code, request: Request) -> Reply:
+        assert isinstance(code, str)
         memory = Memory()
-        module = Module(self._library(ptx), memory)
+        module = Module(self._library(code), memory)
         addresses = []
         for index, content in enumerate(request.buffers):
             addresses.append(memory.allocate(len(content), f"buffer {index}"))

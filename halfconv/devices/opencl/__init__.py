@@ -1,0 +1,1 @@
+"""Any OpenCL platform as a device, through PyOpenCL."""
