@@ -261,6 +261,15 @@ __device__ inline bool between(const Element *element, const Element *one_end, c
   return (element >= one_end && element <= other_end) || (element <= one_end && element >= other_end);
 }
 
+//@ overlap:
+// Whether two runs of elements share a byte. Each is given by its two ends, in either order.
+template <class First, class Second>
+__device__ inline bool overlap(First *one, First *one_end, Second *other, Second *other_end) {
+  const size_t a = reinterpret_cast<size_t>(one), b = reinterpret_cast<size_t>(one_end);
+  const size_t c = reinterpret_cast<size_t>(other), d = reinterpret_cast<size_t>(other_end);
+  return (a < b ? a : b) < (c < d ? d : c) + sizeof(Second) && (c < d ? c : d) < (a < b ? b : a) + sizeof(First);
+}
+
 //@ apart:
 // Whether the packs that start at these elements share no byte.
 template <int Width, class First, class Second> __device__ inline bool apart(First *first, Second *second) {

@@ -17,6 +17,8 @@ from halfconv.passes.memory.extents import Restricted, restricted
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
 from halfconv.passes.memory.positions import Positions, positions_of
+from halfconv.passes.memory.registers import hold_updated
+from halfconv.passes.memory.unswitch import unswitch
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.vectors import merge_members
@@ -120,6 +122,10 @@ def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     function = verify(hold_accumulators(function, buffers), "holding accumulators")
     narrowed = narrow_precision(function, plan, stated.ranges, stated.keep)
     verify(narrowed.safe, "narrowing precision")
+    if plan.tunes_accesses:
+        fast = unswitch(hold_updated(narrowed.fast))
+        safe = fast if narrowed.safe is narrowed.fast else unswitch(hold_updated(narrowed.safe))
+        narrowed = replace(narrowed, fast=fast, safe=verify(safe, "holding sums in registers"))
     return narrowed
 
 

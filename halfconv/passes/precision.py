@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 
 from halfconv.analysis import formats
+from halfconv.analysis.aliasing import COHERENT
 from halfconv.analysis.buffers import Buffers, is_address, is_dynamic
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.rounding import Rounding, operation_of
@@ -33,7 +34,6 @@ from halfconv.ir.types import (
     is_narrow,
     vector_of,
 )
-from halfconv.passes.accumulators import COHERENT
 from halfconv.passes.doubles import demote_doubles
 from halfconv.passes.placement import place
 from halfconv.plan import Plan
