@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from halfconv.conversion import Conversion, convert_sources
-from halfconv.diagnostics import Diagnostic, Error
+from halfconv.diagnostics import Diagnostic
 from halfconv.frontend.text import decode, encode
 from halfconv.plan import Options
 from halfconv.project import sources_of
@@ -33,7 +33,7 @@ def convert(
     source: str,
     language: str = "cuda",
     *,
-    path: str | os.PathLike[str] = "source.cu",
+    path: str | os.PathLike[str] | None = None,
     storage: str = "half",
     arith: str = "auto",
     pack: str = "auto",
@@ -54,15 +54,15 @@ def convert(
     `path` names the source in diagnostics, and is where its includes and `halfconv.toml` are looked for.
     Raises `halfconv.Error` if the source or the options are unusable.
     """
-    if language != "cuda":
-        raise Error("bad-option", None, f'the language is {language!r}; halfconv converts "cuda"')
     if not isinstance(source, str):
         raise TypeError(f"source is the kernel's text as a str, not {type(source).__name__}")
     if isinstance(defines, Mapping):
         defines = [f"{name}={value}" for name, value in defines.items()]
     names, folders, macros, extra = map(_strings, (kernels, include_dirs, defines, extra_args))
     settings = storage, arith, pack, device, tolerance, check, replace, arch
-    options = Options(*settings, names, folders, macros, extra, narrow_double, memory)
+    options = Options(*settings, names, folders, macros, extra, narrow_double, memory, language)
+    if path is None:
+        path = "source.cu" if language == "cuda" else "source.cl"
     sources = sources_of([os.fspath(path)], options)
     conversion = convert_sources(sources, options, {os.fspath(path): encode(source)})
     return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)

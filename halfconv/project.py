@@ -11,6 +11,12 @@ from pathlib import Path
 from halfconv.diagnostics import Error, Span
 from halfconv.plan import Options
 
+LANGUAGES = {"cuda": "CUDA", "opencl": "OpenCL C"}
+
+
+def language_of(path: str) -> str:
+    return "opencl" if path.lower().endswith(".cl") else "cuda"
+
 
 @dataclass(frozen=True)
 class Source:

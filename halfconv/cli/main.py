@@ -15,7 +15,7 @@ from typing import Any
 from halfconv import __version__
 from halfconv.diagnostics import Error
 from halfconv.plan import CHOICES, Options
-from halfconv.project import Source, sources_of
+from halfconv.project import Source, language_of, sources_of
 
 DONE, FINDING, UNUSABLE, SIGNALLED = 0, 1, 2, 128
 
@@ -178,7 +178,8 @@ def _options(arguments: argparse.Namespace) -> Options:
     for field in fields(Options):
         value = getattr(arguments, field.name, field.default)
         given[field.name] = tuple(value) if isinstance(value, list) else value
-    return Options(**given)
+    languages = set(map(language_of, arguments.inputs))
+    return Options(**given | {"language": languages.pop() if len(languages) == 1 else "cuda"})
 
 
 def _dispatch(words: list[str]) -> int:

@@ -9,9 +9,10 @@ from typing import Any
 
 from clang import cindex
 
-from halfconv.frontend.located import OWN_HEADERS, Located, Place, bound, span_of
+from halfconv.frontend.components import exposed_kind
+from halfconv.frontend.located import OWN_HEADERS, Located, Place, bound, is_opencl, span_of
 from halfconv.frontend.typed import Typed
-from halfconv.frontend.typemap import kind_of, type_of
+from halfconv.frontend.typemap import as_struct, kind_of, type_of
 from halfconv.ir.types import BOOL, INT, Opaque, Scalar
 from halfconv.limits import STEPS_TO_READ, spend
 
@@ -45,6 +46,8 @@ class Cursor(Located, Typed):
     def __init__(self, raw: Any) -> None:
         self._raw = raw
         self.kind, self.is_expression = _cursor_kind(raw._kind_id)
+        if self.kind == "UNEXPOSED_EXPR" and is_opencl(raw):
+            self.kind = exposed_kind(raw)
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Cursor) and bool(self._raw == other._raw))
@@ -79,6 +82,12 @@ class Cursor(Located, Typed):
 
     def has(self, kind: str) -> bool:
         return any(child.kind == kind for child in self.children)
+
+    @property
+    def is_kernel(self) -> bool:
+        if is_opencl(self._raw):
+            return self.kind == "FUNCTION_DECL" and "((device_kernel))" in self._raw.type.spelling
+        return self.has("CUDAGLOBAL_ATTR")
 
     @cached_property
     def name(self) -> str:
@@ -227,7 +236,8 @@ class Cursor(Located, Typed):
             is_const = "ARRAY" in kind and type_.is_const_qualified()
             around += "*" if kind == "POINTER" else "[" * ("ARRAY" in kind)
             type_ = type_.get_array_element_type() if "ARRAY" in kind else type_.get_pointee()
-        base = _BASES.get(kind, "other")
+        type_ = as_struct(type_)
+        base = _BASES.get(kind_of(type_), "other")
         record = Cursor(type_.get_declaration()) if base == "record" else None
         return Layers(around, base, is_const or (bool(around) and type_.is_const_qualified()), record)
 
@@ -292,13 +302,13 @@ class Cursor(Located, Typed):
         type_ = self._raw.type.get_canonical()
         while kind_of(type_) in ("LVALUEREFERENCE", "CONSTANTARRAY"):
             type_ = type_.element_type if "ARRAY" in kind_of(type_) else type_.get_pointee()
-        is_struct = kind_of(type_) == "RECORD" and not type_.is_volatile_qualified()
-        return Cursor(type_.get_declaration()) if is_struct else None
+        is_struct = kind_of(as_struct(type_)) == "RECORD" and not type_.is_volatile_qualified()
+        return Cursor(as_struct(type_).get_declaration()) if is_struct else None
 
     @property
     def field_offset(self) -> int | None:
         """In bytes. None for a bit-field or a member that is not public."""
-        is_plain = not self._raw.is_bitfield() and self._raw.access_specifier.name == "PUBLIC"
+        is_plain = not self._raw.is_bitfield() and self.is_public
         return int(self._raw.get_field_offsetof()) // 8 if is_plain else None
 
     @property

@@ -47,13 +47,14 @@ def module_symbol(declaration: Cursor, declarations: list[Cursor]) -> Symbol:
         raise refusal(declaration, f"{declaration.name}, which converted code could not name")
     may_change = declaration.has("CUDADEVICE_ATTR") and not declaration.holds_const
     may_change = may_change and not declaration.has("CUDACONSTANT_ATTR")
+    may_change = may_change or (declaration.space == "global" and not declaration.holds_const)
     if not isinstance(type_, Array) and (
         shape_of(declaration)
         or declaration.holds_volatile
         or (may_change and is_ever_written(declaration, declarations))
     ):
         type_ = Array(declaration.element_type, 1, is_bare=True)
-    const, volatile = declaration.holds_const, declaration.holds_volatile
+    const, volatile = declaration.holds_const or declaration.space == "constant", declaration.holds_volatile
     return Symbol(name, type_, "module", const=const, span=declaration.span, volatile=volatile)
 
 

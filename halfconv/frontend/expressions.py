@@ -18,6 +18,7 @@ from halfconv.frontend.values import (
     casts_reference,
     decayed,
     element_at,
+    truth,
 )
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
@@ -74,6 +75,9 @@ class Expressions(Lowering, ABC):
         lowered = [(self.value(cursor), len(self.pending)) for cursor in cursors]
         return [self.as_it_was(value, start) for value, start in reversed(lowered)][::-1]
 
+    def condition(self, cursor: Cursor) -> Expr:
+        return truth(self.value(cursor))
+
     def effect(self, cursor: Cursor) -> None:
         """Lowers an expression whose value nobody reads."""
         if cursor.kind in ("PAREN_EXPR", "UNEXPOSED_EXPR", *_CASTS) and len(cursor.expressions) == 1:
@@ -83,12 +87,12 @@ class Expressions(Lowering, ABC):
                 self.effect(side)
         elif cursor.kind == "CALL_EXPR":
             self.call(cursor, wanted=False)
-        elif _is_update(cursor):
+        elif is_update(cursor):
             self._update(cursor, wanted=False)
         elif cursor.kind == "UNEXPOSED_EXPR" and cursor.type == VOID and not cursor.expressions:
             pass  # It is `void()`.
         elif cursor.kind == "CONDITIONAL_OPERATOR":
-            condition = self.value(cursor.children[0])
+            condition = self.condition(cursor.children[0])
             then, otherwise = (self.apart(self.effect, side)[0] for side in cursor.children[1:])
             self.pending.append(ir.If(condition, then, otherwise, span=cursor.span))
         else:
@@ -109,7 +113,7 @@ class Expressions(Lowering, ABC):
             return ir.NULL
         if kind in ("PAREN_EXPR", "COMPOUND_LITERAL_EXPR"):
             return replace(self.value(parts[-1]), parenthesised=True)
-        if _is_update(cursor):
+        if is_update(cursor):
             return self._update(cursor, wanted=True)
         if kind == "LAMBDA_EXPR":
             return self.closure(cursor)
@@ -137,9 +141,9 @@ class Expressions(Lowering, ABC):
         if kind == "BINARY_OPERATOR":
             return self._binary(cursor)
         if kind == "CONDITIONAL_OPERATOR" and (shape := shape_of(cursor)):
-            return self.chosen_struct(self.value(parts[0]), shape, cursor)
+            return self.chosen_struct(self.condition(parts[0]), shape, cursor)
         if kind == "CONDITIONAL_OPERATOR":
-            return self.choice(self.value(parts[0]), self.value, parts[1:], cursor)
+            return self.choice(self.condition(parts[0]), self.value, parts[1:], cursor)
         if kind == "UNEXPOSED_EXPR" and len(parts) == 4:
             raise refusal(cursor, "`?:` with no middle operand")
         raise refusal(cursor)
@@ -214,8 +218,10 @@ class Expressions(Lowering, ABC):
                 return self.value(cursor.expressions[-1])
             raise refusal(cursor, f"{cursor.name} as a value")
         is_on_device = declaration.has("CUDACONSTANT_ATTR") or declaration.has("CUDADEVICE_ATTR")
+        is_on_device = is_on_device or bool(declaration.space)
         is_enumerator = declaration.kind == "ENUM_CONSTANT_DECL"
-        if is_enumerator or (declaration.holds_const and isinstance(cursor.type, Scalar)):
+        is_const = declaration.holds_const or declaration.space == "constant"
+        if is_enumerator or (is_const and isinstance(cursor.type, Scalar)):
             constant = declaration.constant if is_enumerator else cursor.constant
             nameable = all(scope.kind in ("NAMESPACE", "ENUM_DECL") for scope in declaration.scopes)
             if constant is not None and not is_narrow(cursor.type):
@@ -260,6 +266,8 @@ class Expressions(Lowering, ABC):
             return element_at(*ir.subscript(operand), cursor)
         if not op:
             raise refusal(cursor)
+        if op == "!":
+            return ir.converted(ir.Unary(op, truth(operand), type=BOOL, span=cursor.span), cursor.type)
         return operand if op == "+" else ir.Unary(op, operand, type=cursor.type, span=cursor.span)
 
     def _binary(self, cursor: Cursor) -> Expr:
@@ -271,12 +279,12 @@ class Expressions(Lowering, ABC):
             raise refusal(cursor, "a pointer to a member")
         left = self.value(first)
         if op in ("&&", "||"):
-            statements, right = self.apart(self.value, second)
+            left, (statements, right) = truth(left), self.apart(self.condition, second)
             if statements:
                 result = self.held(left, "holds")
                 undecided = result if op == "&&" else ir.negation(result)
                 self.pending.append(ir.If(undecided, (*statements, ir.Assign(result.symbol, right))))
-                return result
+                return ir.converted(result, cursor.type)
         else:
             start, right = len(self.pending), self.value(second)
             left = self.as_it_was(left, start)
@@ -285,6 +293,8 @@ class Expressions(Lowering, ABC):
         type_ = decayed(left) if isinstance(cursor.type, Array) else cursor.type
         if isinstance(left.type, Opaque):  # Pointers to functions.
             return ir.Foreign(f"({{0:operand}} {op} {{1:operand}})", (left, right), "none", type=type_)
+        if op in (*ir.COMPARISONS, "&&", "||"):  # In C, they give an `int`.
+            return ir.converted(ir.Binary(op, left, right, type=BOOL, span=cursor.span), type_)
         return ir.Binary(op, left, right, type=type_, span=cursor.span)
 
     def choice(
@@ -321,7 +331,7 @@ class Expressions(Lowering, ABC):
         is_named_again = cursor in self.context.in_memory  # As in `(y[i] += 1) *= 2`.
         target = self.bound(target) if is_named_again else target
         before = self.held(copied(target), "before") if wanted and sugar in ("x++", "x--") else None
-        value = _combined(op, copied(target), operand) if op else operand
+        value = combined(op, copied(target), operand) if op else operand
         if wanted and not before and isinstance(target, ir.Load) and not is_named_again:
             before = value = self.held(value, "assigned")
             self.context.stand_ins.add(before.symbol)
@@ -362,7 +372,7 @@ def _volatile(pointer: Expr) -> Expr:
     return ir.Convert(pointer, type=replace(type_, volatile=True), span=pointer.span)
 
 
-def _is_update(cursor: Cursor) -> bool:
+def is_update(cursor: Cursor) -> bool:
     if cursor.kind == "UNARY_OPERATOR":
         return "x" in cursor.unary_operator
     return cursor.kind == "COMPOUND_ASSIGNMENT_OPERATOR" or (cursor.kind, cursor.name) == (
@@ -371,7 +381,7 @@ def _is_update(cursor: Cursor) -> bool:
     )
 
 
-def _combined(op: str, target: Expr, operand: Expr) -> Expr:
+def combined(op: str, target: Expr, operand: Expr) -> Expr:
     """The value that `target op= operand` assigns."""
     if not isinstance(target.type, Scalar) or not isinstance(operand.type, Scalar):
         return ir.binary(op, target, operand)

@@ -55,6 +55,7 @@ class Inlining(Islands):
             raise TooLarge(cursor)
         inner, arguments = type(self)(self.unit, callee), dict[Symbol, Expr]()
         inner.context, inner._call = context, cursor
+        inner.is_kernel = inner._keeps_scope = False  # In OpenCL, one kernel may call another.
 
         def passed(value: Expr, name: str) -> Expr:
             symbol = self.generated(value, name)

@@ -67,7 +67,19 @@ class Located:
         location = self._raw.location
         if location.is_in_system_header or location.file is None:
             return False
-        return not location.file.name.startswith(f"{OWN_HEADERS}{os.sep}")
+        return not location.file.name.startswith(f"{OWN_HEADERS}{os.sep}") and not self._is_built_in
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Clang declares each of OpenCL's functions where it is first used, with nothing before its name."""
+        raw = self._raw
+        is_function = is_opencl(raw) and raw.kind.name == "FUNCTION_DECL"
+        return is_function and raw.extent.begin_int_data == raw.location.int_data and not raw.is_definition()
+
+    @property
+    def node(self) -> int:
+        """The same for every cursor of one expression, by whatever path it was reached."""
+        return int(self._raw.data[1])
 
     @property
     def name_offset(self) -> int:
@@ -79,6 +91,11 @@ class Located:
         size, unit = ctypes.c_size_t(), self._raw.translation_unit
         read = bound("getFileContents", ctypes.c_void_p, cindex.TranslationUnit, cindex.File, ctypes.c_void_p)
         return ctypes.string_at(read(unit, self._raw.location.file, ctypes.byref(size)), size.value)
+
+
+def is_opencl(raw: Any) -> bool:
+    """Of a cursor."""
+    return "is_opencl" in vars(raw.translation_unit)
 
 
 def span_of(location: Any) -> Span:

@@ -66,7 +66,7 @@ class Loops(Assembly):
         with self.collecting() as testing:
             for variable in (child for child in cursor.children if child.kind == "VAR_DECL"):
                 self.declare(variable)
-            condition = self.value(test) if test else ir.TRUE
+            condition = self.condition(test) if test else ir.TRUE
         with self.collecting() as steps:
             if step:
                 self.effect(step)

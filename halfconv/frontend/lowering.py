@@ -128,7 +128,7 @@ class Lowering:
         self.aliases: dict[Cursor, Expr] = {}  # The names that are not one variable, and what they stand for.
         self.this: Expr | None = None
         self.pending: list[Stmt] = []
-        self.is_kernel = definition.has("CUDAGLOBAL_ATTR")
+        self.is_kernel = definition.is_kernel
         # The author's text can be reused only where its names will mean what they did. Inlining moves a
         # helper's text to another scope, and lowering drops local declarations other than variables.
         inside = list(definition.walk())[1:] if self.is_kernel else []

@@ -23,16 +23,18 @@ def parse(
     defines: Sequence[str],
     extra_args: Sequence[str],
     appended: bytes = b"",
+    language: str = "cuda",
 ) -> tuple[TranslationUnit, bytes]:
     """Also gives the text of the header that stands for the `-D` options."""
+    is_cuda = language == "cuda"
     defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
-    arguments = [*_AS_NVCC, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
+    arguments = [*_AS_NVCC * is_cuda, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
     arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
     definitions = encode("".join(map(_definition, defines)))
     # Visual Studio writes `<< <grid, block>> >`, which nvcc accepts. Closing the gaps moves no other byte.
     content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)
     texts = {path: content, DEFINITIONS: definitions}
-    return TranslationUnit(path, texts, arch, arguments, appended), definitions
+    return TranslationUnit(path, texts, arch, arguments, appended, language), definitions
 
 
 def read_source(path: str) -> bytes:

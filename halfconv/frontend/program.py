@@ -24,7 +24,7 @@ from halfconv.frontend.parameters import flattened, record_held
 from halfconv.frontend.parsing import DEFINITIONS, check_is_text, parse, read_source
 from halfconv.frontend.problems import check_compiles, is_declared_by_user, warnings_for
 from halfconv.frontend.stated import attach_hints
-from halfconv.frontend.statements import lower_function
+from halfconv.frontend.statements import Statements
 from halfconv.frontend.templates import Template
 from halfconv.frontend.text import Text, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit
@@ -32,6 +32,8 @@ from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.types import DOUBLE, FLOAT
 from halfconv.ir.verify import verify
 from halfconv.limits import budget
+from halfconv.plan import ENTRY_ENDING
+from halfconv.project import Source
 
 __all__ = ["DEFINITIONS", "Kernel", "Program", "parse", "read_source"]
 
@@ -52,16 +54,19 @@ class Program:
         defines: Sequence[str] = (),
         extra_args: Sequence[str] = (),
         doubles: bool = False,
+        language: str = "cuda",
     ) -> None:
         """`doubles` also reads the instantiations of templates that have only buffers of doubles."""
         check_is_text(path, content)
-        self.path, self.arch = path, arch
+        self.path, self.arch, self.language = path, arch, language
         self._elements, options = (FLOAT, DOUBLE)[: 1 + doubles], (include_dirs, defines, extra_args)
-        self.for_arch = cache(lambda other: Program(path, content, other, *options, doubles))
+        self.source = Source(path, tuple(include_dirs), tuple(defines), tuple(extra_args))
+        self.for_arch = cache(lambda other: Program(path, content, other, *options, doubles, language))
         self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
-        unit, definitions = parse(path, content, arch, include_dirs, defines, extra_args)
+        unit, definitions = parse(path, content, arch, *options, language=language)
         self._texts = {path: Text(path, content), DEFINITIONS: Text(DEFINITIONS, definitions)}
         self._adopt(unit)
+        self._lowering = _lowering_of(language)
         self.module_variables: dict[Cursor, Symbol] = {}
         self._functions: dict[Cursor, Function | None] = {}
         self._tests: dict[str, list[Conditional]] = {}
@@ -91,13 +96,13 @@ class Program:
         }
         # libclang lists every function that is instantiated, for whatever reason, at the top level.
         for cursor in dict.fromkeys([*unit.cursors, *self.declarations]):
-            if cursor.kind == "FUNCTION_DECL" and cursor.has("CUDAGLOBAL_ATTR") and cursor.template:
+            if cursor.kind == "FUNCTION_DECL" and cursor.is_kernel and cursor.template:
                 self._templates.setdefault(cursor.template, []).append(cursor)
 
     def _is_converted(self, template: Cursor) -> bool:
         """Whether it is an original, an entry or a helper in a file that halfconv wrote."""
         scope, name = template.qualified_name.removesuffix(template.name), template.name
-        launchers = {f"{scope}halfconv_launch_{one}" for one in (name, re.sub(r"_half(_x\d)?$", "", name))}
+        launchers = {f"{scope}halfconv_launch_{one}" for one in (name, re.sub(ENTRY_ENDING, "", name))}
         return scope.startswith("halfconv::") or bool(launchers & self.declared_names)
 
     @property
@@ -137,7 +142,7 @@ class Program:
 
     def _named_by_arguments(self, kernel: Cursor) -> set[Cursor]:
         """Clang's tree need not show a type that is a template argument."""
-        if kernel.kind != "FUNCTION_DECL" or not kernel.has("CUDAGLOBAL_ATTR"):
+        if kernel.kind != "FUNCTION_DECL" or not kernel.is_kernel:
             return set()
         words = {word for one in kernel.template_values if isinstance(one, str) for word in identifiers(one)}
         return {one for one in self.declarations if one.name in words and "FUNCTION" not in one.kind}
@@ -178,7 +183,7 @@ class Program:
         check_extent(definition, sum(function is None for function in self._functions.values()))
         self._functions[definition] = None
         try:
-            self._functions[definition] = function = lower_function(self, definition)
+            self._functions[definition] = function = self._lowering(self, definition).function()
         except Unsupported:
             del self._functions[definition]
             raise
@@ -214,9 +219,7 @@ class Program:
         check_kernel_count(self.path, len({*filter(_defines_kernel, self.declarations), *instances}))
         overloads: dict[str, dict[str, bool]] = defaultdict(dict)  # Whether each is a kernel.
         for cursor in (one for one in self.declarations if one.kind in _FUNCTIONS):
-            overloads[cursor.qualified_name][(cursor.template or cursor).identity] = cursor.has(
-                "CUDAGLOBAL_ATTR"
-            )
+            overloads[cursor.qualified_name][(cursor.template or cursor).identity] = cursor.is_kernel
         for cursor in self.declarations:
             if cursor in self._templates and not cursor.qualified_name.startswith("halfconv::"):
                 kernels = list(self._instantiations(cursor, own))
@@ -272,6 +275,14 @@ class Program:
         return Place(place.file, self.text_of(place.file).with_linkage(place.start), place.end)
 
 
+def _lowering_of(language: str) -> type[Statements]:
+    if language == "cuda":
+        return Statements
+    from halfconv.frontend.opencl.lowering import OpenCL
+
+    return OpenCL
+
+
 def _at_namespace_scope(cursors: list[Cursor]) -> Iterator[Cursor]:
     for cursor in cursors:
         if cursor.kind in _SCOPES:
@@ -281,7 +292,7 @@ def _at_namespace_scope(cursors: list[Cursor]) -> Iterator[Cursor]:
 
 
 def _defines_kernel(cursor: Cursor) -> bool:
-    return cursor.kind in _FUNCTIONS and cursor.is_definition and cursor.has("CUDAGLOBAL_ATTR")
+    return cursor.kind in _FUNCTIONS and cursor.is_definition and cursor.is_kernel
 
 
 def _is_apart(target: Cursor, user: Cursor) -> bool:

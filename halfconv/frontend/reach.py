@@ -45,8 +45,8 @@ def effects_of(function: Cursor) -> Effects:
 def is_ever_written(variable: Cursor, declarations: list[Cursor]) -> bool:
     """Whether device code does anything with a module variable but read its value."""
     for declaration in declarations:
-        is_device = declaration.has("CUDADEVICE_ATTR") or declaration.has("CUDAGLOBAL_ATTR")
-        if declaration.kind != "FUNCTION_DECL" or is_device:
+        is_device = declaration.has("CUDADEVICE_ATTR") or declaration.is_kernel
+        if declaration.kind != "FUNCTION_DECL" or is_device or variable.space:
             for parent in declaration.walk():
                 is_read = parent.kind == "UNEXPOSED_EXPR" and not parent.holds_const
                 uses = (one for one in parent.children if one.kind == "DECL_REF_EXPR")
@@ -67,7 +67,9 @@ def _implied(constructor: Cursor) -> Iterator[Cursor]:
 
 def _is_outside(variable: Cursor) -> bool:
     """Whether it may differ from thread to thread, or hold what the kernel wrote."""
-    if variable.has("CUDASHARED_ATTR") or not variable.is_users:
+    if variable.space == "constant":
+        return False
+    if variable.has("CUDASHARED_ATTR") or variable.space == "local" or not variable.is_users:
         return True
     is_automatic = variable.storage not in ("STATIC", "EXTERN") and any(
         scope.kind in FUNCTIONS for scope in variable.scopes

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from halfconv.frontend.clang import Cursor
+from halfconv.frontend.components import STAND_IN
 from halfconv.frontend.extent import has_too_many_structs
 from halfconv.frontend.typemap import CUDA_VECTOR
 from halfconv.ir.types import Array, Opaque, Scalar, Type, is_narrow
@@ -56,7 +57,12 @@ class Shape:
 
     @property
     def name(self) -> str:
-        return self.declaration.name
+        return self.declaration.name.removeprefix(STAND_IN)
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it is one of OpenCL's, which have arithmetic."""
+        return self.declaration.name.startswith(STAND_IN)
 
     @cached_property
     def positions(self) -> dict[Cursor, int]:
@@ -150,7 +156,7 @@ def runs_destructor(record: Cursor) -> bool:
 def _read(record: Cursor) -> Shape | None:
     if record.kind == "UNION_DECL" or record.is_closure or not isinstance(record.type, Opaque):
         return None
-    is_vector = CUDA_VECTOR.fullmatch(record.qualified_name)
+    is_vector = CUDA_VECTOR.fullmatch(record.qualified_name) or record.name.startswith(STAND_IN)
     if record.size <= 0 or not (record.is_users or is_vector or _is_c_struct(record)):
         return None
     if any(method.is_virtual_member for method in record.methods):

@@ -138,7 +138,9 @@ class Shared(Declarations):
 
 def _is_shared(declaration: Cursor) -> bool:
     """One that has a constructor is only marked; see `constructed_shared.h`."""
-    return declaration.kind == "VAR_DECL" and any(
+    if declaration.kind != "VAR_DECL":
+        return False
+    return declaration.space == "local" or any(
         child.kind == "CUDASHARED_ATTR" or (child.kind == "ANNOTATE_ATTR" and child.name == "__shared__")
         for child in declaration.children
     )

@@ -41,7 +41,7 @@ def _pragmas(source: Source, file: str, kernels: Sequence[Kernel]) -> Iterator[t
         clauses = parse_pragma(rest, text.span(line.start))
         later = (one for one in source.declarations if one.place.file == file and one.place.end > line.start)
         following = next(later, None)
-        if not (following and following.is_definition and following.has("CUDAGLOBAL_ATTR")):
+        if not (following and following.is_definition and following.is_kernel):
             advice = "put it directly above a kernel's definition"
             raise Error("bad-hint", text.span(line.start), f"this pragma belongs to no kernel; {advice}")
         for kernel in (kernel for kernel in kernels if kernel.declaration == following):

@@ -19,11 +19,7 @@ from halfconv.ir.types import VOID, Pointer, Scalar, Type
 _CASES = ("CASE_STMT", "DEFAULT_STMT")
 
 
-def lower_function(unit: Unit, definition: Cursor) -> ir.Function:
-    return _Statements(unit, definition).function()
-
-
-class _Statements(Loops):
+class Statements(Loops):
     def __init__(self, unit: Unit, definition: Cursor) -> None:
         super().__init__(unit, definition)
         self.text = unit.text_of(definition.place.file)
@@ -117,7 +113,7 @@ class _Statements(Loops):
         if header.is_constexpr and not variable and (holds := test.constant) is not None:
             self.constant_branch(test, bool(holds), sides)
         else:
-            condition = self.value(test)
+            condition = self.condition(test)
             self.comments(sides[0].place.start)
             branches = [self.body(side) for side in sides]
             self.pending.append(ir.If(condition, *branches, span=cursor.span))
@@ -127,7 +123,7 @@ class _Statements(Loops):
         """An instantiation lacks the side that `if constexpr` discards, so `-D` must not choose it."""
         assumes = assumed_in(test, self.unit.macros)
         if assumes and not self.definition.is_instantiation:
-            condition = self.value(test)
+            condition = self.condition(test)
             self.pending.append(ir.If(condition, *map(self.body, sides), span=test.span))
             return
         body: Body = ()

@@ -15,11 +15,14 @@ from clang import cindex
 from halfconv.diagnostics import Error, Span
 from halfconv.files import cache_path, cuda_root, replacing
 from halfconv.frontend.clang import OWN_HEADERS, Cursor, Place, bound, span_of
+from halfconv.frontend.opencl import dialect
 from halfconv.frontend.trial import try_parsing
 from halfconv.limits import MAX_ERRORS, check_file_size, refusal
+from halfconv.project import LANGUAGES
 
 _RESOURCES = Path(cindex.__file__).parent / "native" / "resource"
 _RECORD_MACROS, _INCOMPLETE, _FOR_SERIALISATION, _KEEP_GOING = 0x1, 0x2, 0x10, 0x200
+_QUIET = ("-ferror-limit=0", "-Wno-everything", "-fno-spell-checking")
 # nvcc accepts these, and clang's tree is whole in spite of them.
 _HARMLESS = (
     "invalid % escape in inline assembly",
@@ -52,12 +55,21 @@ class TranslationUnit:
     """One parsed file. `texts` are used in place of the files of those names."""
 
     def __init__(
-        self, path: str, texts: dict[str, bytes], arch: str, arguments: Sequence[str], appended: bytes = b""
+        self,
+        path: str,
+        texts: dict[str, bytes],
+        arch: str,
+        arguments: Sequence[str],
+        appended: bytes = b"",
+        language: str = "cuda",
     ) -> None:
         """`appended` is parsed after the file, for the templates that it instantiates. It has no cursors."""
         self.end = Place(path, len(texts[path]), len(texts[path]))
         check_file_size(path, len(texts[path]))
-        texts = {**texts, path: texts[path] + appended}
+        texts, self.language = {**texts, path: texts[path] + appended}, language
+        if language == "opencl":
+            self._parse_opencl(path, texts, arguments)
+            return
         self._parse(path, texts, arch, arguments)
         messages = "\n".join(one.spelling for one in self._errors())
         if LIBRARY.search(messages) and _THEIR_NAMES.search(messages):
@@ -69,7 +81,11 @@ class TranslationUnit:
     def _errors(self) -> list[Any]:
         if len(self._raw.diagnostics) > MAX_ERRORS:
             cause = f"clang finds more than {MAX_ERRORS:,} errors in it"
-            raise refusal(cause, "check that it is CUDA, and check -I and -D", Span(self.end.file))
+            raise refusal(
+                cause,
+                f"check that it is {LANGUAGES[self.language]}, and check -I and -D",
+                Span(self.end.file),
+            )
         errors = [one for one in self._raw.diagnostics if one.severity >= cindex.Diagnostic.Error]
         for error in (one for one in errors if one.spelling.startswith("bracket nesting level exceeded")):
             raise refusal(error.spelling, "move the inner code to a function", span_of(error.location))
@@ -83,12 +99,8 @@ class TranslationUnit:
         def parse(*prelude: str) -> Any:
             flags = [*common, *prelude, *arguments]
             trial = _without_system_headers(flags) if "-include-pch" in prelude else flags
-            try_parsing(path, partial(parse_with, trial))
-            return parse_with(flags)
-
-        def parse_with(flags: list[str]) -> Any:
-            index = cindex.Index.create(excludeDecls=True)
-            return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
+            try_parsing(path, partial(_parsed, path, texts, trial))
+            return _parsed(path, texts, flags)
 
         # Clang refuses a precompiled header that is damaged, outdated or at odds with an option.
         for is_ready in (header.exists, partial(_precompile, common, header)):
@@ -100,6 +112,16 @@ class TranslationUnit:
             self._raw = parse("-include", "prelude.h")
         except cindex.TranslationUnitLoadError:
             raise Error("bad-option", None, "clang rejects --arch or an --extra-arg") from None
+
+    def _parse_opencl(self, path: str, texts: dict[str, bytes], arguments: Sequence[str]) -> None:
+        flags = [*_QUIET, "-isystem", str(_RESOURCES / "include"), *dialect.arguments_for(arguments)]
+        parse = partial(_parsed, path, {**texts, dialect.PRELUDE: dialect.prelude_for(texts[path])}, flags)
+        try_parsing(path, parse)
+        try:
+            self._raw = parse()
+        except cindex.TranslationUnitLoadError:
+            raise Error("bad-option", None, "clang rejects an --extra-arg") from None
+        self._raw.is_opencl = True
 
     @cached_property
     def cursors(self) -> list[Cursor]:
@@ -145,6 +167,11 @@ class TranslationUnit:
         return places
 
 
+def _parsed(path: str, texts: dict[str, bytes], flags: list[str]) -> Any:
+    index = cindex.Index.create(excludeDecls=True)
+    return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
+
+
 def _arguments(arch: str) -> list[str]:
     cuda = cuda_root() / "include"
     folders = [_RESOURCES / "include" / "cuda_wrappers", cuda, cuda / "cccl", OWN_HEADERS]
@@ -152,7 +179,7 @@ def _arguments(arch: str) -> list[str]:
         *("-x", "cuda", "-std=c++17", "--cuda-device-only", f"--cuda-gpu-arch={arch}"),
         *("-nocudainc", "-nocudalib", f"--cuda-path={os.devnull}", "--cuda-feature=+ptx80"),
         *("-Xclang", "-target-sdk-version=12.0", "-resource-dir", str(_RESOURCES)),
-        *("-ferror-limit=0", "-Wno-everything", "-fno-spell-checking"),
+        *_QUIET,
         # Unless `-isystem` is a word of its own, the bindings add a second C++ library beside the host's.
         *(word for folder in folders for word in ("-isystem", str(folder))),
     ]

@@ -6,7 +6,7 @@ from typing import Any
 from clang import cindex
 
 from halfconv.frontend.located import bound
-from halfconv.frontend.typemap import element_type_of, kind_of, type_of
+from halfconv.frontend.typemap import element_type_of, kind_of, space_of, type_of, without_space
 from halfconv.ir.types import Array, Opaque, Pointer, Type
 
 
@@ -19,8 +19,13 @@ class Typed:
         """A reference counts as a pointer, and so does an array that is a parameter."""
         type_ = type_of(self._raw.type)
         if isinstance(type_, Array) and (self.kind == "PARM_DECL" or type_.length < 0):
-            return Pointer(type_.element, self.holds_const, self.holds_volatile)
+            return Pointer(type_.element, self.holds_const, self.holds_volatile, self.space)
         return type_
+
+    @property
+    def space(self) -> str:
+        """The address space that it is in, if this is OpenCL."""
+        return space_of(self._raw.type.get_canonical())
 
     @property
     def result_type(self) -> Type:
@@ -37,7 +42,8 @@ class Typed:
 
     @property
     def type_spelling(self) -> str:
-        return " ".join(word for word in self._written_type.spelling.split() if word != "const")
+        words = without_space(self._written_type.spelling).split()
+        return " ".join(word for word in words if word != "const")
 
     @property
     def parameter_types(self) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from clang import cindex
 
+from halfconv.frontend.components import STAND_IN, member_names, short_name, stand_in
 from halfconv.ir.types import (
     BFLOAT16,
     BOOL,
@@ -43,11 +44,13 @@ _SCALARS: dict[str, Type] = {
     "ULONG": Scalar("unsigned long", "unsigned", 64),
     "LONGLONG": Scalar("long long", "signed", 64),
     "ULONGLONG": Scalar("unsigned long long", "unsigned", 64),
+    "HALF": HALF,
     "FLOAT": FLOAT,
     "DOUBLE": DOUBLE,
     "NULLPTR": Pointer(VOID),
 }
 _NARROW = {"__half": HALF, "__nv_bfloat16": BFLOAT16}
+_SPACES = ("", "global", "local", "constant", "private", "generic")
 _UNNAMED = re.compile(r"\((lambda|unnamed|anonymous|local)\b")
 _QUALIFIED = re.compile(r"[A-Za-z_][\w:]*")
 _SCOPES_WITH_NAMES = ("NAMESPACE", "LINKAGE_SPEC", "STRUCT_DECL", "CLASS_DECL", "UNION_DECL")
@@ -70,9 +73,10 @@ def type_of(raw: Any) -> Type:
         pointee = raw.get_pointee()
         if kind_of(pointee) == "FUNCTIONPROTO":
             return type_of(pointee)
-        return Pointer(
-            element_type_of(pointee), pointee.is_const_qualified(), pointee.is_volatile_qualified()
-        )
+        qualifiers = pointee.is_const_qualified(), pointee.is_volatile_qualified(), space_of(pointee)
+        return Pointer(element_type_of(pointee), *qualifiers)
+    if kind == "EXTVECTOR" and isinstance(element := type_of(raw.element_type), Scalar):
+        return Opaque(f"{short_name(element)}{raw.element_count}", raw.get_size())
     if kind == "FUNCTIONPROTO":  # It stands for a pointer, and this name can stand before a declarator.
         result, *parameters = (one.spelling for one in (raw.get_result(), *raw.argument_types()))
         pointer = f"{result} (*)({', '.join(parameters)})".replace("(anonymous namespace)::", "")
@@ -93,7 +97,7 @@ def type_of(raw: Any) -> Type:
 
 def element_type_of(raw: Any) -> Type:
     """The type as it is in memory."""
-    type_, raw = type_of(raw), raw.get_canonical()
+    type_, raw = type_of(raw), as_struct(raw.get_canonical())
     if not isinstance(type_, Opaque) or kind_of(raw) != "RECORD":
         return type_
     known: dict[str, Type] = vars(raw.translation_unit).setdefault("_element_types", {})
@@ -101,6 +105,24 @@ def element_type_of(raw: Any) -> Type:
         known[type_.name] = type_  # A member may point back to it.
         known[type_.name] = _vector(raw, type_) or type_
     return known[type_.name]
+
+
+def as_struct(raw: Any) -> Any:
+    """For one of OpenCL's vectors, the struct that stands in for it. Any other type stays as it is."""
+    if kind_of(raw) != "EXTVECTOR" or not isinstance(type_ := type_of(raw), Opaque):
+        return raw
+    struct = stand_in(raw.translation_unit, type_.name)
+    return raw if struct is None else struct.type
+
+
+def space_of(raw: Any) -> str:
+    """OpenCL's address space. In CUDA it is empty."""
+    number = raw.get_address_space()
+    return _SPACES[number] if number < len(_SPACES) else ""
+
+
+def without_space(spelling: str) -> str:
+    return re.sub(rf"\b__({'|'.join(_SPACES[1:])})\b ?", "", spelling).strip()
 
 
 def is_nameable(name: str) -> bool:
@@ -114,7 +136,7 @@ def _spelling(raw: Any) -> str:
         # Clang prints a specialisation's arguments as they stand in its own namespace.
         full = str(raw.get_fully_qualified_name(cindex.PrintingPolicy.create(raw.get_declaration())))
         name = name if set(_QUALIFIED.findall(name)) <= set(_QUALIFIED.findall(full)) else full
-    return re.sub(r"^((const|volatile) )+", "", name)
+    return re.sub(r"^((const|volatile) )+", "", without_space(name)).removeprefix(f"struct {STAND_IN}")
 
 
 def _is_reachable(raw: Any) -> bool:
@@ -131,6 +153,10 @@ def _is_reachable(raw: Any) -> bool:
 def _vector(raw: Any, whole: Opaque) -> Array | None:
     if not is_nameable(whole.name) or not 0 < whole.size <= LONGEST_VECTOR * 8:
         return None
+    if STAND_IN in raw.spelling:  # A vector of three takes the room of four.
+        fields = [type_of(field.type) for field in raw.get_fields()]
+        length = len(fields) + (len(fields) == 3)
+        return Array(fields[0], length, Vector(whole.name, member_names(len(fields)), length))
     members = list(_members(raw, ""))
     types = {type_ for _, type_ in members}
     if len(types) != 1 or not isinstance(element := types.pop(), Scalar) or len(members) > LONGEST_VECTOR:
@@ -145,6 +171,7 @@ def _members(raw: Any, prefix: str) -> Iterator[tuple[str, Type]]:
     """Each scalar's path and type. `VOID` stands for anything that a vector may not hold."""
     declaration = raw.get_declaration()
     is_library = declaration.location.is_in_system_header and not CUDA_VECTOR.fullmatch(_spelling(raw))
+    is_library = is_library and STAND_IN not in raw.spelling
     has_life_cycle = any(
         (method.kind.name == "DESTRUCTOR" or method.is_copy_constructor()) and not method.is_default_method()
         for method in raw.get_methods()
@@ -153,8 +180,11 @@ def _members(raw: Any, prefix: str) -> Iterator[tuple[str, Type]]:
         yield prefix, VOID
         return
     for field in raw.get_fields():
-        path, inner, type_ = prefix + field.spelling, field.type.get_canonical(), type_of(field.type)
-        is_plain = field.access_specifier.name == "PUBLIC" and field.spelling.isidentifier()
+        path, type_ = prefix + field.spelling, type_of(field.type)
+        inner = as_struct(field.type.get_canonical())
+        is_plain = (
+            field.access_specifier.name not in ("PRIVATE", "PROTECTED") and field.spelling.isidentifier()
+        )
         if not is_plain or field.is_bitfield() or inner.is_volatile_qualified():
             yield path, VOID
         elif isinstance(type_, Array):

@@ -7,7 +7,7 @@ from halfconv.frontend.clang import Cursor
 from halfconv.frontend.shapes import Shape
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.types import Array, Pointer, Type, element_of, is_integer
+from halfconv.ir.types import BOOL, Array, Pointer, Type, element_of, is_integer
 
 Hold = Callable[[Expr, str], Expr]  # Gives a value as it is now, under a name.
 
@@ -82,6 +82,16 @@ def decayed(value: Expr) -> Type:
     if isinstance(value, ir.Read):
         return Pointer(value.type.element, value.symbol.const, value.symbol.volatile)
     return Pointer(value.type.element)
+
+
+def truth(value: Expr) -> Expr:
+    """`value` as a condition. C++ has converted it already, and C has not."""
+    if isinstance(value, Pointing):
+        return ir.TRUE
+    if isinstance(value, ir.Convert) and value.operand.type == BOOL and value.cast is None:
+        inner = value.operand
+        return replace(inner, macro=value.macro or inner.macro, parenthesised=value.parenthesised)
+    return ir.converted(value, BOOL)
 
 
 def pointer_like(base: Expr, element: Type) -> Pointer:

@@ -297,6 +297,7 @@ class Function:
     result: Type
     span: Span
     assumes: tuple[str, ...] = ()  # What must hold of macros that were worked into it.
+    required_block: tuple[int, ...] = ()  # OpenCL's `reqd_work_group_size`: it runs with no other block.
 
     @property
     def buffers(self) -> list[Symbol]:

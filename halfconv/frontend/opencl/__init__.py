@@ -1,0 +1,1 @@
+"""What OpenCL C adds to the lowering that it shares with CUDA."""
