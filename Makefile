@@ -7,6 +7,7 @@ SEED := 0
 
 # What a machine with CuPy, PyTorch for CUDA 13, llvmlite, ml_dtypes, networkx and pytest still lacks.
 WHEELS := islpy lark libclang-ng nvidia-cuda-cccl nvidia-cuda-crt platformdirs pycparser
+WHEELS += pyopencl pytools siphash24
 WHEELS_PYTHON := 3.12
 WHEELS_PLATFORMS := manylinux2014_x86_64 manylinux_2_17_x86_64 manylinux_2_27_x86_64 manylinux_2_28_x86_64
 

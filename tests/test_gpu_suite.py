@@ -36,15 +36,16 @@ def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results, records = results_in(tmp_path)
     assert (results["format"], results["card"], results["rehearsal"]) == (1, "cpu", True)
-    assert {step for step, _ in records} == {"convert", "agreement", "tests", "copy", "timing"}
+    assert {step for step, _ in records} == {"convert", "agreement", "tests", "opencl", "copy", "timing"}
     assert records["tests", None]["passed"] + records["tests", None]["skipped"] > 0
     assert list(records["timing", "spmv_csr"]["entries"]) == ["float", "scalar"]
     entries = records["timing", "saxpy"]["entries"]
     assert entries["float"]["data_bytes"] == 2 * entries["packed"]["data_bytes"] >= 8 * results["l2_bytes"]
     assert 0 < entries["packed"]["relative_l2"] < 1e-3
-    table = done.stdout.splitlines()[-7:]
+    table = done.stdout.splitlines()[-8:]
     assert table[0].startswith("REHEARSAL")
     assert [line.split()[0] for line in table[2:4]] == ["saxpy", "spmv_csr"]
+    assert table[-2].startswith("OpenCL on" if os.environ.get("HALFCONV_REQUIRE_OPENCL") else "OpenCL")
 
 
 def test_a_failing_kernel_does_not_lose_the_others(tmp_path):

@@ -21,6 +21,7 @@ from card import find_card
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".wheels"
 FOR_TESTS = ["hypothesis", "pytest"]
+FOR_OPENCL = ["pyopencl", "pytools", "siphash24"]  # Installed only if .wheels/ has them.
 
 
 def requirements() -> list[str]:
@@ -81,7 +82,8 @@ def main() -> None:
     if options.device == "gpu":
         find_card()
     site = options.build.resolve() / "gpu-site"
-    prepare(site, [wanted for wanted in requirements() + FOR_TESTS if not is_installed(wanted)])
+    optional = [name for name in FOR_OPENCL if any(WHEELS.glob(f"{name}-*.whl"))]
+    prepare(site, [wanted for wanted in requirements() + FOR_TESTS + optional if not is_installed(wanted)])
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     suite = Path(__file__).with_name("suite.py")
     sys.stdout.flush()

@@ -17,7 +17,7 @@ import numpy as np
 from launches import COPY_SOURCE, KERNELS, ROOT, copy_launch, entries, side_for
 
 import halfconv
-from halfconv.devices.interface import Device, Launch
+from halfconv.devices.interface import Device, DeviceError, Launch
 from halfconv.devices.nvrtc import compile_ptx
 from halfconv.devices.select import open_device
 
@@ -33,6 +33,8 @@ TOLERANCE = 1e-2  # Converted against float: halfconv's default.
 # half by one unit in its last place.
 AGREEMENT = {"float": 1e-4, "scalar": 2**-10, "packed": 2**-10}
 SAMPLE = 1 << 20  # Of a timed launch's results, at most about so many elements are compared.
+
+OPENCL_KERNELS = Path(__file__).with_name("opencl_kernels.cl")
 
 
 class Failure(Exception):
@@ -150,6 +152,26 @@ def time_entries(context: Context, record: Record, name: str) -> None:
         require(speedup >= target, f"{speedup:.2f}x over float misses the target of {target}x")
 
 
+def check_opencl(context: Context, record: Record) -> None:
+    """A machine with no OpenCL is no failure of halfconv's, so it passes, and says so."""
+    kind = context.device.kind
+    try:
+        record["device"] = open_device(kind, "opencl").name
+    except DeviceError as absence:
+        record["absent"] = str(absence)
+        return
+    result = halfconv.convert(OPENCL_KERNELS.read_text(), "opencl", path=OPENCL_KERNELS, device=kind)
+    record["kernels"] = {one["name"]: one["validation"] for one in result.report["kernels"]}
+    for name, validation in record["kernels"].items():
+        require(validation["status"] == "passed", f"{name} is not validated: {validation['reason']}")
+    warnings = [one.message for one in result.diagnostics if one.name == "backed-off"]
+    require(not warnings, "; ".join(warnings))
+    blocks = L2_MULTIPLE * context.l2_bytes // (8 * 256)
+    x, y = np.random.default_rng(0).random((2, blocks * 256), np.float32)
+    seconds = halfconv.load(result, "saxpy", kind).time(blocks, 256, (x.size, 0.5, x, y), repeats=REPEATS)
+    record["saxpy_speedup"] = seconds.original / seconds.converted
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -163,6 +185,7 @@ STEPS = [
     Step("convert", convert, per_kernel=True, limit_seconds=60),
     Step("agreement", compare_devices, per_kernel=True, limit_seconds=30),
     Step("tests", run_tests, per_kernel=False, limit_seconds=150),
+    Step("opencl", check_opencl, per_kernel=False, limit_seconds=60),
     Step("copy", measure_copy, per_kernel=False, limit_seconds=45),
     Step("timing", time_entries, per_kernel=True, limit_seconds=75),
 ]

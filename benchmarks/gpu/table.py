@@ -23,6 +23,12 @@ def table(results: dict[str, Any]) -> str:
     if "passed" in (tests := found.get(("tests", None), {})):
         counts = f"{tests['passed']} passed, {len(tests['problems'])} failed, {tests['skipped']} skipped"
         lines.append(f"tests marked gpu: {counts}")
+    opencl = found.get(("opencl", None), {})
+    if "absent" in opencl:
+        lines.append(f"OpenCL was not checked: {opencl['absent']}")
+    elif "saxpy_speedup" in opencl:
+        figures = f"{len(opencl['kernels'])} kernels validated; saxpy at {opencl['saxpy_speedup']:.2f}x"
+        lines.append(f"OpenCL on {opencl['device']}: {figures}")
     failures = [record for record in records if record["status"] != "passed"]
     lines += [f"FAILED {title(record)}: {record['reason'][:160]}" for record in failures]
     lines.append(f"{len(records) - len(failures)} of {len(records)} passed in {results['seconds']:.0f} s")

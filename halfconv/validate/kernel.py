@@ -33,6 +33,7 @@ from halfconv.validate.module import (
     uninitialised_variables,
 )
 from halfconv.validate.opencl import EXTENSION, Built
+from halfconv.validate.scout import has_arrays, scouting_launch
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.trials import LARGE, Results, Trial, Trials, room_for
 from halfconv.validate.verdict import Timing, Verdict
@@ -64,13 +65,14 @@ class Validator:
             self.sizer, inline_calls(planner.function), uninitialised_variables(program, kernel)
         )
         self.read = {buffer.name for buffer in planner.buffers.read}
+        is_opencl, scout = planner.options.language == "opencl", None
+        if is_opencl and has_arrays(planner.function):
+            scout = Trials(self.generator, self._run_as_cuda, self.read, tolerance)
         # A GPU lets a bad guess at cooperating threads pass unnoticed, so the CPU device judges those.
-        is_scouted = (
-            self.sizer.usage.cooperates and device.kind == "gpu" and planner.options.language == "cuda"
-        )
+        is_scouted = self.sizer.usage.cooperates and device.kind == "gpu" and not is_opencl
         self._scout = open_device("cpu") if is_scouted else device
         rerun = (lambda workload: self._run(self._launch(workload, converted=False))) if is_scouted else None
-        self._search = Trials(self.generator, self._run_original, self.read, tolerance, rerun)
+        self._search = Trials(self.generator, self._run_original, self.read, tolerance, rerun, scout)
         self._trials: list[Trial] = []
         self._longest = 0.0  # Of any launch, in seconds.
 
@@ -151,9 +153,13 @@ class Validator:
         return replace(launch, time_limit=CONVERTED_SECONDS if converted else ORIGINAL_SECONDS)
 
     def _run(self, launch: Launch, device: Device | None = None) -> Results:
+        return self._results(grouped(launch, self.kernel), device or self.device)
+
+    def _results(self, launch: Launch, device: Device) -> Results:
         names = (symbol.name for symbol in self.kernel.inputs if isinstance(symbol.type, Pointer))
-        outcome = (device or self.device).run(grouped(launch, self.kernel))
-        self._longest = max(self._longest, outcome.seconds or 0)
+        outcome = device.run(launch)
+        if device is self.device:
+            self._longest = max(self._longest, outcome.seconds or 0)
         # An input that came back unchanged need not be held twice.
         kept = (
             new if changed(old, new).any() else old
@@ -170,6 +176,10 @@ class Validator:
             with suppress(DeviceError):
                 return self._run(launch, self._scout)
         return self._run(launch)
+
+    def _run_as_cuda(self, workload: Workload, backwards: bool) -> Results:
+        launch = scouting_launch(self.sizer.function, workload)
+        return self._results(replace(launch, contrary=backwards), open_device("cpu"))
 
     def _judge(self) -> Verdict:
         worst: dict[str, Comparison] = {}

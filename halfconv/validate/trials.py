@@ -13,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 
-from halfconv.devices.interface import KernelFault
+from halfconv.devices.interface import DeviceError, KernelFault
 from halfconv.ir import nodes as ir
 from halfconv.ir.traverse import find
 from halfconv.ir.types import innermost, is_floating
@@ -64,10 +64,14 @@ class Trials:
         read: set[str],
         tolerance: float,
         rerun: Callable[[Workload], Results] | None = None,
+        scout: "Trials | None" = None,
     ) -> None:
-        """`run` runs the original, if so asked backwards. `rerun` gives what to expect, if that differs."""
+        """`run` runs the original, if so asked backwards. `rerun` gives what to expect, if that differs.
+
+        `scout` tries each guess first, on a device that notices more.
+        """
         self.generator, self.sizer, self.run = generator, generator.sizer, run
-        self.read, self.tolerance, self.rerun = read, tolerance, rerun
+        self.read, self.tolerance, self.rerun, self.scout = read, tolerance, rerun, scout
         body = self.sizer.function.body
         atomics = list(find(body, ir.Atomic))
         self.is_foreign = any(map(ir.has_effects, find(body, ir.Foreign)))
@@ -156,6 +160,14 @@ class Trials:
         return bool(bounds) and max(bounds) <= OFFSET
 
     def _usable(self, sizes: Sizes, first_choice: Scheme) -> Trial:
+        if self.scout:
+            try:
+                first_choice = self.scout._usable(sizes, first_choice).scheme
+            except DeviceError:
+                self.scout = None
+            except _Unordered:
+                if not self.takes_tickets:
+                    raise
         floats = [b.name for b in self.sizer.function.buffers if is_floating(innermost(b.type))]
         inputs = [name for name in floats if name in self.read]
         for scheme in dict.fromkeys((first_choice, POSITIVE, FRACTIONS)):
