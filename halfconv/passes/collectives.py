@@ -8,13 +8,14 @@ from functools import cached_property
 from halfconv.analysis.lanes import Lanes, WarpLanes
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
-from halfconv.ir.types import BOOL, INT, UNSIGNED, VOID, Opaque, Scalar
+from halfconv.ir.types import BOOL, INT, UNSIGNED, VOID, Opaque
 from halfconv.passes.widen import Widener
+from halfconv.plan import Plan
 
 
 class Collectives(Widener):
-    def __init__(self, function: Function, lanes: Lanes, narrow: Scalar) -> None:
-        super().__init__(function, lanes, narrow)
+    def __init__(self, function: Function, lanes: Lanes, plan: Plan) -> None:
+        super().__init__(function, lanes, plan)
         self._function = function
 
     @cached_property

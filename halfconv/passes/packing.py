@@ -34,7 +34,18 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, VOID, Array, Pack, Pointer, Scalar, count_of, innermost, is_narrow
+from halfconv.ir.types import (
+    BOOL,
+    VOID,
+    Array,
+    Pack,
+    Pointer,
+    Scalar,
+    count_of,
+    innermost,
+    is_floating,
+    is_narrow,
+)
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Shrunk, map_coordinates
@@ -61,7 +72,7 @@ def pack_threads(function: Function, plan: Plan) -> Packed:
     function = expose_accesses(structured(function))
     mapping = map_coordinates(function, plan.width)
     lanes = Lanes(mapping.function, plan.width, mapping.shapes | multiples_of(function, plan))
-    packer = _Packer(mapping.function, lanes, plan.narrow)
+    packer = _Packer(mapping.function, lanes, plan)
     body = fused(packer.body(mapping.function.body, None), packer.lane)
     packed = replace(mapping.function, body=mapping.prologue + body)
     premises = frozenset(packer.premises | lanes.required)
@@ -103,9 +114,13 @@ def _aligned(shared: Symbol) -> Symbol:
     return replace(shared, name=name, alignment=ACCESS_BYTES, authored=False)
 
 
+def _sets_float(node: Node) -> bool:
+    return isinstance(node, ir.Assign) and is_floating(node.symbol.type) and not contains(node, ir.Load)
+
+
 class _Packer(Collectives):
-    def __init__(self, function: Function, lanes: Lanes, narrow: Scalar) -> None:
-        super().__init__(function, lanes, narrow)
+    def __init__(self, function: Function, lanes: Lanes, plan: Plan) -> None:
+        super().__init__(function, lanes, plan)
         self.remarks: dict[Diagnostic, None] = {}
         self.declared_under: dict[Symbol, Symbol | None] = {}
 
@@ -180,7 +195,7 @@ class _Packer(Collectives):
         symbol, value = stmt.symbol, stmt.value
         # C++ converts one pointer to another's type, but not a pack of them.
         is_number = not isinstance(symbol.type, Pointer)
-        as_whole = is_number and value is not None and (self.is_wide(value) or self.lanes.is_uniform(value))
+        as_whole = is_number and value is not None and (self.is_whole(value) or self.lanes.is_uniform(value))
         if isinstance(stmt, ir.Declare):
             whole = self.as_pack(value) if value and as_whole else None
             single = self.in_lane(value) if value and not as_whole else None
@@ -198,6 +213,9 @@ class _Packer(Collectives):
         pack = self.packs[symbol]
         if as_whole and self.declared_under[symbol] is self.mask:
             self.output.append(ir.Assign(pack, self.as_pack(stmt.value), span=stmt.span))
+        elif as_whole and self.has_vectors and self.mask and is_floating(symbol.type):
+            parts = ir.read(self.mask), self.as_pack(stmt.value), ir.read(pack)
+            self.output.append(ir.Assign(pack, self.helper("select", pack.type, *parts), span=stmt.span))
         else:
             self.for_each_lane((self.set_element(pack, self.in_lane(stmt.value), stmt),))
 
@@ -249,25 +267,13 @@ class _Packer(Collectives):
                 and can_be_wide(node, self.buffers)
             )
             or (isinstance(node, ir.Call) and is_narrow(node.type))
+            or (self.has_vectors and _sets_float(node))
             for node in walk(body)
         )
 
     def masked(self, stmt: ir.If) -> None:
-        taken = self.in_lane(stmt.condition)
-        masks, updates = [], []
-        for name, branch in (("taken", stmt.then), ("not_taken", stmt.otherwise)):
-            if name == "taken" or code_of(branch):
-                mask = Symbol(name, self.pack_of(BOOL))
-                self.output.append(ir.Declare(mask))
-                updates.append(
-                    self.set_element(
-                        mask, ir.conjunction(self.element(self.mask), taken) if self.mask else taken
-                    )
-                )
-                masks.append((mask, branch))
-                taken = ir.negation(self.element(mask))
-        self.for_each_lane(tuple(updates), masked=False)
-        for mask, branch in masks:
+        masks = self.masks(stmt.condition, ("taken", "not_taken")[: 1 + bool(code_of(stmt.otherwise))])
+        for mask, branch in zip(masks, (stmt.then, stmt.otherwise), strict=False):
             self.output.append(
                 ir.If(self.helper("any", BOOL, ir.read(mask)), self.body(branch, mask), span=stmt.span)
             )

@@ -19,7 +19,9 @@ from halfconv.ir.traverse import (
     surely_loaded,
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
+from halfconv.passes.elementwise import EXACT_IF_NARROW, divides_integers, is_product, vector_operation
 from halfconv.passes.vectors import PAST_CACHE, Changes, member_loads, row_of, vector_members
+from halfconv.plan import Plan
 
 Place = tuple[Expr, Polynomial]
 
@@ -27,8 +29,9 @@ Place = tuple[Expr, Polynomial]
 class Widener:
     """Statements that must run first, such as wide loads, go to `output`."""
 
-    def __init__(self, function: Function, lanes: Lanes, narrow: Scalar) -> None:
-        self.lanes, self.width, self.buffers, self.narrow = lanes, lanes.width, Buffers(function), narrow
+    def __init__(self, function: Function, lanes: Lanes, plan: Plan) -> None:
+        self.lanes, self.width, self.buffers, self.narrow = lanes, lanes.width, Buffers(function), plan.narrow
+        self.has_vectors = plan.language == "opencl"  # Whether packs of floats have arithmetic too.
         self.lane = Symbol("lane", INT)
         self.packs: dict[Symbol, Symbol] = {}  # For each varying variable.
         self.mask: Symbol | None = None  # None while all lanes are active.
@@ -162,6 +165,8 @@ class Widener:
     def _can_speculate(self, expr: Expr) -> bool:
         """Whether lanes that would not evaluate `expr` may do so."""
         calls_users = any(call.function for call in find(expr, ir.Call)) or contains(expr, ir.Foreign)
+        if self.has_vectors and divides_integers(expr):
+            return False
         return not calls_users and all(_place(load) in self._loaded for load in find(expr, ir.Load))
 
     def is_wide(self, expr: Expr) -> bool:
@@ -169,13 +174,40 @@ class Widener:
         match expr:
             case ir.Load():
                 return self.is_contiguous(expr)
-            case ir.Call(_, arguments, _, None):
-                return any(is_narrow(argument.type) for argument in arguments)
+            case ir.Call(name, arguments, _, None):
+                is_exact = name in EXACT_IF_NARROW or not self.has_vectors
+                return is_exact and any(is_narrow(argument.type) for argument in arguments)
             case ir.Convert(operand):
                 return expr.type == self.narrow and operand.type == FLOAT
             case ir.Select(_, chosen, other):
                 return is_narrow(expr.type) and self._can_speculate(chosen) and self._can_speculate(other)
         return False
+
+    def is_elementwise(self, expr: Expr) -> bool:
+        """Whether OpenCL does it on vectors. Unlike a wide operation, `in_lane` leaves it in place."""
+        if not self.has_vectors:
+            return False
+        if isinstance(expr, ir.Read):
+            return expr.symbol in self.packs and isinstance(expr.type, Scalar)
+        name, parts = vector_operation(expr), operands(expr)
+        if name in ("and", "or", "not") and not any(map(self.is_whole, parts)):
+            return False
+        return bool(name) and (not ir.short_circuits(expr) or all(map(self._can_speculate, parts[1:])))
+
+    def is_whole(self, expr: Expr) -> bool:
+        return self.is_wide(expr) or self.is_elementwise(expr)
+
+    def _on_vectors(self, expr: Expr) -> Expr:
+        name, type_ = vector_operation(expr) or "", self.pack_of(expr.type)
+        # A product that all lanes share must still be one that the compiler can fuse, as it does in a lane.
+        keeps_products = name in ("add", "sub", "neg")
+        packs = tuple(
+            self._on_vectors(part) if keeps_products and is_product(part) else self.as_pack(part)
+            for part in operands(expr)
+        )
+        if isinstance(expr, ir.Call):
+            return changed(expr, arguments=packs, type=type_)
+        return self.helper(name, type_, *packs)
 
     def as_pack(self, expr: Expr) -> Expr:
         type_ = self.pack_of(expr.type)
@@ -184,6 +216,8 @@ class Widener:
         if isinstance(expr, ir.Read) and expr.symbol in self.packs:
             return ir.read(self.packs[expr.symbol])
         if not self.is_wide(expr):
+            if self.is_elementwise(expr):
+                return self._on_vectors(expr)
             value, pack = self.in_lane(expr), Symbol("condition" if expr.type == BOOL else "result", type_)
             self.declare(pack)
             self.for_each_lane((self.set_element(pack, value),))
@@ -221,6 +255,25 @@ class Widener:
         if isinstance(expr, ir.Binary) and ir.short_circuits(expr):
             return changed(expr, left=self.in_lane(expr.left, certain), right=self.in_lane(expr.right, False))
         return map_operands(expr, lambda operand: self.in_lane(operand, certain))
+
+    def masks(self, condition: Expr, names: tuple[str, ...]) -> list[Symbol]:
+        """The active lanes in which it holds; and, given a second name, the other active ones."""
+        masks, type_ = [Symbol(name, self.pack_of(BOOL)) for name in names], self.pack_of(BOOL)
+        if self.has_vectors and self.is_whole(condition):
+            taken = self.as_pack(condition)
+            for mask in masks:
+                value = self.helper("and", type_, ir.read(self.mask), taken) if self.mask else taken
+                self.output.append(ir.Declare(mask, value))
+                taken = self.helper("not", type_, ir.read(mask))
+            return masks
+        taken, updates = self.in_lane(condition), []
+        for mask in masks:
+            self.output.append(ir.Declare(mask))
+            value = ir.conjunction(self.element(self.mask), taken) if self.mask else taken
+            updates.append(self.set_element(mask, value))
+            taken = ir.negation(self.element(mask))
+        self.for_each_lane(tuple(updates), masked=False)
+        return masks
 
     def in_all_lanes(self, condition: Expr) -> Expr | None:
         """A cheap test that shows `condition` true in every lane; None if it depends on data."""
