@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from halfconv.analysis.relations import Dim3, Setting
+from halfconv.analysis.usage import Usage
 from halfconv.frontend.hints import Hints
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Opaque, Scalar, innermost, is_integer
-from halfconv.validate.usage import Usage
 
 OFFSET, DIVISOR = 2, 24
 PITCH_ALIGNMENT = 128  # In bytes.

@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from halfconv.analysis.accesses import element_bytes
+from halfconv.analysis.blocks import MOST_THREADS
 from halfconv.analysis.formats import LIMITS
+from halfconv.analysis.launches import launches_of
 from halfconv.devices.interface import Address, Device, DeviceError, KernelFault, Launch
 from halfconv.devices.nvrtc import Compiled
 from halfconv.devices.select import open_device
@@ -20,9 +22,7 @@ from halfconv.passes.inline import inline_calls
 from halfconv.plan import Plan
 from halfconv.planner import Planner
 from halfconv.validate.arrays import Array, is_handle
-from halfconv.validate.blocks import MOST_THREADS
 from halfconv.validate.compare import Comparison, changed, compare, crossings, first_disagreement
-from halfconv.validate.launches import launches_of
 from halfconv.validate.module import (
     Module,
     address_of,

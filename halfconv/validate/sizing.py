@@ -10,18 +10,18 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from halfconv.analysis.accesses import FROM_FLOAT, Access, element_bytes
+from halfconv.analysis.blocks import blocks
 from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.launches import Launched
 from halfconv.analysis.relations import Dim3, Relations, Setting, TooHard, is_fixed_at_launch
+from halfconv.analysis.usage import Usage, vector_length
 from halfconv.diagnostics import Error
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import declared, find
 from halfconv.ir.types import Array, count_of, element_of, vector_of
-from halfconv.validate.blocks import blocks
 from halfconv.validate.guesses import Guess, guesses
-from halfconv.validate.launches import Launched
-from halfconv.validate.usage import Usage, vector_length
 
 MOST_ELEMENTS = 20_000_000  # In all buffers together.
 MOST_ITERATIONS = 1 << 22  # Of the busiest access, in all threads together.

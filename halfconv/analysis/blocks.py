@@ -7,10 +7,10 @@ from itertools import product
 
 from halfconv.analysis.polynomial import Atom, Polynomial
 from halfconv.analysis.relations import WARP, Dim3, Setting
+from halfconv.analysis.usage import Usage, with_unit_parameters
 from halfconv.ir import nodes as ir
 from halfconv.ir.traverse import find
 from halfconv.ir.types import count_of
-from halfconv.validate.usage import Usage, with_unit_parameters
 
 MOST_THREADS = 1024
 _USUAL = {0: (), 1: (64,), 2: (32, 4), 3: (16, 4, 2)}

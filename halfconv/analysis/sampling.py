@@ -1,0 +1,122 @@
+"""Chooses the warps and iterations that stand for a launch. A small launch is taken whole."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from halfconv.analysis.relations import WARP, Dim3
+
+Grid = Any  # A scalar, or an array that broadcasts to one row for each warp and one column for each lane.
+
+
+@dataclass(frozen=True)
+class Value:
+    """A truth is NO, MAYBE or YES, and a pointer is an address in bytes."""
+
+    data: Grid
+    guessed: Grid = False
+
+
+@dataclass
+class Sample:
+    weights: Any  # How many executions by a warp each row stands for.
+    active: Any
+    values: dict[Hashable, Value | None]  # Of variables, coordinates, and the loops' iteration numbers.
+
+    def take(self, rows: Any, weights: Any, wanted: set[Hashable]) -> "Sample":
+        def taken(grid: Grid) -> Grid:
+            return grid[rows] if np.ndim(grid) and len(grid) > 1 else grid
+
+        values = {
+            key: value and Value(taken(value.data), taken(value.guessed))
+            for key, value in self.values.items()
+            if key in wanted or isinstance(key, tuple)
+        }
+        return Sample(weights, self.active[rows], values)
+
+
+def scrambled(numbers: Grid) -> Grid:
+    """A fraction that looks random, and is the same on every machine."""
+    bits = (np.atleast_1d(numbers).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(factor)
+    return ((bits >> np.uint64(11)) / float(1 << 53)).reshape(np.shape(numbers))
+
+
+def warps_of(grid: Dim3, block: Dim3, width: int, keeps_blocks: bool, most: int) -> Sample:
+    """Each physical thread is `width` columns. Packing shrinks the grid, or else the block."""
+    physical = (-(-block[0] // width), *block[1:]) if keeps_blocks else block
+    blocks = grid if keeps_blocks else (-(-grid[0] // width), *grid[1:])
+    warps = -(-math.prod(physical) // WARP)
+    places, weights = _blocks(blocks, max(most // warps, 1))
+    x, y, z = (np.repeat(place, warps)[:, None] for place in places)
+    rank = np.tile(np.arange(warps * WARP).repeat(width).reshape(warps, -1), (len(weights), 1))
+    along = rank % physical[0] * width + np.tile(np.arange(width), WARP)
+    if width > 1 and not keeps_blocks:
+        x, along = np.divmod(x * block[0] * width + along, block[0])
+    threads = along, rank // physical[0] % block[1], rank // (physical[0] * block[1])
+    named = {"blockIdx": (x, y, z), "threadIdx": threads, "gridDim": grid, "blockDim": block}
+    values: dict[Hashable, Value | None] = {
+        (name, axis): Value(_slim(np.asarray(one, np.int64)))
+        for name, three in named.items()
+        for axis, one in zip("xyz", three, strict=True)
+    }
+    active = (rank < math.prod(physical)) & (along < block[0]) & (x < grid[0])
+    return Sample(np.repeat(weights, warps), active, values)
+
+
+def iterations_of(weights: Any, trips: Any, most: int) -> tuple[Any, Any, Any]:
+    """Rows, an iteration of each, and the new weights. The first iteration often differs from the rest."""
+    if trips.sum() <= most:
+        return _all_of(weights, trips)
+    rows, _, shares = _some_of(weights, np.minimum(trips, 1), most // 4)
+    later, iterations, later_shares = _some_of(weights, np.maximum(trips - 1, 0), most - len(rows))
+    return np.r_[rows, later], np.r_[np.zeros_like(rows), iterations + 1], np.r_[shares, later_shares]
+
+
+def _all_of(weights: Any, trips: Any) -> tuple[Any, Any, Any]:
+    rows = np.repeat(np.arange(len(trips)), trips)
+    return rows, np.arange(len(rows)) - (np.cumsum(trips) - trips)[rows], weights[rows]
+
+
+def _some_of(weights: Any, trips: Any, count: int) -> tuple[Any, Any, Any]:
+    """One from each of `count` equal parts of the work."""
+    if trips.sum() <= count:
+        return _all_of(weights, trips)
+    ends = np.cumsum(weights * trips)
+    points = (np.arange(count) + scrambled(np.arange(count))) * (ends[-1] / count)
+    rows = np.minimum(np.searchsorted(ends, points, "right"), np.flatnonzero(trips)[-1])
+    left = ((ends[rows] - points) / weights[rows]).astype(np.int64)
+    return rows, np.maximum(trips[rows] - 1 - left, 0), np.full(count, ends[-1] / count)
+
+
+def _blocks(grid: tuple[int, ...], most: int) -> tuple[list[Any], Any]:
+    """One block from each cell of a partition of the grid, and the cells' sizes."""
+    edges: dict[int, Any] = {}
+    for done, axis in enumerate(sorted(range(3), key=lambda axis: grid[axis])):
+        edges[axis] = _edges(grid[axis], max(int(most ** (1 / (3 - done))), 2))
+        most = max(most // (len(edges[axis]) - 1), 1)
+    cells = [one.ravel() for one in np.indices([len(edges[axis]) - 1 for axis in (2, 1, 0)])][::-1]
+    sizes = [np.diff(edges[axis])[cells[axis]] for axis in range(3)]
+    serial = np.arange(len(cells[0])) * 3
+    places = [
+        edges[axis][cells[axis]] + (scrambled(serial + axis) * sizes[axis]).astype(np.int64)
+        for axis in range(3)
+    ]
+    return places, np.prod(np.array(sizes, float), axis=0)
+
+
+def _edges(length: int, parts: int) -> Any:
+    """Guards single out the first and the last block, or leave work to only the first few."""
+    if length <= parts:
+        return np.arange(length + 1)
+    early = [4**power for power in range(16) if 4**power * parts < length]
+    return np.unique(np.r_[np.arange(parts + 1) * length // parts, early, length - 1].astype(np.int64))
+
+
+def _slim(grid: Grid) -> Grid:
+    """With one column, if the lanes agree."""
+    return grid[:, :1] if grid.ndim and (grid == grid[:, :1]).all() else grid

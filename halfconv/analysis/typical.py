@@ -1,0 +1,172 @@
+"""A launch of the size that a GPU is bought for, at which to compare ways of running a kernel.
+
+It is never run, so it need only be plausible. Validation has its own, which must be small and right.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from halfconv.analysis.blocks import blocks
+from halfconv.analysis.conditions import Condition
+from halfconv.analysis.launches import Launched, launches_of
+from halfconv.analysis.polynomial import Atom, constant_value
+from halfconv.analysis.relations import Dim3, Setting
+from halfconv.analysis.usage import Usage
+from halfconv.diagnostics import Error
+from halfconv.frontend.hints import Hints
+from halfconv.frontend.program import Kernel, Program
+from halfconv.ir.nodes import Function
+from halfconv.ir.types import Scalar
+
+_EXTENTS = {1: 1 << 22, 2: 2048, 3: 1024}  # By the power to which the work grows with the sizes.
+_BOX_EXTENT, _SMALL_EXTENT = 256, 64  # For data of three dimensions, and for more work than a cube.
+_USUAL_BLOCKS = {0: (), 1: (256,), 2: (32, 8), 3: (32, 4, 2)}
+_OFFSET, _SHIFT = 2, 5
+_SHORTEST_ROW = 64  # A smaller constant factor is the size of a tile or a struct.
+_MOST_BLOCKS = 1 << 22
+_STRIDING_BLOCKS = 1024  # Along x, for a loop that strides by the grid.
+
+
+def launch_of(program: Program, kernel: Kernel) -> Setting:
+    assert kernel.function
+    return typical_launch(kernel.function, kernel.hints, launches_of(program, kernel))
+
+
+def typical_launch(
+    function: Function, hints: Hints | None = None, launched: Launched | None = None
+) -> Setting:
+    """Hints come first, then the constants of the file's own launches, then guesses."""
+    usage, hints, launched = Usage(function), hints or Hints(), launched or Launched()
+    extent, block = _extent(usage), _block(usage, launched)
+    values = _values(usage, extent, block, hints, dict(launched.values))
+    try:
+        values |= {
+            name: int(hints.evaluate(hints.values[name], values)) for name in values if name in hints.values
+        }
+        block, grid = hints.extents("block", values) or block, hints.extents("grid", values)
+        ranges = {one.name: hints.range_of(one.name, values) for one in function.buffers}
+    except Error:  # Validation reports a hint that cannot be worked out.
+        grid, ranges = None, {}
+    x, y, z = grid or (
+        _blocks_along(axis, usage, Setting(block, (1, 1, 1), values), extent) for axis in "xyz"
+    )
+    contents = {
+        name: (int(ends[0]), int(ends[1]))
+        for name, ends in ranges.items()
+        if ends and max(map(abs, ends)) < 1 << 31
+    }
+    return Setting(block, (x, y, z), values, contents)
+
+
+def _extent(usage: Usage) -> int:
+    """Sizes that are arguments stay within the rows whose length is a constant."""
+    terms = (term for one in usage.accesses for term in one.index.substituted(constant_value).terms)
+    rows = [
+        abs(length)
+        for atoms, length in terms
+        if len(atoms) == 1 and (atoms[0].kind in ("counter", "parameter") or "threadIdx" in atoms[0].name)
+    ]
+    degree = max(
+        (sum(a.kind == "parameter" for a in m) for one in usage.polynomials for m, _ in one.terms), default=0
+    )
+    is_box = usage.dimensions == 3 and (len(usage.axes) == 3 or degree > 1)
+    usual = _BOX_EXTENT if is_box else _EXTENTS.get(usage.dimensions, _SMALL_EXTENT)
+    is_fixed = (
+        usage.dimensions > 1
+        and not usage.cooperates
+        and not any("row" in usage.roles[one.name] for one in usage.integers)
+    )
+    return min((row for row in rows if row >= _SHORTEST_ROW and is_fixed), default=usual)
+
+
+def _block(usage: Usage, launched: Launched) -> Dim3:
+    if required := usage.function.required_block:
+        return required[0], required[1], required[2]
+    if launched.blocks or usage.cooperates:
+        return blocks(usage, launched.blocks, None)[0] if usage.cooperates else launched.blocks[0]
+    axes = [axis for axis in "xyz" if usage.reads("threadIdx", axis)]
+    extents = dict(zip(axes, _USUAL_BLOCKS[len(axes)], strict=True))
+    tiled = {axis: usage.tile(axis) or extents[axis] for axis in axes if not usage.reads("blockDim", axis)}
+    x, y, z = ((extents | tiled).get(axis, 1) for axis in "xyz")
+    return (x, y, z) if x * y * z <= 1024 else blocks(usage, (), None)[0]
+
+
+def _values(usage: Usage, extent: int, block: Dim3, hints: Hints, known: Mapping[str, int]) -> dict[str, int]:
+    def guess(name: str) -> int:
+        roles = usage.roles[name]
+        if "block" in roles or "shift" in roles:
+            return block[0] if "block" in roles else _SHIFT
+        # A radius bounds a loop as a size does, but is also added to an index.
+        is_small = roles & {"parts"} or ("row" not in roles and roles >= {"margin", "offset"})
+        is_size = roles & {"bound", "row", "divisor"} or not roles
+        return (
+            min(extent, _EXTENTS[2])
+            if roles == {"divisor"}
+            else extent
+            if is_size and not is_small
+            else _OFFSET
+        )
+
+    values, ranges = {}, hints.fixed_ranges()
+    for symbol in usage.integers:
+        assert isinstance(symbol.type, Scalar)
+        low, high = ranges.get(symbol.name, symbol.type.limits)
+        value = known.get(symbol.name, guess(symbol.name) * usage.pitches.get(symbol.name, 1))
+        values[symbol.name] = usage.pinned.get(symbol.name, int(min(max(value, low), high)))
+    return values
+
+
+@dataclass(frozen=True)
+class _FirstThread(Setting):
+    """In the first iteration of every loop, and in the block that is `position` along `axis`."""
+
+    axis: str = "x"
+    position: int = 0
+
+    def value_of(self, atom: Atom) -> int | None:
+        if atom.kind == "counter" or (atom.kind == "coordinate" and "Idx" in atom.name):
+            return self.position if atom.name == f"blockIdx.{self.axis}" else 0
+        return super().value_of(atom)
+
+
+def _blocks_along(axis: str, usage: Usage, setting: Setting, extent: int) -> int:
+    """As many as have work, or else as many as cover the extent."""
+    if not usage.reads("blockIdx", axis):
+        return 1
+
+    def bound(test: Condition) -> int:
+        def fails(position: int) -> bool:
+            return (
+                _FirstThread(setting.block, setting.grid, setting.values, {}, axis, position).holds(test)
+                is False
+            )
+
+        return (
+            bisect_left(range(_MOST_BLOCKS), True, 1, key=fails)
+            if _limits(test, axis) and fails(_MOST_BLOCKS)
+            else _MOST_BLOCKS
+        )
+
+    guards = {frozenset(_conjuncts(one.conditions)) for one in usage.accesses}
+    bounds = {test: bound(test) for test in frozenset().union(*guards)}
+    needed = [min(map(bounds.__getitem__, tests), default=_MOST_BLOCKS) for tests in guards]
+    size = setting.block["xyz".index(axis)]
+    plain = -(-extent // max(usage.jump(axis, setting.block), 1 if usage.cooperates else size))
+    count = max((count for count in needed if count < _MOST_BLOCKS), default=plain)
+    return min(count, _STRIDING_BLOCKS) if usage.reads("gridDim", axis) and usage.loops else count
+
+
+def _conjuncts(conditions: tuple[Condition, ...]) -> Iterator[Condition]:
+    for condition in conditions:
+        yield from _conjuncts(condition.parts) if condition.op == "and" else [condition]
+
+
+def _limits(test: Condition, axis: str) -> bool:
+    """Whether it bounds that axis alone, as `i < n` does and `j <= i` does not."""
+    values = [leaf.value for leaf in test.leaves]
+    named = {atom.name for value in values for atom in value.all_atoms if atom.name.startswith("blockIdx")}
+    rising = (atom for value in values for atoms, factor in value.terms if factor > 0 for atom in atoms)
+    return named == {f"blockIdx.{axis}"} and (
+        test.op == "or" or not any(atom.kind == "counter" for atom in rising)
+    )
