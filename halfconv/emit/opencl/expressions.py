@@ -278,6 +278,14 @@ class ScalarPrinter(ExpressionPrinter):
                 if len(set(map(self.spaces.of, arguments))) > 1:
                     return "false"
                 return f"{helpers.use('between')}({', '.join(map(self._number_of, arguments))})"
+            case "overlap":
+                if len(set(map(self.spaces.of, arguments))) > 1:
+                    return "false"
+                runs = (
+                    f"{self._number_of(one)}, {self._number_of(other)}, {self._bytes(one, ir.number(1))}"
+                    for one, other in (arguments[:2], arguments[2:])
+                )
+                return f"{helpers.use('overlap')}({', '.join(runs)})"
             case "apart" | "apart_or_same":
                 width, *pointers = arguments
                 if len(set(map(self.spaces.of, pointers))) > 1:

@@ -69,6 +69,12 @@ static inline bool $name(uintptr_t element, uintptr_t one_end, uintptr_t other_e
   return (element >= one_end && element <= other_end) || (element <= one_end && element >= other_end);
 }
 
+//@ overlap:
+// Whether two runs of elements share a byte. Each is given by its two ends, in either order.
+static inline bool $name(ulong one, ulong one_end, uint one_size, ulong other, ulong other_end, uint other_size) {
+  return min(one, one_end) < max(other, other_end) + other_size && min(other, other_end) < max(one, one_end) + one_size;
+}
+
 //@ apart:
 // Whether these two runs of bytes share none.
 static inline bool $name(uintptr_t first, uint first_size, uintptr_t second, uint second_size) {
