@@ -8,15 +8,16 @@ import numpy as np
 
 import halfconv
 from fuzzing.kernels import Case, source_of
-from halfconv.devices.interface import Address, DeviceError, KernelFault, Launch
-from halfconv.devices.nvrtc import CompileError
+from halfconv.devices.interface import Address, CompileError, DeviceError, KernelFault, Launch, Local
 from halfconv.devices.select import open_device
 from halfconv.ir.types import BFLOAT16, FLOAT, HALF, INT, Pointer, count_of, innermost
 from halfconv.plan import narrow_format
-from halfconv.validate.module import as_packed, by_name, module_source
+from halfconv.validate.module import as_packed, by_name, module_source, takes
+from halfconv.validate.opencl import program_source
 
 DTYPES = {FLOAT: np.float32, HALF: np.float16, BFLOAT16: ml_dtypes.bfloat16, INT: np.int32}
 MOST_INSTRUCTIONS = 300_000_000  # A packed loop that never ends is a finding, and should be a quick one.
+LARGEST_EXACT = 128  # A result up to this came through integers that bfloat16 holds.
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,14 @@ class Format:
     storage: str
     arith: str
     pack: str = "always"
+    memory: str = "auto"
 
     def __str__(self):
-        return f"--storage {self.storage} --arith {self.arith} --pack {self.pack}"
+        return " ".join(f"--{name} {value}" for name, value in asdict(self).items())
+
+    @property
+    def is_float(self):
+        return self.storage == self.arith == "float"
 
 
 AS_IT_IS = Format("float", "float")
@@ -38,93 +44,128 @@ class Finding:
     ran_packed: bool = False
     kind: str | None = None  # What went wrong: "kept", "uncompiled", "fault" or "differs".
     detail: str = ""
+    exercised: frozenset[str] = frozenset()  # The changes to memory access whose results were compared.
 
 
 def compare(cases, format_):
-    """One finding for each case. Several in one source share the cost of starting clang and NVRTC."""
-    text = source_of(cases)
+    """One finding for each case. Several in one source share the cost of starting the compilers."""
+    text, language = source_of(cases), cases[0].language
     if format_.pack == "auto":  # Left to itself, halfconv also packs iterations, and relies on divisors.
         text = re.sub(r"#pragma halfconv width.*", "", text)
-    result = halfconv.convert(text, **asdict(format_), check=False)
+    result = halfconv.convert(text, language, **asdict(format_), check=False)
     attempts = result._conversion.attempts
-    converted = [(attempt.kernel, attempt.emitted) for attempt in attempts if attempt.emitted]
-    source = module_source(attempts[0].program, converted, narrow_format(format_.storage))
     try:
-        module = replace(source, options=(*source.options, "--fmad=false")).compile("sm_80")
-    except CompileError as error:
+        modules = _modules(attempts, format_, language)
+    except (CompileError, DeviceError) as error:
         if len(cases) == 1:
-            return [Finding(cases[0], kind="uncompiled", detail=error.log[:2000])]
+            return [Finding(cases[0], kind="uncompiled", detail=str(error)[:2000])]
         return compare(cases[: len(cases) // 2], format_) + compare(cases[len(cases) // 2 :], format_)
     findings = []
-    for case, attempt in zip(cases, attempts, strict=True):
+    for case, attempt, entry in zip(cases, attempts, result.report["kernels"], strict=True):
         if attempt.emitted:
-            findings.append(_run(case, attempt, module, format_))
-        elif format_ != AS_IT_IS and "every buffer must stay float" in attempt.refusal.reason:
+            made = {change["kind"] for change in entry.get("memory", ()) if change["made"]}
+            runs = [_run(case, attempt, module, format_, made) for module in modules]
+            findings.append(max(runs, key=lambda finding: bool(finding.kind)))
+        elif not format_.is_float and "every buffer must stay float" in attempt.refusal.reason:
             findings += compare([case], AS_IT_IS)
         else:
             findings.append(Finding(case, kind="kept", detail=attempt.refusal.reason))
     return findings
 
 
-def _run(case, attempt, module, format_):
-    kernel, emitted, ran_packed = attempt.kernel, attempt.emitted, False
+def _modules(attempts, format_, language):
+    """Contraction is off. OpenCL is built with half arithmetic and without, if the device has both."""
+    converted = [(attempt.kernel, attempt.emitted) for attempt in attempts if attempt.emitted]
+    given = attempts[0].program, converted, narrow_format(format_.storage)
+    if language == "cuda":
+        source = module_source(*given)
+        return [replace(source, options=(*source.options, "--fmad=false")).compile("sm_80")]
+    source = program_source(*given)
+    text, options = source.code.text, (*source.code.options, "-cl-fp32-correctly-rounded-divide-sqrt")
+    code = replace(source.code, text=f"#pragma OPENCL FP_CONTRACT OFF\n{text}", options=options)
+    built = replace(source, code=code).build(open_device("cpu", language), every_branch=True)
+    return [built, *filter(None, [built.without_half])]
+
+
+def _run(case, attempt, module, format_, made):
+    kernel, emitted, mapping = attempt.kernel, attempt.emitted, attempt.plan.mapping
     formats = {symbol.name: innermost(symbol.type) for symbol in emitted.inputs}
+    # A sum may come in another order only where the options allow it, and then only integers keep their bits.
+    may_reorder = format_.memory == "always" or not (format_.is_float or format_.pack == "always")
+    reorders, finding = mapping == "spread" and may_reorder, Finding(case)
     for setting in case.settings:
-        if formats.get("z") != formats["y"]:  # One array has one format.
-            setting = replace(setting, is_aliased=False)
-        scalar, names = _launch(case, setting, module, emitted.scalar_name, emitted.inputs)
+        is_exact = case.is_exact or reorders
+        scalar, names = _launch(case, setting, is_exact, module, emitted.scalar_name, emitted.inputs, formats)
         launches = {"scalar": scalar}
-        if emitted.packed_name and _takes_packed(emitted, scalar):
-            packed = as_packed(scalar, module.names[emitted.packed_name], emitted)
-            launches["packed"], ran_packed = replace(packed, contrary=setting.is_contrary), True
-        if case.is_exact or format_ == AS_IT_IS:
-            launches["original"], _ = _launch(case, setting, module, kernel.name, kernel.inputs)
+        if emitted.packed_name and (packed := _packed(emitted, scalar, module)):
+            # Building an OpenCL program again, with its work-items backwards, would double the time.
+            launches["packed"] = replace(packed, contrary=setting.is_contrary and case.language == "cuda")
+            finding = replace(finding, ran_packed=True, exercised=finding.exercised | made | {mapping} - {""})
+        if case.is_exact or format_.is_float:
+            launches["original"], _ = _launch(
+                case, setting, is_exact, module, kernel.name, kernel.inputs, formats
+            )
+            finding = replace(finding, exercised=finding.exercised | made - {mapping})
         results = {}
         for role, launch in launches.items():
             try:
-                results[role] = dict(zip(names, open_device("cpu").run(launch).buffers, strict=True))
+                outcome = open_device("cpu", case.language).run(launch)
             except (KernelFault, DeviceError) as fault:
-                return Finding(case, ran_packed, "fault", f"the {role} entry: {fault}, under {setting}")
-            if difference := _difference(results["scalar"], results[role]):
+                return replace(finding, kind="fault", detail=f"the {role} entry: {fault}, under {setting}")
+            results[role] = dict(zip(names, outcome.buffers, strict=True))
+            must_be_small = (role == "original" and not format_.is_float) or (role == "packed" and reorders)
+            if must_be_small and not _is_small(results[role]):
+                continue
+            if difference := _difference(results["scalar"], results[role], role == "packed" and reorders):
                 detail = f"the scalar and the {role} entry differ: {difference}, under {setting}"
-                return Finding(case, ran_packed, "differs", detail)
-    return Finding(case, ran_packed)
+                return replace(finding, kind="differs", detail=detail)
+    return finding
 
 
-def _launch(case, setting, module, entry, parameters):
-    """Also gives the names of its buffers."""
-    values, buffers = setting.scalars(case.is_exact), {}
-    for symbol in (symbol for symbol in parameters if isinstance(symbol.type, Pointer)):
-        if symbol.name == "z" and setting.is_aliased:
-            values["z"] = values["y"]
-            continue
-        members = count_of(symbol.type.element)
-        data = setting.buffer(symbol.name, case.is_exact, members).astype(DTYPES[innermost(symbol.type)])
-        skipped = setting.offset * members * (symbol.name == setting.misaligned)
-        values[symbol.name] = Address(len(buffers), skipped * data.itemsize)
-        buffers[symbol.name] = np.concatenate([np.ones(skipped, data.dtype), data])
+def _launch(case, setting, is_exact, module, entry, parameters, formats):
+    """Also gives the names of its arrays. One array has one of `formats`."""
+    buffers = {symbol.name: symbol.type for symbol in parameters if isinstance(symbol.type, Pointer)}
+    members = {name: count_of(type_.element) for name, type_ in buffers.items()}
+    arrays, places = setting.memory(members, is_exact, lambda one, other: formats[one] == formats[other])
+    arrays = {name: data.astype(DTYPES[innermost(buffers[name])]) for name, data in arrays.items()}
+    values = setting.scalars(is_exact) | {"pool": Local(setting.shared_bytes)}
+    for name, (array, start) in places.items():
+        values[name] = Address(list(arrays).index(array), start * arrays[array].itemsize)
     launch = Launch(
-        module.ptx,
+        module.code,
         module.names[entry],
         setting.grid,
         setting.block,
         tuple(values[symbol.name] for symbol in parameters),
-        tuple(buffers.values()),
-        shared_bytes=setting.shared_bytes,
+        tuple(arrays.values()),
+        shared_bytes=setting.shared_bytes * (case.language == "cuda"),
         instruction_limit=MOST_INSTRUCTIONS,
+        offset=(setting.global_offset, 0, 0),
     )
-    return launch, list(buffers)
+    return launch, list(arrays)
 
 
-def _takes_packed(emitted, launch):
+def _packed(emitted, launch, module):
+    """What the launcher would run in place of `launch`, if anything."""
     arguments = by_name(launch, emitted.inputs)
-    return emitted.launcher.accepts(launch.grid, launch.block, arguments, any_size=True)
+    if any(launch.offset) or not emitted.launcher.accepts(
+        launch.grid, launch.block, arguments, any_size=True
+    ):
+        return None
+    packed = as_packed(launch, module.names[emitted.packed_name], emitted)
+    return packed if takes(module, packed) else None
 
 
-def _difference(first, second):
+def _is_small(arrays):
+    floats = (data.astype(np.float32) for data in arrays.values() if data.dtype != np.int32)
+    return not any((np.abs(data) > LARGEST_EXACT).any() for data in floats)
+
+
+def _difference(first, second, takes_either_zero):
     for name in first:
         a, b = (buffers[name].astype(np.float64) for buffers in (first, second))
-        # Widening keeps every bit but a NaN's payload, which CUDA leaves open.
+        a, b = (a + 0.0, b + 0.0) if takes_either_zero else (a, b)
+        # Widening keeps every bit but a NaN's payload, which both languages leave open.
         wrong = np.flatnonzero((a.view(np.uint64) != b.view(np.uint64)) & ~(np.isnan(a) & np.isnan(b)))
         if wrong.size:
             return f"{name}[{wrong[0]}] is {a[wrong[0]]} and {b[wrong[0]]}, with {wrong.size - 1} more"

@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 
 from hypothesis import strategies as st
 
+from fuzzing import opencl
 from fuzzing.cooperation import FLAT, TILE, Blocks
 from fuzzing.launches import MOST_COLUMNS, MOST_ROWS, MOST_THREADS, Layout, Setting, setting_for
+from fuzzing.nests import Nests
+from fuzzing.placements import SIZES as NEST_SIZES
+from fuzzing.placements import Nest, Placement, placement_for
 
 # Each is written only where a later one, or a kernel, names it.
 HELPERS = {
@@ -14,6 +18,8 @@ HELPERS = {
     "namespace cg = cooperative_groups;",
     "AT": "#define AT(k) ((k) + 16)",
     "ROW": "#define ROW 24",
+    **{f"SIZE_{size}": f"#define SIZE_{size} {size}" for size in NEST_SIZES},
+    "Body": "typedef struct { float x, y, z; } Body;",
     "limit": "__device__ float limit(float v) { return fminf(fmaxf(v, -20.0f), 20.0f); }",
     "scaled": "template <int Factor, class Real>\n__device__ Real scaled(Real v) { return v * Factor; }",
     "fold": """__device__ float fold(float v, int k) {
@@ -61,13 +67,15 @@ SIZES = {1: "blockDim.x", 2: "blockDim.x * blockDim.y", 3: "blockDim.x * blockDi
 class Case:
     parameters: tuple[str, ...]
     body: str
-    width: int
+    width: int | None  # None leaves it to halfconv.
     is_exact: bool
-    settings: tuple[Setting, ...]
+    settings: tuple[Setting | Placement, ...]
+    language: str = "cuda"
 
     def text(self, name):
         signature = f"__global__ void {name}({', '.join(self.parameters)})"
-        return f"#pragma halfconv width({self.width})\n{signature} {{\n{self.body}\n}}"
+        pragma = f"#pragma halfconv width({self.width})\n" if self.width else ""
+        return f"{pragma}{signature} {{\n{self.body}\n}}"
 
     def __repr__(self):
         return "\n".join([source_of([self]), *(f"// {setting}" for setting in self.settings)])
@@ -75,7 +83,11 @@ class Case:
 
 def source_of(cases):
     """The kernels are called k0, k1 and so on."""
-    text = _with_definitions(HELPERS, "\n".join(case.text(f"k{k}") for k, case in enumerate(cases)))
+    text = "\n".join(case.text(f"k{k}") for k, case in enumerate(cases))
+    if cases[0].language == "opencl":
+        text = opencl.in_opencl(_with_definitions(HELPERS | opencl.HELPERS, text))
+    else:
+        text = _with_definitions(HELPERS, text)
     lines, depth = [], 0
     for line in filter(None, map(str.strip, text.splitlines())):
         lines.append("  " * (depth - line.startswith("}")) + line)
@@ -94,6 +106,8 @@ def _with_definitions(definitions, text):
 
 
 class _Writer(Blocks):
+    language = "cuda"
+
     def variables(self):
         start = "x[AT(i)]" if self.scope.is_inside else "i < n ? x[AT(i)] : 0.0f"
         return {
@@ -147,11 +161,14 @@ class _Writer(Blocks):
         with self.within(exits=("return",)):
             work = self.sequence(self.statement, (50, 6, 2, 2)) + self.ending()
         body = self.write(frame, work=_with_definitions(self.variables(), work))
+        layout = replace(layout, takes_offset=self.language == "opencl" and layout.is_ragged)
         return layout, _with_definitions(self.geometry(layout.dimensions), body)
 
     def cooperating(self, type_, has_barriers):
         dimensions, guard = self.choose(1, 1, 1, 2, 2, 3), self.choose("none", "tests", "tests", "return")
-        guard = "tests" if guard == "return" and self.has_warps else guard  # An absent lane has no value.
+        # An absent lane has no value, and in OpenCL every work-item must reach each barrier.
+        must_stay = self.has_warps or self.language == "opencl"
+        guard = "tests" if guard == "return" and must_stay else guard
         self.row_owner = self.choose("thread", "vector", "block", *["warp"] * 3 * self.has_warps)
         self.is_contiguous = dimensions == 1 or self.one_in(2)
         tiled = f"(blockIdx.y * rows + ty) * (gridDim.x * blockDim.x) + {POSITIONS[0]}"
@@ -160,7 +177,7 @@ class _Writer(Blocks):
         self.scope = replace(
             self.scope,
             is_inside=guard != "tests",
-            exits=() if self.has_warps else ("return",),
+            exits=() if must_stay else ("return",),
             owned=tuple(dict.fromkeys(arrays)) if has_barriers or self.one_in(3) else (),
         )
         work = self.sequence(self.block_statement if has_barriers else self.warp_statement, (50, 3, 2))
@@ -182,7 +199,7 @@ class _Writer(Blocks):
             "second": f"__shared__ float second[{MOST_THREADS + 1}];",
             "padded": f"__shared__ float padded[{MOST_THREADS + 3}];",
             "live": f"volatile __shared__ float live[{MOST_THREADS}];",
-            "pool": "extern __shared__ float pool[];",
+            "pool": "extern __shared__ float pool[];" * (self.language == "cuda"),
             "upper": "float *upper = pool + T;",
             "tile": f"__shared__ float tile[{MOST_ROWS}][{MOST_COLUMNS + self.below(2)}];",
             "pivot": "__shared__ float pivot;",
@@ -203,18 +220,49 @@ class _Writer(Blocks):
             "counts": "int *counts",
             "q": f"{self.vector} *q",
             **{name: f"float *{name}" for name in "yzw"},
+            **({"pool": "float *pool"} if self.language == "opencl" else {}),
             "a": "float a",
             **{name: f"int {name}" for name in "mdcn"},
         }
         used = tuple(text for name, text in parameters.items() if _names(name, body))
         settings = (setting_for(self, layout, is_awkward) for is_awkward in (False, True, False))
-        return Case(used, body, self.choose(2, 4, 8, 8), self.is_exact, tuple(settings))
+        return Case(used, body, self.choose(2, 4, 8, 8), self.is_exact, tuple(settings), self.language)
+
+
+class _OpenClWriter(opencl.OpenCl, _Writer):
+    language = "opencl"
+
+
+def _nest_case(writer, kind, language):
+    body, starts, is_strided = writer.kernel(kind)
+    is_fixed = writer.is_guarded and writer.one_in(4)
+    fixed = {name: writer.choose(*NEST_SIZES) for name in "nml" * is_fixed}
+    body = re.sub(r"\b[nml]\b", lambda name: f"SIZE_{fixed[name[0]]}", body) if fixed else body
+    buffers = sorted({access.buffer for access in writer.accesses if _names(access.buffer, body)})
+    restrict, const = writer.choose("", "", "", "__restrict__ "), writer.choose("const ", "const ", "")
+    parameters = [
+        f"{const * (name in 'abxr')}{writer.record if name in 'rt' else 'float'} *{restrict}{name}"
+        for name in buffers
+    ]
+    scalars = {"alpha": "float", **dict.fromkeys(["n", "m", "l", "ld", "lo", "s"], "int")}
+    parameters += [f"{type_} {name}" for name, type_ in scalars.items() if _names(name, body)]
+    plain = tuple(name for name in buffers if name not in "rt" and not restrict)
+    accesses = tuple(access for access in writer.accesses if access.buffer in buffers)
+    nest = Nest(accesses, starts, is_strided, writer.is_guarded, fixed, plain)
+    settings = tuple(placement_for(writer, nest, is_awkward) for is_awkward in (False, True, True))
+    return Case(tuple(parameters), body, None, writer.is_exact, settings, language)
 
 
 KINDS = ("independent", "independent", "independent", "barriers", "barriers", "warps", "warps", "both")
+OPENCL_KINDS = ("independent", "independent", "barriers")
+NEST_KINDS = ("rows", "rows", "products", "products", "moves", "records")  # For the memory optimiser.
 
 
 @st.composite
-def cases(draw, kinds=KINDS):
+def cases(draw, kinds=KINDS, language="cuda"):
     """`kinds` may also have "groups", for cooperative groups, whose header takes seconds to compile."""
-    return _Writer(draw, draw(st.booleans())).case(kinds)
+    is_exact = draw(st.booleans())
+    if kinds[0] in NEST_KINDS:
+        writer = Nests(draw, is_exact)
+        return _nest_case(writer, writer.choose(*kinds), language)
+    return (_OpenClWriter if language == "opencl" else _Writer)(draw, is_exact).case(kinds)

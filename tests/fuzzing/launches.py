@@ -25,6 +25,7 @@ class Layout:
     dimensions: int = 1
     is_ragged: bool = True  # Whether there may be threads beyond `n`.
     has_whole_warps: bool = False
+    takes_offset: bool = False  # Whether `i` stays in range and unique under a global offset.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Setting:
     is_aliased: bool  # Whether `y` and `z` are one buffer.
     is_contrary: bool  # Whether the device takes the threads backwards, which would show a race.
     data_seed: int
+    global_offset: int = 0  # Along x, in OpenCL.
 
     @property
     def shared_bytes(self):
@@ -50,7 +52,21 @@ class Setting:
             name: np.int32(getattr(self, name)) for name in "mdcn"
         }
 
-    def buffer(self, name, is_exact, members):
+    def memory(self, members, is_exact, may_share):
+        """The arrays; and for each parameter its array, and its start in it."""
+        arrays, places = {}, {}
+        for name, count in members.items():
+            if name == "z" and self.is_aliased and may_share("y", "z"):
+                places["z"] = places["y"]
+                continue
+            data, skipped = (
+                self._values(name, is_exact, count),
+                self.offset * count * (name == self.misaligned),
+            )
+            arrays[name], places[name] = np.concatenate([np.ones(skipped, data.dtype), data]), (name, skipped)
+        return arrays, places
+
+    def _values(self, name, is_exact, members):
         """No larger than the kernel needs, so that the device sees a stray access. Every format holds it."""
         random = np.random.default_rng([self.data_seed, *name.encode()])
         if name in ("keys", "counts"):
@@ -101,4 +117,5 @@ def setting_for(chooser, layout, is_awkward):
         is_aliased=chooser.one_in(3),
         is_contrary=chooser.one_in(2),
         data_seed=chooser.below(100),
+        global_offset=chooser.choose(0, 0, 3, 8) if is_awkward and layout.takes_offset else 0,
     )

@@ -19,6 +19,15 @@ FORMATS = (
     Format("bfloat16", "auto"),
     Format("half", "auto", pack="auto"),
 )
+MEMORY_FORMATS = (
+    Format("float", "float", "auto"),
+    Format("half", "auto", "auto"),
+    Format("float", "float", "never", "always"),
+    Format("half", "half", "always", "always"),
+    Format("float", "float", "always", "always"),
+    Format("bfloat16", "auto", "auto", "always"),
+    Format("half", "float", "never", "always"),
+)
 
 
 class _Failed(Exception):
@@ -30,6 +39,7 @@ class Round:
     seeds: range
     format: Format = AS_IT_IS
     kinds: tuple[str, ...] = KINDS
+    language: str = "cuda"
 
     def _search(self, seed, test, *phases):
         """Hypothesis tries the simplest case, then a random one. Most later ones would be near copies."""
@@ -42,7 +52,7 @@ class Round:
             verbosity=Verbosity.quiet,
             suppress_health_check=list(HealthCheck),
         )
-        hypothesis.seed(seed)(settings(hypothesis.given(cases(self.kinds))(test)))()
+        hypothesis.seed(seed)(settings(hypothesis.given(cases(self.kinds, self.language))(test)))()
 
     def case(self, seed):
         found = []

@@ -1,0 +1,331 @@
+"""Writes the loop nests that the memory optimiser rearranges.
+
+Every index and guard is also Python, and each access is noted with the tests around it. `placements.py`
+works out from those how large each buffer must be, and which buffers may overlap.
+"""
+
+import re
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fuzzing.expressions import Chooser
+
+RECORDS = {"float4": "xyzw", "float2": "xy", "Body": "xyz"}
+
+
+class Access(NamedTuple):
+    buffer: str
+    index: str  # In scalars.
+    tests: tuple[str, ...]
+    is_store: bool
+
+
+class Nests(Chooser):
+    """Thread (i, j, h) has rows i < n and columns j < m, and k < l walks the depth.
+
+    `ld` is longer than all three. a, b, x and r are read; y, z and t are written too.
+    """
+
+    def __init__(self, draw, is_exact):
+        super().__init__(draw)
+        self.is_exact, self.accesses, self.tests, self.serial = is_exact, [], (), 0
+        self.type = self.choose("int", "int", "int", "unsigned", "size_t")
+        self.record = self.choose(*RECORDS)
+        self.is_guarded, self.batch = not self.one_in(10), ""
+
+    @contextmanager
+    def where(self, *tests):
+        outer, self.tests = self.tests, (*self.tests, *tests)
+        yield
+        self.tests = outer
+
+    def fresh(self, stem):
+        self.serial += 1
+        return f"{stem}{self.serial}"
+
+    def at(self, buffer, index, is_store=False):
+        index = self.batch * (buffer != "x") + index
+        self.accesses.append(Access(buffer, index, self.tests, is_store))
+        return f"{buffer}[{index}]"
+
+    def member(self, buffer, index, is_store=False):
+        members = RECORDS[self.record]
+        last = f"({index}) * {len(members)} + {len(members) - 1}"  # The buffer holds whole records.
+        chosen = self.below(len(members))
+        self.accesses.append(Access(buffer, last, self.tests, False))
+        self.accesses.append(Access(buffer, f"({index}) * {len(members)} + {chosen}", self.tests, is_store))
+        return f"{buffer}[{index}].{members[chosen]}"
+
+    def matrix(self, buffer, row, column, pitch):
+        """An element that is read. Its column need not stay in its row."""
+        pitch = self.choose(pitch, pitch, pitch, "ld", f"({pitch} + 1)")
+        index = self.choose(*[f"{row} * {pitch} + {column}"] * 3, f"{column} + {pitch} * {row}")
+        return self.at(buffer, index + self.choose(*[""] * 8, " + 1", " + lo"))
+
+    def own(self, is_store=True):
+        return self.at("y", self.cell, is_store)
+
+    def loop(self, write, thread="i"):
+        """A loop over k. `write` gives its body."""
+        start = self.choose(*["0"] * 8, "1", "lo", thread, f"{thread} + 1")
+        plain = ["k < l"] * 8 + ["k + 1 < l", "k <= l", "k < m", f"k <= {thread}", f"k < {thread}"]
+        test, step = self.choose(*plain), self.choose(*["1"] * 10, "2", "3", "s")
+        type_ = self.choose("int", self.type)
+        header = f"for ({type_} k = {start}; {test}; {'k++' if step == '1' else f'k += {step}'})"
+        tests = f"k >= {start}", test, f"(k - ({start})) % {step} == 0"
+        if self.one_in(12):
+            header, tests = self.choose(
+                ("for (int k = l - 1; k >= 0; --k)", ("k < l",)), ("for (int k = 0; k != l; ++k)", ("k < l",))
+            )
+        with self.where(*tests):
+            return f"{self.choose(*[''] * 9, '#pragma unroll 4')}\n{header} {{\n{write()}\n}}"
+
+    def addition(self, total, term, operand):
+        """One iteration's work. `total` writes the place that is added to."""
+
+        def tested():
+            test = self.choose("k % 3 != 1", "k != i", "k < i", "k > lo")
+            with self.where(test):
+                return f"if ({test}) {total()} += {term()};"
+
+        def plain():
+            return f"{total()} += {term()};"
+
+        return self.choose(
+            *[plain] * 8,
+            lambda: f"{total()} += alpha * {term()};",
+            lambda: f"{total()} = {total()} - {term()};",
+            lambda: f"{total()} = fmaxf({total()}, {term()});",
+            lambda: f"float gap = {operand()} - {operand()};\n{total()} += gap * gap;",
+            lambda: f"{plain()}\n{plain()}",
+            lambda: f"{plain()}\nv += {operand()};",
+            lambda: f"{total()} = {term()} - {total()};",
+            lambda: f"if ({operand()} > 0.0f) {plain()}",
+            lambda: f"if ({operand()} > 1.5f) {self.choose('break', 'continue', 'return')};\n{plain()}",
+            lambda: f"v = {term()};\n{total()} += v;",
+            tested,
+        )()
+
+    def reduction(self, term, operand):
+        """Into a variable, or into the thread's own element."""
+        if self.one_in(3):
+            start = self.choose("", "{} = 0.0f;", "{} *= alpha;").format(self.own())
+            return f"{start}\n{self.loop(lambda: self.addition(self.own, term, operand))}"
+        total = self.fresh("sum")
+        start = self.choose(*[lambda: "0.0f"] * 3, lambda: "1.0f", lambda: self.own(False))()
+        work = self.loop(lambda: self.addition(lambda: total, term, operand))
+        ending = self.choose(
+            "{0} = {1};", "{0} += {1};", "{0} = alpha * {1} + {0};", "if ({1} > 0.0f) {0} = {1};"
+        )
+        return f"float {total} = {start};\n{work}\n{ending.format(self.own(), total)}"
+
+    def rows(self):
+        """Each thread walks a row, or a column."""
+        self.cell = self.choose("i", "i", "i", "i + lo", "i * 2", "i * ld", "n - 1 - i")
+        line = self.choose("i * ld + {}", "i * ld + {}", "({}) * ld + i")
+
+        def walked():
+            buffer = self.choose("a", "a", "b")
+            return (
+                self.matrix(buffer, "k", "i", "n") if self.one_in(6) else self.matrix(buffer, "i", "k", "l")
+            )
+
+        def shared():
+            return self.at("x", self.choose("k", "k", "k", "k + 1", "2 * k", "k + i", "lo"))
+
+        def term():
+            return self.choose(
+                *[lambda: f"{walked()} * {shared()}"] * 4,
+                walked,
+                lambda: f"{walked()} * {walked()}",
+                lambda: f"{self.member('r', self.choose('k', 'i * l + k'))} * {walked()}",
+            )()
+
+        def mapped():
+            def carried():
+                with self.where("k > 0"):
+                    return f"if (k > 0) {cell()} = {self.at('z', line.format('k - 1'))} + {walked()};"
+
+            def cell():
+                return self.at("z", line.format("k"), True)
+
+            return self.choose(
+                lambda: f"{cell()} = {term()};",
+                lambda: f"{cell()} += {term()};",
+                lambda: f"{cell()} = {walked()} - {self.own(False)};",
+                lambda: f"v += {walked()};\n{cell()} = v;",
+                carried,
+            )()
+
+        def summed():
+            return self.reduction(term, self.choose(walked, walked, shared))
+
+        return self.choose(
+            *[summed] * 5,
+            lambda: self.loop(mapped),
+            lambda: f"{summed()}\n{self.loop(mapped)}",
+            lambda: f"{summed()}\n{summed()}",
+        )()
+
+    def products(self):
+        self.cell = self.choose("i * m + j", "i * m + j", "i * ld + j + lo", "j * n + i")
+
+        def left():
+            return self.matrix("a", "k", "i", "n") if self.one_in(4) else self.matrix("a", "i", "k", "l")
+
+        def right():
+            buffer = self.choose("b", "b", "a")
+            return (
+                self.matrix(buffer, "j", "k", "l") if self.one_in(3) else self.matrix(buffer, "k", "j", "m")
+            )
+
+        def term():
+            return self.choose(
+                *[lambda: f"{left()} * {right()}"] * 6,
+                lambda: f"{left()} * {right()} + {right()} * {left()}",
+                lambda: f"{left()} * {self.at('x', 'k')} * {right()}",
+                lambda: f"fminf({left()}, {right()})",
+            )()
+
+        def summed():
+            work = self.reduction(term, self.choose(left, right))
+            return f"{work}\n{self.at('z', self.cell, True)} = v;" if re.search(r"\bv\b", work) else work
+
+        return self.choose(*[summed] * 7, lambda: f"{summed()}\n{summed()}")()
+
+    def moves(self):
+        """Transposes and stencils."""
+        self.cell = self.choose("i * m + j", "j * n + i", "j * n + i", "j * ld + i + lo", "i * ld + j")
+        is_turned, pitch = self.one_in(4), self.choose("m", "m", "ld", "n")
+
+        def near(row, column, buffer="a"):
+            row, column = (column, row) if is_turned else (row, column)
+            return self.at(buffer, f"{row} * {pitch} + {column}")
+
+        def neighbour():
+            row, column, test = self.choose(
+                ("i", "j", ""),
+                ("i", "j + 1", ""),
+                ("(i + 1)", "j", ""),
+                ("(i + 1)", "j + 2", ""),
+                ("i", "j - 1", "j > 0"),
+                ("(i - 1)", "j", "i > 0"),
+                ("i", "j + 1", "j + 1 < m"),
+            )
+            with self.where(*filter(None, [test])):
+                element = near(row, f"({column})")
+            return f"({test} ? {element} : 1.0f)" if test else element
+
+        def window():
+            with self.where("k < 3", "e < 2"):
+                work = f"v += {near('(i + k)', '(j + e)')} * {self.at('x', 'k * 2 + e')};"
+            return f"for (int k = 0; k < 3; ++k)\nfor (int e = 0; e < 2; ++e) {work}\n{self.own()} = v;"
+
+        def value():
+            return self.choose(
+                *[lambda: near("i", "j")] * 4,
+                lambda: f"alpha * {near('i', 'j')} + {self.matrix('b', 'j', 'i', 'n')}",
+                lambda: f"{near('i', 'j')} * {self.at('x', 'i')} - {self.at('x', 'j')}",
+                lambda: " + ".join(neighbour() for _ in range(self.choose(2, 3, 5))),
+                lambda: f"{near('i', 'j')} * {near('i', 'j')} - {neighbour()}",
+            )()
+
+        def stored():
+            return f"{self.own()} {self.choose('=', '=', '=', '+=')} {value()};"
+
+        return self.choose(
+            *[stored] * 5,
+            window,
+            lambda: f"{stored()}\n{self.at('z', self.choose('i * m + j', 'j * n + i'), True)} = {value()};",
+            lambda: f"if ({near('i', 'j')} > 0.0f) {stored()}",
+        )()
+
+    def records(self):
+        """Each thread has a few neighbouring elements, and loads and stores them in any order."""
+        count = self.choose(4, 2, 3, 4, 8, 6)
+        start = self.choose(*[f"i * {count}"] * 4, f"{count} * i + lo", f"i * {count} + 1", "i * ld")
+        self.cell = f"{start} + 0"
+
+        def field(buffer, is_store=False, number=None):
+            return self.at(buffer, f"{start} + {self.below(count) if number is None else number}", is_store)
+
+        def source():
+            return self.choose(
+                *[lambda: field("a")] * 3,
+                lambda: field("y"),
+                lambda: field("b"),
+                lambda: self.member("r", self.choose("i", "i", "i + 1", "lo")),
+                lambda: self.member("t", "i"),
+                lambda: self.at("x", self.choose("0", "1", "lo", "i", "i + 1")),
+                lambda: "v",
+            )()
+
+        def target():
+            return self.choose(
+                *[lambda: field("y", True)] * 2, lambda: self.member("t", "i", True), lambda: "v"
+            )()
+
+        def assignment():
+            value = f"{source()} {self.choose('+', '-', '*')} {source()}"
+            return f"{target()} {self.choose('=', '=', '+=')} {value};"
+
+        def whole():
+            order = self.choose(range(count), range(count)[::-1], range(1, count), range(0, count, 2))
+            shift = self.choose(0, 0, 1)
+            return "\n".join(
+                f"{field('y', True, one)} = alpha * {field(buffer, False, (one + shift) % count)};"
+                for buffer in [self.choose("a", "a", "y")]
+                for one in order
+            )
+
+        def statement():
+            return self.choose(
+                assignment,
+                assignment,
+                whole,
+                lambda: f"v += {' + '.join(field('a', False, one) for one in range(count))};",
+                lambda: f"if ({source()} > 0.0f) {self.choose(assignment, lambda: 'return;')()}",
+                lambda: self.loop(lambda: f"{field('y', True)} += {source()} * {self.at('x', 'k')};"),
+            )()
+
+        work = "\n".join(statement() for _ in range(self.choose(1, 2, 3, 5)))
+        return f"{work}\n{self.at('z', 'i', True)} = v + {field('a')};"
+
+    def kernel(self, kind):
+        """Its body; and for each axis of the grid, the thread's variable and what it starts from."""
+        is_flat = kind in ("rows", "records")
+        variables = "i" if is_flat else self.choose("ji", "ij", "ji", "ij", "jih")
+        self.batch = "h * ld * ld + " * ("h" in variables)
+        starts = {name: self.choose(*["0"] * 7, "1", "lo") if self.is_guarded else "0" for name in variables}
+        guards = [] if not self.is_guarded else ["i < n"] if is_flat else ["i < n", "j < m"]
+        extras = [
+            "i > 0",
+            "i + 1 < n",
+            "i != 3",
+            "i % 2 == 0",
+            *["j <= i", "j > i", "j >= lo"] * (not is_flat),
+        ]
+        guards += [self.choose(*extras)] if self.one_in(4) else []
+        is_strided = is_flat and self.is_guarded and self.one_in(8)
+        with self.where(*guards):
+            work = getattr(self, kind)()
+        work = f"float v = 0.0f;\n{work}" if re.search(r"\bv\b", work) else work
+        lines = [
+            f"{self.type} {name} = {self.position(axis)}{f' + {start}' * (start != '0')};"
+            for axis, (name, start) in zip("xyz", starts.items(), strict=False)
+        ]
+        test = " && ".join(guards)
+        if is_strided:
+            lines.append(f"for (; i < n; i += gridDim.x * blockDim.x) {{\nif ({test}) {{\n{work}\n}}\n}}")
+        elif guards:
+            nested = "".join(f"if ({guard}) {{\n" for guard in guards) + work + "\n}" * len(guards)
+            lines.append(
+                self.choose(f"if ({test}) {{\n{work}\n}}", f"if (!({test})) return;\n{work}", nested)
+            )
+        else:
+            lines.append(work)
+        return "\n".join(lines), starts, is_strided
+
+    def position(self, axis):
+        usual = "blockIdx.? * blockDim.? + threadIdx.?"
+        return self.choose(usual, usual, "threadIdx.? + blockDim.? * blockIdx.?").replace("?", axis)
