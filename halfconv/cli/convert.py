@@ -12,6 +12,7 @@ from halfconv.cli.output import as_json, check_report_path, header_beside, is_st
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Error, Span, listed
 from halfconv.frontend.text import Text, decode, encode
+from halfconv.passes.memory.changes import Change
 from halfconv.plan import Options
 from halfconv.project import Source
 from halfconv.report import report_of
@@ -98,6 +99,12 @@ def _host_summary(conversion: Conversion) -> list[str]:
     return [f"device buffers: {'; '.join(parts)}"]
 
 
+def _saving(change: Change) -> str:
+    if not change.before or not change.after or change.before.sectors <= change.after.sectors:
+        return ""
+    return f" (an estimated {change.before.sectors / max(change.after.sectors, 1):.1f}x fewer sectors)"
+
+
 def _summary(attempt: Attempt) -> str:
     name, plan, verdict = attempt.kernel.label, attempt.plan, attempt.verdict
     if not attempt.emitted or not plan:
@@ -105,10 +112,11 @@ def _summary(attempt: Attempt) -> str:
     parts = [f"{listed(list(plan.narrowed))} in {plan.storage}" if plan.narrowed else "float storage"]
     parts.append(f"{plan.narrow.name if attempt.emitted.has_narrow_arithmetic else 'float'} arithmetic")
     parts.append(f"{plan.width} lanes" if plan.width > 1 else "not packed")
+    changes = [f"  memory: {one.text}{_saving(one)}" for one in attempt.changes if one.made]
     if verdict.status != "passed":
-        return f"{name}: {', '.join(parts)}; not validated"
+        return "\n".join([f"{name}: {', '.join(parts)}; not validated", *changes])
     device = verdict.device_name if plan.language == "opencl" else f"the {(verdict.device or '').upper()}"
-    lines = [f"{name}: {', '.join(parts)}; validated on {device}"]
+    lines = [f"{name}: {', '.join(parts)}; validated on {device}", *changes]
     lines += [
         f"  {one.name}: relative L2 {one.relative_l2:.1e}, worst element {one.worst_error:.1e}, "
         f"{one.new_nan + one.new_inf} new NaN or inf, {one.flushed_to_zero} flushed to zero"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from halfconv.diagnostics import Span
 from halfconv.frontend.clang import Place
+from halfconv.frontend.opencl.dialect import EXTENSIONS
 from halfconv.frontend.text import Directive, Text, identifiers
 
 OLDEST_ARCH = 750
@@ -35,6 +36,11 @@ class Conditional:
     def is_portability(self) -> bool:
         """Whether it only asks which compiler or system this is."""
         return all(re.match("_[_A-Z]", name) for name in self.names) and not self.tells_gpus_apart
+
+    @property
+    def is_optional_extension(self) -> bool:
+        """Whether it only asks for extensions of OpenCL that were absent, so that its branch suits any device."""
+        return all(name.startswith("cl_") and name not in EXTENSIONS for name in self.names)
 
     @property
     def is_beyond_clang(self) -> bool:

@@ -30,7 +30,6 @@ WITH_BODIES = ("FUNCTION_DECL", "CXX_METHOD", "CONSTRUCTOR", "CONVERSION_FUNCTIO
 
 class Source(Unit, Protocol):
     unit: TranslationUnit
-    declarations: list[Cursor]
 
 
 @dataclass(frozen=True)

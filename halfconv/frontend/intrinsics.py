@@ -14,7 +14,18 @@ from halfconv.frontend.values import Parts, element_at, pinned, stripped
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import changed, contains, copied
-from halfconv.ir.types import FLOAT, Array, Opaque, Pointer, Scalar, Type, bits_of, element_of, is_narrow
+from halfconv.ir.types import (
+    FLOAT,
+    Array,
+    Opaque,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    element_of,
+    innermost,
+    is_narrow,
+)
 
 LONGEST_COPY = 256  # In bytes, of a `memcpy` that is written out.
 
@@ -179,6 +190,10 @@ class Intrinsics(Inlining):
 
     def _atomic(self, name: str, cursor: Cursor, wanted: bool) -> Expr:
         pointer, *arguments = self.values(cursor.arguments)
+        if isinstance(pointer, ir.Convert) and pointer.cast is None:  # OpenCL's take a volatile pointer.
+            pointer = (
+                pointer.operand if innermost(pointer.operand.type) == innermost(pointer.type) else pointer
+            )
         old = Symbol("old", cursor.type) if wanted else None
         self.pending += [ir.Declare(old)] if old else []
         self.pending.append(ir.Atomic(name, *ir.subscript(pointer), tuple(arguments), old, span=cursor.span))

@@ -32,6 +32,7 @@ class Kernel:
     is_overloaded: bool = False  # Another function, or another template, has its name.
     has_namesakes: bool = False  # One of those is a kernel.
     has_siblings: bool = False  # Another `Kernel` stands for other instantiations of its template.
+    rearranged: str = ""  # The layouts, in words, if `function` is re-indexed for them.
 
     def __post_init__(self) -> None:
         # Asked once, because validation runs in threads and libclang is not safe there.

@@ -61,6 +61,7 @@ class Unit(Protocol):
     """What lowering one function needs from the file around it."""
 
     macros: Macros
+    declarations: list[Cursor]
 
     def text_of(self, file: str) -> Text: ...
     def function(self, definition: Cursor) -> ir.Function: ...

@@ -7,6 +7,7 @@ from typing import Protocol
 from halfconv.diagnostics import Diagnostic, Error, Unsupported
 from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.constants import Source
+from halfconv.frontend.opencl import supplied
 from halfconv.frontend.text import identifiers
 from halfconv.frontend.translation_unit import LIBRARY, Problem
 
@@ -38,7 +39,7 @@ def check_compiles(source: Source, kernel: Cursor) -> None:
         if any(problem.place in place for place in places):
             if _nvcc_accepts(source, problem):
                 raise Unsupported(f"clang cannot read it: {problem.message}", problem.span)
-            reason = f"it does not compile: {problem.message}; check -I and -D"
+            reason = f"it does not compile: {problem.message}; {_advice(source, places)}"
             raise Unsupported(reason, problem.span, "does-not-compile")
     # A statement that names a broken declaration vanishes, with no error of its own.
     code = " ".join(source.text_of(at.file).snippet(at.start, at.end) for at in places)
@@ -46,8 +47,19 @@ def check_compiles(source: Source, kernel: Cursor) -> None:
     for cursor in (*used, *source.declarations):
         if cursor.name in words and cursor.is_invalid:
             cause = next((p.message for p in problems if p.place in cursor.place), "it is invalid")
-            reason = f"it uses {cursor.name}, which does not compile: {cause}; check -I and -D"
+            reason = (
+                f"it uses {cursor.name}, which does not compile: {cause}; {_advice(source, [cursor.place])}"
+            )
             raise Unsupported(reason, cursor.span, "does-not-compile")
+
+
+def _advice(source: Source, places: Sequence[Place] = (), otherwise: str = "check -I and -D") -> str:
+    """For the errors in `places`, or else for all."""
+    problems = source.unit.problems
+    if source.unit.language != "opencl" or any("file not found" in one.message for one in problems):
+        return otherwise
+    inside = [one for one in problems if any(one.place in place for place in places)]
+    return supplied.advice_for(source, inside or problems) or otherwise
 
 
 def _needed(kernel: Cursor) -> set[Cursor]:
@@ -77,6 +89,8 @@ def _device_parts(declaration: Cursor) -> Iterator[Place]:
 
 def _nvcc_accepts(source: Source, problem: Problem) -> bool:
     """Whether the error is one of those by which clang is stricter than nvcc."""
+    if source.unit.language != "cuda":
+        return False
     if problem.in_system_header or problem.span.line < 1:
         return problem.in_system_header
     line = source.text_of(problem.place.file).content.split(b"\n")[problem.span.line - 1]
@@ -100,18 +114,23 @@ def warnings_for(source: Source, kernels: Sequence[Outcome]) -> list[Diagnostic]
         if "'}'" in problem.message or not any(problem.place in kernel.place for kernel in kernels)
     ]
     if syntax:
-        raise _ill_formed(syntax[0])
+        raise _ill_formed(source, syntax[0])
     # A header that is missing may hold the kernels, unless it is a library's.
     is_hiding = any(not LIBRARY.search(problem.message) for problem in missing)
     if len(broken) == len(kernels) and (is_hiding if missing and not kernels else others):
         at_kernels = [problem for problem in others if any(problem.span == one.span for one in broken)]
-        raise _ill_formed((missing or at_kernels or others)[0])
+        raise _ill_formed(source, (missing or at_kernels or others)[0])
     elsewhere = [p for p in others if not any(p.place in kernel.place for kernel in kernels)]
     if elsewhere and not missing:
+        advice = _advice(source, [one.place for one in elsewhere], "")
         message = f"{elsewhere[0].message}; kernels that do not depend on this are converted"
+        message += f"; {advice}" * bool(advice)
         warnings.append(Diagnostic("warning", "does-not-compile", elsewhere[0].span, message))
+    if source.unit.language == "opencl":
+        warnings += supplied.warnings_for(source, bool(kernels))
     return warnings
 
 
-def _ill_formed(problem: Problem) -> Error:
-    return Error("ill-formed-input", problem.span, f"{problem.message}; fix it, or check -I and -D")
+def _ill_formed(source: Source, problem: Problem) -> Error:
+    advice = _advice(source, otherwise="fix it, or check -I and -D")
+    return Error("ill-formed-input", problem.span, f"{problem.message}; {advice}")

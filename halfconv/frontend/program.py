@@ -163,6 +163,10 @@ class Program:
             end = kernel.place.end if place.file == kernel.place.file else math.inf
             for test in self._tests_in(place.file):
                 is_around = place in test.governs and kernel.cursor.place not in test.governs
+                if self.language == "opencl" and (
+                    test.is_optional_extension or (test.names == ["cl_khr_fp16"] and not is_around)
+                ):
+                    continue
                 if test.outdated_at >= end and (
                     test.governs in place or (is_around and not test.is_portability)
                 ):

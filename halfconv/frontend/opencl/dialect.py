@@ -9,7 +9,7 @@ from halfconv.frontend.located import OWN_HEADERS
 PRELUDE = str(OWN_HEADERS / "opencl-prelude.h")
 
 # Those of any current device. Code for one vendor's extensions has a portable branch, which is the one read.
-_EXTENSIONS = """cl_khr_fp64 cl_khr_fp16 cl_khr_byte_addressable_store cl_khr_3d_image_writes
+EXTENSIONS = """cl_khr_fp64 cl_khr_fp16 cl_khr_byte_addressable_store cl_khr_3d_image_writes
     cl_khr_global_int32_base_atomics cl_khr_global_int32_extended_atomics cl_khr_local_int32_base_atomics
     cl_khr_local_int32_extended_atomics cl_khr_int64_base_atomics cl_khr_int64_extended_atomics
     cl_khr_subgroups cl_khr_depth_images __opencl_c_fp64 __opencl_c_int64 __opencl_c_images
@@ -25,12 +25,10 @@ _IGNORED = re.compile(r"-cl-(nv|intel|amd)-.*|-cl-no-subgroup-ifp|-Werror")
 def arguments_for(given: Sequence[str]) -> list[str]:
     """`given` has build options as a host passes them. The last `-cl-std` counts."""
     standard = [word for word in given if word.startswith("-cl-std=")][-1:] or ["-cl-std=CL1.2"]
-    version = re.fullmatch(r"-cl-std=CL(\d)\.(\d)", standard[0], re.IGNORECASE)
     return [
-        *("-x", "cl", "-target", "spir64", *standard, "-Xclang", "-cl-ext=-all,+" + ",+".join(_EXTENSIONS)),
+        *("-x", "cl", "-target", "spir64", *standard, "-Xclang", "-cl-ext=-all,+" + ",+".join(EXTENSIONS)),
         *("-Xclang", "-fdeclare-opencl-builtins", "-Xclang", "-finclude-default-header"),
-        f"-D__OPENCL_VERSION__={max(int(version[1] + version[2]) * 10, 120) if version else 120}",
-        *("-include", PRELUDE),
+        *("-D__OPENCL_VERSION__=300", "-include", PRELUDE),
         *(word for word in given if not _IGNORED.fullmatch(word) and not word.startswith("-cl-std=")),
     ]
 

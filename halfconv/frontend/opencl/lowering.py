@@ -1,22 +1,61 @@
 """Lowers a function of OpenCL C: its address spaces, its attributes, and where C differs from C++."""
 
+import math
+import re
+from collections.abc import Iterable
 from dataclasses import replace
 
+from halfconv.diagnostics import Error, Unsupported
 from halfconv.frontend.clang import Cursor
 from halfconv.frontend.components import short_name
-from halfconv.frontend.lowering import symbol_for
-from halfconv.frontend.opencl.built_ins import BuiltIns
+from halfconv.frontend.formula import Formula
+from halfconv.frontend.lowering import refusal, symbol_for
+from halfconv.frontend.opencl.unions import Unions
 from halfconv.frontend.shapes import shape_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Node, Symbol
-from halfconv.ir.traverse import rewrite_body
-from halfconv.ir.types import Array, Pointer, Scalar
+from halfconv.ir.traverse import operands, rewrite_body, walk
+from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar, innermost, is_floating
+
+_REQUIRED = re.compile(r"\breqd_work_group_size\((.*?), (.*?), (.*?)\)\)\)(?: |$)")
+_DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)[ \t]+")
 
 
-class OpenCL(BuiltIns):
+class OpenCL(Unions):
     def function(self) -> ir.Function:
         function = super().function()
-        return replace(function, body=rewrite_body(function.body, _respelled))
+        _check_no_half_arithmetic(function)
+        function = replace(function, body=rewrite_body(function.body, _respelled))
+        if not self.is_kernel:
+            return function
+        assumes = (*function.assumes, *_types_assumed(function.parameters))
+        return replace(function, assumes=assumes, required_block=self._required_block())
+
+    def _function(self) -> ir.Function:
+        for attribute in (one for one in self.definition.children if one.kind == "UNEXPOSED_ATTR"):
+            self.assume(attribute)
+        return super()._function()
+
+    def _required_block(self) -> tuple[int, ...]:
+        head = self.definition.printed.partition("{")[0]
+        if "reqd_work_group_size" not in head:
+            return ()
+        written = _REQUIRED.search(head)
+
+        def unknown(name: str) -> int:
+            raise ValueError(name)
+
+        try:
+            sizes = (
+                [Formula(one, self.definition.span).evaluate(unknown) for one in written.groups()]
+                if written
+                else []
+            )
+        except Error:
+            sizes = []
+        if not sizes:
+            raise refusal(self.definition, "a reqd_work_group_size that is more than arithmetic on numbers")
+        return tuple(map(int, sizes))
 
     def _parameter(self, declaration: Cursor) -> list[Symbol]:
         type_ = declaration.type
@@ -26,15 +65,10 @@ class OpenCL(BuiltIns):
         array = Array(type_.element, -1)
         symbol = replace(pointer, type=array, space="shared", const=type_.const, volatile=type_.volatile)
         self.symbols[declaration] = symbol
-        if _may_change(declaration, self.definition):
-            moving = replace(
-                pointer, name=f"{pointer.name}_at", space="local", authored=False, restrict=False
-            )
-            self.symbols[declaration], self.context.origins[moving], self._keeps_scope = (
-                moving,
-                declaration,
-                False,
-            )
+        if _uses(declaration, self.definition) - {"UNEXPOSED_EXPR"}:  # It is not only read.
+            moving = Symbol(f"{pointer.name}_at", type_, spelling=pointer.spelling, span=pointer.span)
+            self.symbols[declaration], self.context.origins[moving] = moving, declaration
+            self._keeps_scope = False
             if declaration in self.context.in_memory:
                 self.aliases[declaration] = self.in_memory(moving, ir.read(symbol))
             else:
@@ -42,34 +76,94 @@ class OpenCL(BuiltIns):
         return [symbol]
 
     def declare(self, declaration: Cursor) -> None:
-        is_private = declaration.kind == "VAR_DECL" and declaration.space == "private"
-        if is_private and not declaration.initialiser and (shape := shape_of(declaration)):
+        space = declaration.space if declaration.kind == "VAR_DECL" else ""
+        if space == "private" and not declaration.initialiser and (shape := shape_of(declaration)):
             self.aliases[declaration] = self.new_struct(shape, declaration.name, declaration)
-        else:
-            super().declare(declaration)
+            return
+        if space == "constant" and not _is_only_read(declaration, self.definition):
+            raise refusal(
+                declaration, f"a pointer into {declaration.name}, a __constant variable in a kernel"
+            )
+        super().declare(declaration)
+
+    def value(self, cursor: Cursor, macro: str | None = None) -> Expr:
+        type_ = cursor.type
+        if isinstance(type_, Opaque) and type_.name == "sampler_t" and cursor.kind == "UNEXPOSED_EXPR":
+            # Clang puts the value of a sampler from outside in place of its name.
+            for one in self.unit.declarations:
+                if one.kind == "VAR_DECL" and cursor.expressions[0].place in one.place:
+                    return replace(ir.read(self.unit.module_variable(one)), span=cursor.span)
+        value = super().value(cursor, macro)
+        return self.whole(value, cursor) if self._in_report and cursor.kind == "UNEXPOSED_EXPR" else value
 
     def _explicit(self, cursor: Cursor) -> Expr:
         if cursor.kind == "AS_TYPE_EXPR":
             return self.reinterpreted(cursor)
-        return super()._explicit(cursor)
+        value = super()._explicit(cursor)
+        if isinstance(value, ir.Literal) and not value.text and cursor.kind.endswith("LITERAL"):
+            return replace(value, text=self._standard_name(cursor))
+        return value
+
+    def _standard_name(self, literal: Cursor) -> str | None:
+        """Such as `CLK_FILTER_LINEAR`, whose value differs from one vendor to the next."""
+        at = literal.spelled_at
+        if not at.file.endswith("opencl-c-base.h"):
+            return None
+        code = self.unit.text_of(at.file).code
+        start, end = code.rfind(b"\n", 0, at.start) + 1, code.find(b"\n", at.start)
+        defined = _DEFINED.fullmatch(code, start, at.start)
+        return defined[1].decode() if defined and len(code[at.start : end].split()) == 1 else None
 
 
-def _may_change(parameter: Cursor, function: Cursor) -> bool:
-    """Whether anything is done with it but read its value."""
-    return any(
-        parent.kind != "UNEXPOSED_EXPR" and child.kind == "DECL_REF_EXPR" and child.referenced == parameter
+def _uses(variable: Cursor, function: Cursor) -> set[str]:
+    """The kinds of the expressions whose operand it is."""
+    return {
+        parent.kind
         for parent in function.walk()
         for child in parent.children
-    )
+        if child.kind == "DECL_REF_EXPR" and child.referenced == variable
+    }
+
+
+def _is_only_read(variable: Cursor, function: Cursor) -> bool:
+    """Then a private copy will do, since no pointer to constant memory is made from it."""
+    for parent in function.walk():
+        for child in parent.expressions:
+            is_pointer = isinstance(child.type, Pointer) and child.type.space == "constant"
+            if is_pointer and parent.kind != "ARRAY_SUBSCRIPT_EXPR":
+                inner = [one for one in child.walk() if one.kind == "DECL_REF_EXPR"][:1]
+                if any(one.referenced == variable for one in inner):
+                    return False
+    return True
+
+
+def _types_assumed(parameters: Iterable[Symbol]) -> list[str]:
+    """Hosts choose a type with `-D`, and converted code is made for this one."""
+    named = {one.spelling: innermost(one.type) for one in parameters if one.spelling}
+    return [
+        f"sizeof({name}) == sizeof({type_.name})"
+        for name, type_ in named.items()
+        if isinstance(type_, Scalar) and is_floating(type_) and name != type_.name and name.isidentifier()
+    ]
+
+
+def _check_no_half_arithmetic(function: ir.Function) -> None:
+    """Converted code must build with no `cl_khr_fp16`, so all that it does with a half is load or store it."""
+    users = [
+        node
+        for node in walk(function.body)
+        if (isinstance(node, ir.Declare) and node.symbol.type == HALF)
+        or (not isinstance(node, ir.Convert | ir.Store) and any(one.type == HALF for one in operands(node)))
+    ]
+    if users or any(one.type == HALF for one in function.parameters):
+        raise Unsupported("it computes in half already", users[0].span if users else function.span)
 
 
 def _respelled(node: Node) -> Node:
-    """The shared lowering names a cast of bits as CUDA does."""
-    if (
-        isinstance(node, ir.Call)
-        and node.op == "bits"
-        and "_as_" in node.name
-        and isinstance(node.type, Scalar)
-    ):
-        return replace(node, name=f"as_{short_name(node.type)}")
+    """The shared lowering names these as CUDA does."""
+    match node:
+        case ir.Call(name, _, "bits", type=Scalar() as type_) if "_as_" in name:
+            return replace(node, name=f"as_{short_name(type_)}")
+        case ir.Literal(value, None, None) if node.type == FLOAT and not math.isfinite(value):
+            return replace(node, text="NAN" if math.isnan(value) else "-INFINITY"[value > 0 :])
     return node

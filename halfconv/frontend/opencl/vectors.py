@@ -17,7 +17,7 @@ from halfconv.frontend.members import member_name
 from halfconv.frontend.opencl.swizzles import positions_of, swizzles_in
 from halfconv.frontend.shapes import Shape, shape_for, shape_of
 from halfconv.frontend.statements import Statements
-from halfconv.frontend.values import NeedsMemory, Parts, Stored, element_at, pinned, truth
+from halfconv.frontend.values import NeedsMemory, Parts, Stored, element_at, pinned, stripped, truth
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import contains, copied, find
@@ -53,9 +53,9 @@ class Vectors(Statements):
             return super()._converted(value, cursor)
         if isinstance(value, Parts | Stored):
             raise refusal(cursor, f"a cast from {value.shape.name} to {shape.name}")
-        element = shape.fields[0].type
-        is_true = value.type == BOOL and isinstance(element, Scalar) and element.kind != "float"
-        one = mask(value, element) if is_true else ir.converted(value, element)
+        if stripped(cursor.expressions[-1]).type == BOOL:  # Compilers differ on whether true is 1 or -1.
+            raise refusal(cursor, "a bool as a vector")
+        one = ir.converted(value, shape.fields[0].type)
         return vector(shape, self.spread(one, len(shape.fields)), cursor)
 
     def spread(self, value: Expr, count: int) -> list[Expr]:

@@ -1,0 +1,116 @@
+"""The macros that an OpenCL host supplies when it builds a program, and which of them are missing."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from halfconv.diagnostics import Diagnostic, listed
+from halfconv.frontend.clang import Place
+from halfconv.frontend.conditionals import Conditional, evaluated_tests
+from halfconv.frontend.constants import Source
+from halfconv.frontend.text import Text, encode
+from halfconv.frontend.translation_unit import Problem
+
+_UNKNOWN = re.compile(r"(undeclared identifier|unknown type name|undeclared function) '(\w+)'")
+_OF_COMPILER = re.compile(r"_[_A-Z]\w*|(cl|CL|CLK|FP|FLT|DBL|HALF|M|INT|UINT|CHAR|LONG)_\w+|true|false")
+_KERNEL = re.compile(rb"\b(__)?kernel\b[^;{]*\bvoid\b")
+
+
+def advice_for(source: Source, problems: Sequence[Problem]) -> str | None:
+    """The `-D` options to try, if a missing macro may be what causes `problems`."""
+    options: dict[str, str] = {}
+    for problem in problems:
+        text = source.text_of(problem.place.file)
+        line = text.code[text.code.rfind(b"\n", 0, problem.place.start) + 1 : problem.place.start]
+        if line.strip() == b"#":  # An `#error`.
+            options |= dict.fromkeys(["#error"], " or ".join(_switches(source, problem.place)))
+        # A declaration that fails leaves its variables unknown too, and those are not in capitals.
+        elif (found := _UNKNOWN.search(problem.message)) and (found[2].isupper() or not options):
+            options.setdefault(found[2], _option(source, found[2], problem))
+    names = [name for name in options if name != "#error"]
+    tried = " ".join(dict.fromkeys(filter(None, options.values())))
+    return (
+        f"if the host defines {listed(names) if names else 'a macro for this'}, pass {tried}"
+        if tried
+        else None
+    )
+
+
+def _option(source: Source, name: str, problem: Problem) -> str:
+    """A name that only a skipped branch defines needs the macro that chooses that branch."""
+    defined = re.compile(rb"#\s*define\s+%s\b|\btypedef\b[^;]*\b%s\s*;" % (encode(name), encode(name)))
+    if switches := _switches_for(source, defined):
+        return " or ".join(switches)
+    code = b"\n".join(text.code for text in _texts(source))
+    word = rb"\b%s\b" % encode(name)
+    is_declaring = re.search(rb"(?<!define )" + word + rb"[ \t]+[A-Za-z_]\w*\s*[=;,\[)]", code)
+    if "type name" in problem.message or is_declaring:
+        return f"-D {name}=TYPE"
+    return f"-D '{name}(...)=...'" if re.search(word + rb"\(", code) else f"-D {name}=..."
+
+
+def warnings_for(source: Source, has_kernels: bool) -> Iterator[Diagnostic]:
+    """Of what compiles without the macro, and then means something else."""
+    said: dict[str, Diagnostic] = {}
+    for text in _texts(source):
+        skipped = source.unit.inactive(text.name)
+        for end, chain in groupby(_tests(source, text), key=lambda test: test.governs.end):
+            tests = list(chain)
+            is_empty = len(tests) > 1 and any(
+                gap.start <= tests[0].governs.start and gap.end >= end - 1 for gap in skipped
+            )
+            names = {name: test for test in tests for name in _missing(source, test)}
+            valued = {name: test for name, test in names.items() if _reads_value(test, name)}
+            for name, test in valued.items():
+                message = (
+                    f"{name} is not defined, and counts as 0 here; if the host defines it, pass -D {name}=..."
+                )
+                said.setdefault(name, Diagnostic("warning", "missing-macro", test.span, message))
+            if names and is_empty and not valued:
+                options = " or ".join(f"-D {name}" for name in names)
+                message = f"no branch of this conditional is taken; if the host chooses one, pass {options}"
+                said.setdefault(options, Diagnostic("warning", "missing-macro", tests[0].span, message))
+    yield from said.values()
+    if not has_kernels and not said and (switches := _switches_for(source, _KERNEL)):
+        message = f"every kernel is in a branch that is skipped; pass {' or '.join(switches)}"
+        yield Diagnostic("warning", "missing-macro", _texts(source)[0].span(0), message)
+
+
+def _texts(source: Source) -> list[Text]:
+    files = dict.fromkeys([source.unit.end.file, *(one.place.file for one in source.unit.cursors)])
+    return [source.text_of(file) for file in files if file]
+
+
+def _tests(source: Source, text: Text) -> list[Conditional]:
+    return evaluated_tests(text, source.unit.inactive(text.name))
+
+
+def _missing(source: Source, test: Conditional) -> list[str]:
+    return [
+        one for one in test.names if one not in source.macros.definitions and not _OF_COMPILER.fullmatch(one)
+    ]
+
+
+def _reads_value(test: Conditional, name: str) -> bool:
+    return not re.search(rf"\bdefined\s*\(?\s*{name}\b", test.condition)
+
+
+def _switches(source: Source, place: Place) -> list[str]:
+    """The options that could change the conditionals around `place`."""
+    return [
+        f"-D {name}" + "=..." * (_reads_value(test, name) or test.held)
+        for test in _tests(source, source.text_of(place.file))
+        if place in test.governs
+        for name in _missing(source, test)
+    ]
+
+
+def _switches_for(source: Source, wanted: re.Pattern[bytes]) -> list[str]:
+    """Those that could bring in a skipped branch that has `wanted`."""
+    found = (
+        Place(text.name, match.start(), match.start())
+        for text in _texts(source)
+        for gap in source.unit.inactive(text.name)
+        for match in wanted.finditer(text.code, gap.start, gap.end)
+    )
+    return list(dict.fromkeys(option for place in found for option in _switches(source, place)))
