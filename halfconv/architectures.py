@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from halfconv.analysis.launches import launches_of
 from halfconv.diagnostics import Error, Span, Unsupported
 from halfconv.emit.checks import by_gpu
 from halfconv.emit.kernel import Emitted, emit_kernel
@@ -86,7 +87,7 @@ def _alternative(program: Program, kernel: Kernel, options: Options) -> Alternat
     for test in program.conditionals(other):
         if test.is_beyond_clang:
             raise Unsupported(f"it depends on `{test.condition}`, which only nvcc can decide", test.span)
-    planner = Planner(other.function, other.hints, options)
+    planner = Planner(other.function, other.hints, options, lambda: launches_of(program, other))
     return Alternative(program, other, planner, planner.plan() if planner.used else None)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from halfconv.analysis.launches import launches_of
 from halfconv.architectures import Alternative, alternatives_of, for_every_gpu, gpu_tests, narrowable
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
@@ -13,6 +14,7 @@ from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.ir.types import FLOAT, innermost
 from halfconv.limits import budget
+from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.mappings import MAPPINGS
 from halfconv.passes.pipeline import run_passes
@@ -42,6 +44,19 @@ class Attempt:
     def plan(self) -> Plan | None:
         return self.tried[-1] if self.tried else None
 
+    @property
+    def changes(self) -> list[Change]:
+        """To memory access, as they stand after any backing off."""
+        if not self.planner or not self.plan or not self.emitted:
+            return []
+        mapping = self.plan.mapping
+        return [
+            replace(one, made=False, text="a safer plan was needed")
+            if one.made and one.kind in MAPPINGS and one.kind != mapping
+            else one
+            for one in self.planner.changes
+        ]
+
     def say(self, severity: Severity, name: str, message: str, span: Span | None = None) -> None:
         self.diagnostics.append(Diagnostic(severity, name, span or self.kernel.span, message))
 
@@ -58,7 +73,9 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
     kernel = attempt.kernel
     _check_convertible(attempt.program, kernel, options, read_only)
     assert kernel.function
-    attempt.planner = Planner(kernel.function, kernel.hints, options)
+    attempt.planner = Planner(
+        kernel.function, kernel.hints, options, lambda: launches_of(attempt.program, kernel)
+    )
     if options.arch is None and (tests := gpu_tests(attempt.program, kernel)):
         floats = (buffer for buffer in kernel.function.buffers if innermost(buffer.type) == FLOAT)
         if not attempt.planner.used and any(floats):  # Another GPU's branch may use them.
@@ -177,7 +194,9 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
         return attempt.diagnostics
     assert attempt.planner and attempt.plan
     for part in verdict.untested:
-        attempt.say("note", "partly-validated", f"{name} is validated on {verdict.device_name} but for {part}")
+        attempt.say(
+            "note", "partly-validated", f"{name} is validated on {verdict.device_name} but for {part}"
+        )
     if verdict.lacks_device:  # The same for every kernel, so that it is said once.
         message = f"the kernels are converted but not validated: {verdict.reason}"
         attempt.say("warning", "no-opencl-device", message, Span(attempt.program.path))

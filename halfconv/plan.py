@@ -16,7 +16,10 @@ CHOICES = {
     "language": ("cuda", "opencl"),
 }
 DEFAULT_ARCH = "sm_80"
-ENTRY_ENDING = r"_half(_x\d|_(exchanged|spread|tiled)\w*)?$"  # What an entry adds to its kernel's name.
+REARRANGED = "_rearranged"  # Ends the names of what takes buffers in another layout than the author's.
+ENTRY_ENDING = (
+    r"_half(_x\d|_(exchanged|spread|tiled|rearranged)\w*)?$"  # What an entry adds to its kernel's name.
+)
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
 

@@ -1,5 +1,6 @@
 """Decides a kernel's plan: which buffers are narrowed, and in what its arithmetic is done."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -8,9 +9,12 @@ from halfconv.analysis.buffers import Buffers, holds_pointers
 from halfconv.analysis.flows import stored_from
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.intervals import Interval
+from halfconv.analysis.launches import Launched
 from halfconv.analysis.pins import Pin, Pins
 from halfconv.analysis.recurrences import recurrences
 from halfconv.analysis.reductions import counts, totals
+from halfconv.analysis.relations import Setting
+from halfconv.analysis.typical import typical_launch
 from halfconv.analysis.values import Values
 from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.frontend.hints import Hints
@@ -19,8 +23,10 @@ from halfconv.ir.traverse import find
 from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
+from halfconv.passes.memory.changes import Change
 from halfconv.passes.pipeline import Stated
 from halfconv.plan import Options, Plan
+from halfconv.remapping import Remapper, may_gain
 from halfconv.widths import with_packing
 
 
@@ -29,7 +35,9 @@ class Planner:
     function: Function
     hints: Hints
     options: Options
+    launched: Callable[[], Launched] = Launched  # What the file's own launches say.
     notes: list[Diagnostic] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     pins: dict[Symbol, Pin] = field(default_factory=dict)
 
     @cached_property
@@ -41,6 +49,11 @@ class Planner:
     @cached_property
     def accesses(self) -> list[Access]:
         return find_accesses(self.function)
+
+    @cached_property
+    def launch(self) -> Setting:
+        """The one at which costs are estimated."""
+        return typical_launch(self.function, self.hints, self.launched())
 
     @cached_property
     def buffers(self) -> Buffers:
@@ -94,7 +107,11 @@ class Planner:
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, tunes_accesses=options.memory != "never", language=options.language)
         plan, obstacle = with_packing(plan, self.function, self.hints, options)
-        if obstacle:
+        if options.memory == "always" or (options.memory == "auto" and may_gain(self.accesses)):
+            remapper = Remapper(self.function, self.hints, self.stated, options, lambda: self.launch)
+            plan, changes = remapper.choose(plan)
+            self.changes += changes
+        if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
 

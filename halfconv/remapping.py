@@ -1,6 +1,6 @@
 """Decides whether a kernel's work is given to other threads, by the estimated cost of each way."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -45,7 +45,7 @@ class Remapper:
     hints: Hints
     stated: Stated
     options: Options
-    launch: Setting
+    launch: Callable[[], Setting]
 
     def choose(self, plan: Plan) -> tuple[Plan, list[Change]]:
         """The cheapest plan, which may be `plan`, and what became of each mapping."""
@@ -54,7 +54,7 @@ class Remapper:
             mapper = Mapper(self.function, plan, self.stated)
         except Declined as reason:
             return plan, [Change("mapping", False, str(reason), span=self.function.span)]
-        before = _cost(scalar_form(self.function, plan, self.stated), self.launch, plan)
+        before = _cost(scalar_form(self.function, plan, self.stated), self.launch(), plan)
         changes, gains = dict[str, Change](), list[tuple[Cost, Plan, str]]()
         for name in MAPPINGS:
             change = Change(name, False, "", span=self.function.span)
@@ -93,7 +93,7 @@ class Remapper:
             yield _cost(mapped.function, launch, plan.plain), plan.plain
 
     def _launch_of(self, mapped: Mapped) -> Setting:
-        launch, geometry = self.launch, mapped.geometry
+        launch, geometry = self.launch(), mapped.geometry
         assert launch.grid
         given = launch.grid, launch.block, launch.values
         if not all(at_launch(test, *given) for test in geometry.tests):

@@ -8,6 +8,7 @@ from halfconv.attempt import Attempt
 from halfconv.conversion import Conversion
 from halfconv.emit.kernel import launcher_name, parameter_types
 from halfconv.frontend.templates import Template
+from halfconv.passes.memory.changes import Change
 
 FORMAT = 1
 
@@ -48,11 +49,13 @@ def _kernel(attempt: Attempt, language: str) -> dict[str, Any]:
         "line": kernel.span.line,
         "status": "converted" if emitted else "kept",
         "reason": attempt.refusal.reason if attempt.refusal else None,
-        "entry": (emitted.packed_name or emitted.scalar_name) if emitted else kernel.name,
+        "entry": _entry(attempt),
         "scalar_entry": emitted.scalar_name if emitted else None,
         "launcher": launcher_name(kernel) if emitted else None,
         "launched": attempt.is_launched,
         "width": plan.width if emitted and plan else 1,
+        "mapped_entry": emitted.packed_name if emitted and plan and plan.mapping else None,
+        "memory": [change_of(change) for change in attempt.changes],
         "narrowed": list(plan.narrowed) if emitted and plan else [],
         "half_arithmetic": bool(emitted and emitted.has_narrow_arithmetic),
         "params": [
@@ -71,6 +74,25 @@ def _kernel(attempt: Attempt, language: str) -> dict[str, Any]:
                 {key: _finite(value) for key, value in asdict(one).items()} for one in verdict.buffers
             ],
         },
+    }
+
+
+def _entry(attempt: Attempt) -> str:
+    """With a width of 1 it takes the original geometry."""
+    emitted, plan = attempt.emitted, attempt.plan
+    if not emitted or not plan:
+        return attempt.kernel.name
+    return (emitted.packed_name if plan.width > 1 else None) or emitted.scalar_name
+
+
+def change_of(change: Change) -> dict[str, Any]:
+    costs = {"before": change.before, "after": change.after}
+    return {
+        "kind": change.kind,
+        "made": change.made,
+        "text": change.text,
+        "line": change.span.line if change.span else None,
+        **{when: cost and {"sectors": cost.sectors, "seconds": cost.seconds} for when, cost in costs.items()},
     }
 
 

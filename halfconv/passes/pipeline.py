@@ -81,7 +81,8 @@ class Mapper:
             self._prepared[is_apart] = own, narrowed, positions_of(narrowed.fast)
         own, narrowed, positions = self._prepared[is_apart]
         mapped = MAPPINGS[mapping](positions, self.plan)
-        function = verify(replace(mapped.function, body=copied_body(mapped.function.body)), mapping)
+        function = replace(mapped.function, body=copied_body(mapped.function.body), required_block=())
+        verify(function, mapping)
         geometry = mapped.geometry.requiring(own.tests, own.apart, function.parameters)
         return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
 
