@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from halfconv.analysis.accesses import Access
+from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.relations import Setting
 from halfconv.frontend.hints import Hints
@@ -18,9 +18,6 @@ from halfconv.passes.memory.mappings import MAPPINGS
 from halfconv.passes.pipeline import Mapper, Stated, scalar_form
 from halfconv.plan import Options, Plan
 from halfconv.widths import with_packing
-
-if TYPE_CHECKING:
-    from halfconv.analysis.cost import Cost
 
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
 
@@ -80,7 +77,7 @@ class Remapper:
         if sum(1 for _ in walk(self.function.body)) > MAX_PACKED_SIZE:
             raise Declined(f"it has more than {MAX_PACKED_SIZE:,} nodes")
 
-    def _versions(self, mapped: Mapped, plan: Plan) -> Iterator[tuple["Cost", Plan]]:
+    def _versions(self, mapped: Mapped, plan: Plan) -> Iterator[tuple[Cost, Plan]]:
         """Packed, if it can be, and unless packing is demanded, unpacked."""
         launch, geometry = self._launch_of(mapped), mapped.geometry
         packed = replace(
@@ -104,12 +101,12 @@ class Remapper:
             launch, block=block, grid=grid, values={**launch.values, **dict(zip(names, added, strict=True))}
         )
 
-    def _measure(self, cost: "Cost") -> tuple[float, float]:
+    def _measure(self, cost: Cost) -> tuple[float, float]:
         return (
             (cost.sectors, cost.seconds) if self.options.memory == "always" else (cost.seconds, cost.sectors)
         )
 
-    def _against(self, mapped: Mapped, before: "Cost", after: "Cost") -> str | None:
+    def _against(self, mapped: Mapped, before: Cost, after: Cost) -> str | None:
         options = self.options
         if options.memory == "always":
             return None if after.sectors < before.sectors else "it would touch no fewer sectors"
@@ -121,7 +118,5 @@ class Remapper:
         return "it would take longer" if after.seconds > before.seconds else None
 
 
-def _cost(function: Function, launch: Setting, plan: Plan) -> "Cost":
-    from halfconv.analysis.cost import estimate
-
+def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:
     return estimate(function, launch, width=plan.width, lanes=plan.lanes)

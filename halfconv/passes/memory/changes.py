@@ -1,12 +1,9 @@
 """What the memory optimiser did or declined, for `analyze` and the report."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from halfconv.analysis.cost import Cost
 from halfconv.diagnostics import Span
-
-if TYPE_CHECKING:
-    from halfconv.analysis.cost import Cost
 
 
 @dataclass(frozen=True)
@@ -14,6 +11,6 @@ class Change:
     kind: str  # A mapping's name, "grouped", "registers", "read-only" or "layout".
     made: bool
     text: str  # What it does. If it is declined, why, in words that follow "because".
-    before: "Cost | None" = None  # Both at one launch. None for a change that is not legal.
-    after: "Cost | None" = None
+    before: Cost | None = None  # Both at one launch. None for a change that is not legal.
+    after: Cost | None = None
     span: Span | None = None
