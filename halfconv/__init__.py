@@ -18,4 +18,4 @@ def __getattr__(name: str) -> Any:
     """Loads the compiler on first use. The device's worker process imports this package without it."""
     if name not in __all__:
         raise AttributeError(f"module 'halfconv' has no attribute {name!r}")
-    return getattr(import_module("halfconv.api"), name)
+    return getattr(import_module("halfconv.diagnostics" if name == "Error" else "halfconv.api"), name)
