@@ -23,7 +23,7 @@ from halfconv.frontend.units import Unit
 from halfconv.ir.types import DOUBLE, FLOAT
 from halfconv.limits import RECURSION_LIMIT
 from halfconv.plan import DEFAULT_ARCH, Options, narrow_format
-from halfconv.project import Source
+from halfconv.project import Source, options_for
 
 if TYPE_CHECKING:
     from halfconv.devices.interface import Device
@@ -41,6 +41,15 @@ class Conversion:
     edits: list[Edit] = field(default_factory=list)
     buffers: list["Buffer"] = field(default_factory=list)
     diagnostics: list[Diagnostic] = field(default_factory=list)
+
+    def add(self, other: "Conversion") -> None:
+        """Takes in the files of the other language."""
+        self.sources = [*self.sources, *other.sources]
+        self.units += other.units
+        self.attempts += other.attempts
+        self.edits += other.edits
+        self.buffers += other.buffers
+        self.diagnostics += other.diagnostics
 
     def one_file(self) -> bytes:
         """The output for the first source, by itself."""
@@ -68,7 +77,8 @@ def read_program(source: Source, content: bytes, options: Options) -> Program:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     arch = options.arch or DEFAULT_ARCH
     settings = source.include_dirs, source.defines, source.extra_args
-    return Program(source.path, content, arch, *settings, options.narrow_double, options.language)
+    language = options_for(source.path, options).language
+    return Program(source.path, content, arch, *settings, options.narrow_double, language)
 
 
 def chosen_kernels(programs: Sequence[Program], options: Options) -> list[tuple[Program, Kernel]]:
@@ -131,8 +141,21 @@ def open_device_or_fail(kind: str, language: str = "cuda") -> "Device":
 def convert_sources(
     sources: Sequence[Source], options: Options, contents: Mapping[str, bytes] | None = None
 ) -> Conversion:
-    """`contents` stands in for the files of those paths."""
-    return _Converter(sources, options, contents or {}).convert()
+    """`contents` stands in for the files of those paths. The files of each language are one program."""
+    groups: dict[Options, list[Source]] = {}
+    for source in sources:
+        groups.setdefault(options_for(source.path, options), []).append(source)
+    converters = [_Converter(own, settings, contents or {}) for settings, own in groups.items()]
+    chosen = chosen_kernels(
+        [unit.program for one in converters for unit in one.units if unit.program], options
+    )
+    result, *others = (converter.convert(chosen) for converter in converters)
+    for other in others:
+        result.add(other)
+    if not any(attempt.emitted for attempt in result.attempts):
+        why = "every kernel was kept" if result.attempts else "the file defines no kernel to convert"
+        converters[0].say("nothing-converted", f"nothing was converted: {why}")
+    return result
 
 
 class _Converter:
@@ -149,7 +172,7 @@ class _Converter:
         self.settled: Settled | None = None
         self.batches: dict[Program, Batch] = {}
 
-    def _say(self, name: str, message: str, span: Span | None = None) -> None:
+    def say(self, name: str, message: str, span: Span | None = None) -> None:
         span = span or Span(self.result.sources[0].path)
         self.result.diagnostics.append(Diagnostic("warning", name, span, message))
 
@@ -166,12 +189,11 @@ class _Converter:
             if not is_optional or error.diagnostic.name not in ("ill-formed-input", "empty-input"):
                 raise
             cause = error.diagnostic
-            self._say("does-not-compile", f"{cause.message}; this file is left as it is", cause.span)
+            self.say("does-not-compile", f"{cause.message}; this file is left as it is", cause.span)
         return Unit(Text(source.path, content), self._parse(source, content), source.include_dirs, None)
 
-    def convert(self) -> Conversion:
-        programs = [unit.program for unit in self.units if unit.program]
-        self.attempts += [Attempt(*chosen) for chosen in chosen_kernels(programs, self.options)]
+    def convert(self, chosen: Sequence[tuple[Program, Kernel]]) -> Conversion:
+        self.attempts += [Attempt(*one) for one in chosen if one[0].language == self.options.language]
         self._read_host_code()
         read_only = {file for unit in self.units for file in unit.read_only}
         for attempt in self.attempts:
@@ -181,17 +203,41 @@ class _Converter:
         # A kernel that backs off changes what its buffers are in every other.
         while self._settle() or self._keep_clashes() or self._validate():
             pass
+        if self._rearrange():
+            return self._conclude()
         self.result.edits = self._edits()
         if self.settled and self.settled.rewrite.edits and (fault := self._fault_in_host_code()):
             self._keep_host_code(fault)
             self.result.edits = self._edits()
-        self._conclude()
-        return self.result
+        return self._conclude()
+
+    def _rearrange(self) -> bool:
+        """Whether buffers get another layout. The edits are then made."""
+        plain = self.settled
+        if not (self.host and plain and plain.formats.allocated) or self.options.memory == "never":
+            return False
+        from halfconv.rearranging import Rearranger
+
+        try:
+            self.settled = Rearranger(self.host, plain, self.attempts, self.options).result(self._judge)
+            if not any(attempt.rearranged for attempt in self.attempts):
+                return False
+            self.result.edits = self._edits()
+            fault = self._fault_in_host_code()
+        except Error:
+            raise
+        except Exception as cause:
+            fault = as_refusal(cause, Span(self.units[0].text.name)).reason
+        if fault:
+            self.say("layouts-kept", f"every buffer keeps its layout: {fault}")
+            self.settled = plain
+            for attempt in self.attempts:
+                attempt.rearranged = None
+        return not fault
 
     def _read_host_code(self) -> None:
-        if self.attempts and self.options.language == "cuda" and any(
-            b"<<<" in text.code or b"cudaMalloc" in text.code for text in self.texts.values()
-        ):
+        is_host = (b"<<<" in text.code or b"cudaMalloc" in text.code for text in self.texts.values())
+        if self.attempts and self.options.language == "cuda" and any(is_host):
             from halfconv.host.program import HostCode
 
             try:
@@ -201,9 +247,7 @@ class _Converter:
 
     def _keep_host_code(self, reason: str) -> None:
         self.host = self.settled = None
-        self._say(
-            "host-code-kept", f"the host code is left as it is, and runs the original kernels: {reason}"
-        )
+        self.say("host-code-kept", f"the host code is left as it is, and runs the original kernels: {reason}")
 
     def _settle(self) -> bool:
         """Gives each kernel the formats that its buffers have in the program. Whether any plan changed."""
@@ -243,31 +287,37 @@ class _Converter:
 
     def _validate(self) -> bool:
         """Whether any kernel failed, and has a safer plan or is kept."""
-        if self.device is None:
-            return False
-        # NumPy and NVRTC take longer to load than a conversion without them takes.
-        from halfconv.validate.batch import Batch, Candidate
-
         pending = [attempt for attempt in self.attempts if attempt.emitted and attempt.needs_validation]
-        for program, group in groupby(pending, key=lambda attempt: attempt.program):
-            batch = self.batches.setdefault(program, Batch(program, self.options, self.device))
-            attempts = list(group)
-            candidates = [
-                Candidate(a.kernel, a.planner, a.plan, a.emitted)
-                for a in attempts
-                if a.planner and a.plan and a.emitted
-            ]
-            for attempt, verdict in zip(attempts, batch.check(candidates), strict=True):
-                attempt.verdict, attempt.needs_validation = verdict, False
+        self._judge(pending)
         failed = [attempt for attempt in pending if attempt.verdict.status == "failed"]
         for attempt in failed:
             with attempt.kept_on_refusal():
                 back_off(attempt)
         return bool(failed)
 
+    def _judge(self, pending: Sequence[Attempt]) -> None:
+        for attempt in pending:
+            attempt.needs_validation = False
+        if self.device is None:
+            return
+        # NumPy and NVRTC take longer to load than a conversion without them takes.
+        from halfconv.validate.batch import Batch, Candidate
+
+        for program, group in groupby(pending, key=lambda attempt: attempt.program):
+            batch = self.batches.setdefault(program, Batch(program, self.options, self.device))
+            attempts = list(group)
+            candidates = [
+                Candidate(a.kernel, a.original or a.planner, a.plan, a.emitted, a.layouts)
+                for a in attempts
+                if a.planner and a.plan and a.emitted
+            ]
+            for attempt, verdict in zip(attempts, batch.check(candidates), strict=True):
+                attempt.verdict = verdict
+
     def _edits(self) -> list[Edit]:
         rewrite = self.settled.rewrite if self.settled else None
-        converted = [(attempt, attempt.emitted) for attempt in self.attempts if attempt.emitted]
+        attempts = (one for attempt in self.attempts for one in (attempt, attempt.rearranged) if one)
+        converted = [(attempt, attempt.emitted) for attempt in attempts if attempt.emitted]
         host_edits = (
             self.settled.edits([(a.kernel, emitted) for a, emitted in converted]) if self.settled else []
         )
@@ -275,12 +325,14 @@ class _Converter:
         variants |= rewrite.types.variants if rewrite else set()
         edits = [Edit(*found) for found in definitions(variants, self.narrow, self.texts.__getitem__)]
         dropped = set()
-        for attempt, emitted in converted:
+        for attempt, emitted in (one for one in converted if not one[0].layouts):
             drops = self.options.replace and attempt.kernel.home not in dropped
             drops = drops and not why_needed(attempt.program, attempt.kernel, self.texts, host_edits)
             dropped.add(attempt.kernel.home)
             narrowed = self.settled.narrowed(attempt.kernel) if self.settled else None
             text = emitted.text + element_checks(attempt.kernel, narrowed or ())
+            if attempt.rearranged and attempt.rearranged.emitted:
+                text += f"\n\n{attempt.rearranged.emitted.text}"
             edits += kernel_edits(attempt.program, attempt.kernel, text, drops)
         edits += host_edits
         changed, tops = {edit.place.file for edit in edits}, []
@@ -311,7 +363,7 @@ class _Converter:
         arch = self.options.arch or DEFAULT_ARCH
         return parse(source.path, content, arch, source.include_dirs, source.defines, source.extra_args)[0]
 
-    def _conclude(self) -> None:
+    def _conclude(self) -> Conversion:
         result = self.result
         # Most templates are also instantiated with types that hold nothing to narrow.
         converted = {attempt.kernel.home for attempt in self.attempts if attempt.emitted}
@@ -331,6 +383,4 @@ class _Converter:
             result.buffers, said = self.settled.buffers(self.options.storage)
             result.diagnostics += said
         result.diagnostics[:] = dict.fromkeys(result.diagnostics)
-        if not any(attempt.emitted for attempt in self.attempts):
-            why = "every kernel was kept" if self.attempts else "the file defines no kernel to convert"
-            self._say("nothing-converted", f"nothing was converted: {why}")
+        return result

@@ -18,6 +18,11 @@ def language_of(path: str) -> str:
     return "opencl" if path.lower().endswith(".cl") else "cuda"
 
 
+def options_for(path: str, options: Options) -> Options:
+    """A `.cl` file is OpenCL, whatever the other files are."""
+    return replace(options, language="opencl") if language_of(path) == "opencl" else options
+
+
 @dataclass(frozen=True)
 class Source:
     path: str

@@ -20,7 +20,7 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
         "inputs": [source.path for source in conversion.sources],
         "headers": [],  # The command adds those that it writes.
         "tolerance": conversion.options.tolerance,
-        "kernels": [_kernel(attempt, conversion.options.language) for attempt in conversion.attempts],
+        "kernels": [_kernel(attempt) for attempt in conversion.attempts],
         "buffers": [
             {"name": one.name, "format": one.format, "reason": one.reason, **asdict(one.span)}
             for one in conversion.buffers
@@ -37,10 +37,10 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
     }
 
 
-def _kernel(attempt: Attempt, language: str) -> dict[str, Any]:
+def _kernel(attempt: Attempt) -> dict[str, Any]:
     kernel, emitted, plan, verdict = attempt.kernel, attempt.emitted, attempt.plan, attempt.verdict
     parameters = emitted.parameters if emitted else kernel.parameters
-    types = parameter_types(parameters, language)
+    types = parameter_types(parameters, attempt.program.language)
     return {
         "name": kernel.name,
         "label": kernel.label,

@@ -29,7 +29,7 @@ def convert(
     conversion = converted(sources, options)
     results = _results(conversion, output, is_folder)
     files = {path: content for path, _, content in results} if output else {}
-    headers = _headers(conversion, results) if output else {}
+    headers = host_headers(conversion, results) if output else {}
     check_report_path(report, *files, *headers)
     reports = {report: as_json(report_of(conversion) | {"headers": list(headers)})} if report else {}
     write_all(files | headers | reports, make_folders=is_folder)
@@ -78,7 +78,7 @@ def _results(conversion: Conversion, output: str | None, is_folder: bool) -> lis
     ]
 
 
-def _headers(conversion: Conversion, results: Sequence[tuple[str, Text, bytes]]) -> dict[str, bytes]:
+def host_headers(conversion: Conversion, results: Sequence[tuple[str, Text, bytes]]) -> dict[str, bytes]:
     """The C header of each OpenCL file, by its destination."""
     units = {unit.text.name: unit for unit in conversion.units}
     return {

@@ -13,9 +13,9 @@ from dataclasses import fields
 from typing import Any
 
 from halfconv import __version__
-from halfconv.diagnostics import Error
+from halfconv.diagnostics import Error, Span
 from halfconv.plan import CHOICES, Options
-from halfconv.project import Source, language_of, sources_of
+from halfconv.project import Source, language_of, options_for, sources_of
 
 DONE, FINDING, UNUSABLE, SIGNALLED = 0, 1, 2, 128
 
@@ -34,7 +34,7 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
     )
     add = parser.add_argument
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    inputs = "a source file" if command else "a source file, or a folder of them"
+    inputs = "a source file" if command else "a source file (.cl is OpenCL), or a folder of them"
     add("inputs", metavar="IN", nargs=1 if command == "analyze" else "*", help=inputs)
     add("-I", dest="include_dirs", metavar="DIR", help="search DIR for headers", **repeated)
     add("-D", dest="defines", metavar="NAME[=VALUE]", help="define a macro", **repeated)
@@ -77,9 +77,19 @@ def _sources(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     return sources_of(arguments.inputs, _options(arguments), arguments.database)
 
 
+def _program_sources(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[Source]:
+    sources = _sources(parser, arguments)
+    for path in (source.path for source in sources if language_of(source.path) == "opencl"):
+        advice = (
+            "`halfconv IN.cl -o OUT.cl` validates its kernels, and `halfconv.load` runs them on your data"
+        )
+        raise Error("bad-option", Span(path), f"`{parser.prog}` takes CUDA programs, not OpenCL; {advice}")
+    return sources
+
+
 # Each command is imported once it is chosen, so that `--help` and usage errors answer at once.
 def _convert(words: list[str]) -> int:
-    parser = _parser("", "Converts float CUDA kernels and programs to packed half precision.", "clang")
+    parser = _parser("", "Converts float CUDA and OpenCL kernels to packed half precision.", "clang")
     parser.usage = USAGE
     parser.epilog = "Exit status: 0 done; 1 a failed check, or a finding under --strict; 2 unusable input."
     add = parser.add_argument
@@ -136,7 +146,8 @@ def _analyze(words: list[str]) -> int:
     arguments = parser.parse_args(_joined(words))
     from halfconv.cli.analyze import analyze
 
-    analyze(_sources(parser, arguments)[0], _options(arguments), arguments.report, arguments.relations)
+    source = _sources(parser, arguments)[0]
+    analyze(source, options_for(source.path, _options(arguments)), arguments.report, arguments.relations)
     return DONE
 
 
@@ -145,7 +156,7 @@ def _run(words: list[str]) -> int:
     parser.add_argument("--profile", metavar="FILE.json", help="write each launch's counts (CPU device)")
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
-    sources, options = _sources(parser, arguments), _options(arguments)
+    sources, options = _program_sources(parser, arguments), _options(arguments)
     from halfconv.cli.run import run
 
     return run(sources, options, programs, arguments.timeout, arguments.profile, arguments.report)
@@ -155,7 +166,7 @@ def _check(words: list[str]) -> int:
     parser = _parser("check", "Runs a program as it is and converted, and compares the results.", "nvcc")
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
-    sources, options = _sources(parser, arguments), _options(arguments)
+    sources, options = _program_sources(parser, arguments), _options(arguments)
     from halfconv.cli.check import check
 
     return DONE if check(sources, options, programs, arguments.timeout, arguments.report) else FINDING
@@ -178,8 +189,7 @@ def _options(arguments: argparse.Namespace) -> Options:
     for field in fields(Options):
         value = getattr(arguments, field.name, field.default)
         given[field.name] = tuple(value) if isinstance(value, list) else value
-    languages = set(map(language_of, arguments.inputs))
-    return Options(**given | {"language": languages.pop() if len(languages) == 1 else "cuda"})
+    return Options(**given)
 
 
 def _dispatch(words: list[str]) -> int:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from halfconv.cli.convert import converted, originals_of, show
+from halfconv.cli.convert import converted, host_headers, originals_of, show
 from halfconv.cli.output import as_json, check_report_path, naming, write_all
 from halfconv.cli.run import check_output
 from halfconv.diagnostics import Diagnostic, Error, Span, listed
@@ -19,7 +19,7 @@ from halfconv.emit.tree import mirrored
 from halfconv.files import replacing
 from halfconv.plan import Options
 from halfconv.programs.process import terminable
-from halfconv.project import Source, sources_in_tree
+from halfconv.project import Source, language_of, sources_in_tree
 from halfconv.report import FORMAT, report_of
 from halfconv.sweep.reading import Reading
 from halfconv.sweep.tally import Tally, tally
@@ -46,15 +46,17 @@ class _Files:
         for path in (path for path in request.paths if not os.path.exists(path)):
             raise Error("unreadable-input", Span(path), "cannot read it: No such file or directory")
         self.tree = tree = read_tree(request.paths, output)
-        if not tree.cuda:
+        if not tree.sources:
             skipped = (f"{path} was skipped, as {why}" for path, why in tree.skipped.items())
-            message = f"there is no CUDA source here; {next(skipped, 'name a folder with .cu files')}"
+            message = f"there is no CUDA or OpenCL source here; {next(skipped, 'name a folder with .cu or .cl files')}"
             raise Error("empty-input", Span(request.paths[0]), message)
         host = [path for path in tree.files if path.endswith(HOST_SUFFIXES) and tree.scan(path).is_text]
         self.sources: dict[str, Source] = {}
         self.headers: dict[str, set[str]] = {}
         self.folders: set[str] = set()  # Those that were searched for headers with no -I.
-        for source in sources_in_tree([*tree.cuda, *host * bool(output)], request.options, request.database):
+        for source in sources_in_tree(
+            [*tree.sources, *host * bool(output)], request.options, request.database
+        ):
             self.sources[source.path], self.headers[source.path] = tree.with_headers(source)
             self.folders.update(self.sources[source.path].include_dirs[len(source.include_dirs) :])
         check_output(request.report, list(self.sources.values()))
@@ -68,7 +70,7 @@ def sweep(request: Request) -> bool:
         report = {
             "format": FORMAT,
             "input": request.paths[0],
-            "inputs": files.tree.cuda,
+            "inputs": files.tree.sources,
             "tolerance": request.options.tolerance,
         }
         write_all({request.report: as_json(report | result.report() | _notes(files))})
@@ -84,12 +86,12 @@ def _read(files: _Files, request: Request, options: Options) -> Tally:
         for path, why in tree.unreadable.items()
     }
     columns = ("Converting", BarColumn(), MofNCompleteColumn(), "files", TimeElapsedColumn())
-    results = read_all([files.sources[path] for path in tree.cuda], options, request.jobs, request.timeout)
+    results = read_all([files.sources[path] for path in tree.sources], options, request.jobs, request.timeout)
     progress = Progress(
         *columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()
     )
     with terminable(), progress, closing(results):
-        for source, reading in progress.track(results, len(tree.cuda)):
+        for source, reading in progress.track(results, len(tree.sources)):
             error = reading.error
             if (
                 error
@@ -119,7 +121,7 @@ def _notes(files: _Files) -> dict[str, object]:
 
 def _totals(result: Tally, tree: Tree, options: Options) -> Iterator[str]:
     totals = result.totals
-    yield f"{'files':<14}{len(tree.cuda):>6}"
+    yield f"{'files':<14}{len(tree.sources):>6}"
     for name, count in totals.items():
         line = f"{name.replace('_', ' '):<14}{count:>6}"
         if name == "validated" and not options.check:
@@ -183,7 +185,10 @@ def convert_tree(request: Request, output: str | None, diff: bool) -> bool:
         for path, content in tree.files.items()
     ]
     written = {path: content for path, _, content in results} if output else {}
+    headers = host_headers(conversion, results) if output else {}
+    written |= headers
     copies = _copies(files.tree, root, output, tree.files.keys()) if output else {}
+    copies = {destination: path for destination, path in copies.items() if destination not in headers}
     originals |= set(map(_location, (*files.tree.files, *files.tree.links)))
     targets = {path: os.path.realpath(path) for path in written} | {path: _location(path) for path in copies}
     for path in (path for path, target in targets.items() if target in originals):
@@ -197,7 +202,7 @@ def convert_tree(request: Request, output: str | None, diff: bool) -> bool:
     for destination, path in copies.items():
         _copy(path, destination)
     if request.report:
-        unusable = {"unusable": first.report()["unusable"]}
+        unusable = {"unusable": first.report()["unusable"], "headers": list(headers)}
         written[request.report] = as_json(report_of(conversion) | unusable | _notes(files))
     write_all(written, make_folders=True)
     stream = sys.stderr if diff or request.report == "-" else sys.stdout
@@ -208,12 +213,13 @@ def convert_tree(request: Request, output: str | None, diff: bool) -> bool:
 
 
 def _program(files: _Files, first: Tally) -> list[str]:
-    """The CUDA files, and the C and C++ files that may call them or handle their buffers."""
-    headers = {header for path in first.roots for header in files.headers[path]}
+    """The files of kernels, and the C and C++ files that may launch those in CUDA or handle their buffers."""
+    cuda = [path for path in first.roots if language_of(path) == "cuda"]
+    headers = {header for path in cuda for header in files.headers[path]}
     others = [
         path
-        for path in files.sources.keys() - {*files.tree.cuda, *files.tree.skipped}
-        if files.tree.scan(path).mentions_cuda or files.headers[path] & headers
+        for path in files.sources.keys() - {*files.tree.sources, *files.tree.skipped}
+        if cuda and (files.tree.scan(path).mentions_cuda or files.headers[path] & headers)
     ]
     included = headers.union(*(files.headers[path] for path in others))
     return [*first.roots, *sorted(path for path in others if os.path.realpath(path) not in included)]

@@ -12,9 +12,10 @@ from pathlib import Path
 from halfconv.emit.layout import MARK
 from halfconv.files import cuda_root
 from halfconv.frontend.clang import OWN_HEADERS
-from halfconv.project import Source
+from halfconv.project import Source, language_of
 
 HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
+_KERNEL_SUFFIXES = (".cu", ".cl")
 _HEADER_SUFFIXES = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tcc", ".tpp")
 _BUILD_NAMES = re.compile(r"_?build|cmake-build-.*|CMakeFiles|node_modules|__pycache__")
 _BUILD_MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta", "meson-private")
@@ -38,7 +39,7 @@ class Tree:
 
     files: list[str] = field(default_factory=list)  # Of any kind.
     links: list[str] = field(default_factory=list)  # To folders. They are not followed.
-    cuda: list[str] = field(default_factory=list)  # Those that may define kernels, each once.
+    sources: list[str] = field(default_factory=list)  # Those that may define kernels, each once.
     skipped: dict[str, str] = field(default_factory=dict)  # With the reason.
     unreadable: dict[str, str] = field(default_factory=dict)
 
@@ -53,7 +54,8 @@ class Tree:
     def with_headers(self, source: Source) -> tuple[Source, set[str]]:
         """Adds the tree's folders for headers that would be missing. Also gives all that it may include."""
         folders, reached, pending = list(source.include_dirs), set[str](), [source.path]
-        system = [word for word in source.extra_args if os.path.isdir(word)] + _system_folders()
+        system = [word for word in source.extra_args if os.path.isdir(word)]
+        system += _system_folders() if language_of(source.path) == "cuda" else []
         while pending:
             includer = pending.pop()
             for is_quoted, name in self.scan(includer).includes:
@@ -86,9 +88,9 @@ def read_tree(paths: Sequence[str], output: str | None = None) -> Tree:
             tree.add(path)
     for path in (*named, *sorted(tree.files, key=os.path.islink)):
         if path not in named:
-            if not path.endswith((".cu", *HOST_SUFFIXES, *_HEADER_SUFFIXES)):
+            if not path.endswith((*_KERNEL_SUFFIXES, *HOST_SUFFIXES, *_HEADER_SUFFIXES)):
                 continue
-            if not (path.endswith(".cu") or tree.scan(path).has_kernels):
+            if not (path.endswith(_KERNEL_SUFFIXES) or tree.scan(path).has_kernels):
                 continue
             if tree.scan(path).is_generated:
                 tree.skipped[path] = "halfconv wrote it"
@@ -97,7 +99,7 @@ def read_tree(paths: Sequence[str], output: str | None = None) -> Tree:
             tree.unreadable[path] = "it is not a regular file"
         else:
             chosen.setdefault(os.path.realpath(path), path)
-    tree.cuda = sorted(chosen.values())
+    tree.sources = sorted(chosen.values())
     return tree
 
 

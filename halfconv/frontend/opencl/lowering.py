@@ -148,7 +148,7 @@ def _types_assumed(parameters: Iterable[Symbol]) -> list[str]:
 
 
 def _check_no_half_arithmetic(function: ir.Function) -> None:
-    """Converted code must build with no `cl_khr_fp16`, so all that it does with a half is load or store it."""
+    """Converted code must build with no `cl_khr_fp16`, so it can only load and store the author's halves."""
     users = [
         node
         for node in walk(function.body)

@@ -36,9 +36,9 @@ class Unions(BuiltIns):
             for child in parent.expressions:
                 named = stripped(child) if is_address else child
                 named = named.children[0] if is_address and named.kind == "MEMBER_REF_EXPR" else named
-                if named.kind == "DECL_REF_EXPR" and named.referenced == union:
-                    if parent.kind != "MEMBER_REF_EXPR":
-                        return False
+                is_named = named.kind == "DECL_REF_EXPR" and named.referenced == union
+                if is_named and parent.kind != "MEMBER_REF_EXPR":
+                    return False
         return True
 
     def _of_opaque(self, owner: Expr, named: Cursor, cursor: Cursor) -> Expr:
