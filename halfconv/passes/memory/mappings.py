@@ -6,11 +6,17 @@ from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.spread import spread
+from halfconv.passes.memory.tiles.mapping import tiled, tiled_tall
 from halfconv.plan import Plan
 
 # By `Plan.mapping`. Each may assume that a buffer marked `restrict` shares no memory with another that is
 # written, and raises Declined if it does not apply.
-MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {"exchanged": exchange, "spread": spread}
+MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {
+    "exchanged": exchange,
+    "tiled": tiled,
+    "tiled_tall": tiled_tall,
+    "spread": spread,
+}
 
 # These gain nothing from `restrict`, so their launchers take buffers that overlap.
 TAKE_ANY_BUFFERS = ("exchanged",)

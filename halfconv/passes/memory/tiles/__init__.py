@@ -1,0 +1,1 @@
+"""Stages tiles through shared memory. `mapping.py` is the way in."""
