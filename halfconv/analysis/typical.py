@@ -60,24 +60,27 @@ def typical_launch(
 
 
 def _extent(usage: Usage) -> int:
-    """Sizes that are arguments stay within the rows whose length is a constant."""
-    terms = (term for one in usage.accesses for term in one.index.substituted(constant_value).terms)
-    rows = [
-        abs(length)
-        for atoms, length in terms
-        if len(atoms) == 1 and (atoms[0].kind in ("counter", "parameter") or "threadIdx" in atoms[0].name)
-    ]
-    degree = max(
-        (sum(a.kind == "parameter" for a in m) for one in usage.polynomials for m, _ in one.terms), default=0
-    )
-    is_box = usage.dimensions == 3 and (len(usage.axes) == 3 or degree > 1)
-    usual = _BOX_EXTENT if is_box else _EXTENTS.get(usage.dimensions, _SMALL_EXTENT)
-    is_fixed = (
-        usage.dimensions > 1
-        and not usage.cooperates
-        and not any("row" in usage.roles[one.name] for one in usage.integers)
-    )
-    return min((row for row in rows if row >= _SHORTEST_ROW and is_fixed), default=usual)
+    products = (atoms for value in usage.polynomials for atoms, _ in value.terms)
+    has_planes = any(sum(atom.kind == "parameter" for atom in atoms) > 1 for atoms in products)
+    is_box = usage.dimensions == 3 and (len(usage.axes) == 3 or has_planes)
+    return _BOX_EXTENT if is_box else _EXTENTS.get(usage.dimensions, _SMALL_EXTENT)
+
+
+def _room(usage: Usage, name: str) -> Iterator[int]:
+    """Limits on a size, where rows have a constant length: in `a[i * 512 + j]`, `j < n` needs n <= 512."""
+    for access in usage.accesses:
+        terms = access.index.substituted(constant_value).terms
+        steps = {
+            atoms[0]: abs(step)
+            for atoms, step in terms
+            if len(atoms) == 1 and "blockIdx" not in atoms[0].name
+        }
+        tests = (leaf.value for test in access.conditions for leaf in test.leaves)
+        for test in (test for test in tests if ((Atom(name),), 1) in test.terms):
+            own = min((steps[atom] for atom in test.atoms - {Atom(name)} if atom in steps), default=0)
+            rows = (step for atom, step in steps.items() if atom not in test.atoms)
+            yield from (row // own for row in rows if own and row >= own * _SHORTEST_ROW)
+            yield from [max(_EXTENTS[1] // own, own)] if own else []
 
 
 def _block(usage: Usage, launched: Launched) -> Dim3:
@@ -112,7 +115,8 @@ def _values(usage: Usage, extent: int, block: Dim3, hints: Hints, known: Mapping
     for symbol in usage.integers:
         assert isinstance(symbol.type, Scalar)
         low, high = ranges.get(symbol.name, symbol.type.limits)
-        value = known.get(symbol.name, guess(symbol.name) * usage.pitches.get(symbol.name, 1))
+        guessed = min([guess(symbol.name), *_room(usage, symbol.name)]) * usage.pitches.get(symbol.name, 1)
+        value = known.get(symbol.name, guessed)
         values[symbol.name] = usage.pinned.get(symbol.name, int(min(max(value, low), high)))
     return values
 
