@@ -19,6 +19,7 @@ from halfconv.passes.pipeline import Mapper, Stated, scalar_form
 from halfconv.plan import Options, Plan
 from halfconv.widths import with_packing
 
+TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
 
 
@@ -115,7 +116,9 @@ class Remapper:
             return "it would reorder a sum, where these options change no bits; --memory always allows that"
         if after.sectors * LEAST_GAIN > before.sectors and after.seconds * LEAST_GAIN > before.seconds:
             return "it would gain too little"
-        return "it would take longer" if after.seconds > before.seconds else None
+        if after.sectors > before.sectors * TIE:
+            return "it would touch more sectors"
+        return "it would take longer" if after.seconds > before.seconds * TIE else None
 
 
 def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:
