@@ -48,7 +48,8 @@ class _Files:
         self.tree = tree = read_tree(request.paths, output)
         if not tree.sources:
             skipped = (f"{path} was skipped, as {why}" for path, why in tree.skipped.items())
-            message = f"there is no CUDA or OpenCL source here; {next(skipped, 'name a folder with .cu or .cl files')}"
+            advice = next(skipped, "name a folder with .cu or .cl files")
+            message = f"there is no CUDA or OpenCL source here; {advice}"
             raise Error("empty-input", Span(request.paths[0]), message)
         host = [path for path in tree.files if path.endswith(HOST_SUFFIXES) and tree.scan(path).is_text]
         self.sources: dict[str, Source] = {}

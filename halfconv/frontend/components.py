@@ -66,9 +66,11 @@ def _is_swizzle(raw: Any, child: Any) -> bool:
         return True
     if part.element_type.kind != whole.element_type.kind:
         return False
-    # Reading a variable drops its address space, and a swizzle keeps it. A literal is read too, and has none.
+    # Reading a variable drops its address space, and a swizzle keeps it. A literal and `p->xy` have none.
     if whole.get_address_space():
         return bool(part.get_address_space())
-    while child.kind.name == "PAREN_EXPR":
+    if raw.extent != child.extent:  # Within a macro they are always equal.
+        return True
+    while child.kind.name in ("PAREN_EXPR", "UNEXPOSED_EXPR", "MEMBER_REF_EXPR"):
         child = next(child.get_children())
-    return child.kind.name != "COMPOUND_LITERAL_EXPR" or raw.extent.end.offset > child.extent.end.offset + 2
+    return child.kind.name != "COMPOUND_LITERAL_EXPR" and not child.type.get_canonical().get_address_space()

@@ -39,7 +39,7 @@ class Conditional:
 
     @property
     def is_optional_extension(self) -> bool:
-        """Whether it only asks for OpenCL extensions that were absent, so that its branch suits any device."""
+        """Whether it only asks for OpenCL extensions that were absent: its branch suits any device."""
         return all(name.startswith("cl_") and name not in EXTENSIONS for name in self.names)
 
     @property

@@ -10,6 +10,7 @@ from halfconv.frontend.clang import Cursor
 from halfconv.frontend.components import short_name
 from halfconv.frontend.formula import Formula
 from halfconv.frontend.lowering import refusal, symbol_for
+from halfconv.frontend.opencl.exchanges import with_floats_exchanged
 from halfconv.frontend.opencl.unions import Unions
 from halfconv.frontend.shapes import shape_of
 from halfconv.ir import nodes as ir
@@ -25,7 +26,7 @@ class OpenCL(Unions):
     def function(self) -> ir.Function:
         function = super().function()
         _check_no_half_arithmetic(function)
-        function = replace(function, body=rewrite_body(function.body, _respelled))
+        function = replace(function, body=with_floats_exchanged(rewrite_body(function.body, _respelled)))
         if not self.is_kernel:
             return function
         assumes = (*function.assumes, *_types_assumed(function.parameters))
