@@ -18,8 +18,8 @@ from halfconv.ir.traverse import contains, find, module_variables, reads, walk
 from halfconv.ir.types import Scalar, bits_of, count_of, element_of, is_integer, vector_of
 
 # `i < bound`, `i * row`, `i / divisor`, `x[i + offset]` and `i > margin`; `(TILE - inset) * i`,
-# `size / parts`, `1 << shift`, and `for (i = threadIdx.x; ...; i += block)`.
-Role = Literal["bound", "row", "divisor", "offset", "margin", "inset", "parts", "block", "shift"]
+# `size / parts`, `1 << shift`, `for (i = threadIdx.x; ...; i += block)`, and `if (position < size)`.
+Role = Literal["bound", "row", "divisor", "offset", "margin", "inset", "parts", "block", "shift", "position"]
 
 LARGEST_TILE = 4096
 SHARE = 32  # Elements in each of the parts that a size is divided into.
@@ -112,6 +112,10 @@ class Usage:
             note(falling, "margin")
             if not all(map(is_fixed_at_launch, falling)):
                 note(rising, "bound")
+            elif len(falling) == 1 and [atom.kind for atom in (*rising, *falling)] == ["parameter"] * 2:
+                if roles[falling[0].name] & {"offset", "row"}:
+                    note(falling, "position")
+                    note(rising, "bound")
             if (
                 self.cooperates
                 and (Atom("threadIdx.x"),) in dict(test.terms)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,9 +12,11 @@ from halfconv.diagnostics import Error, Unsupported
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.program import Kernel, Program
 from halfconv.limits import budget
+from halfconv.passes.memory.layouts import Layout
 from halfconv.plan import DEFAULT_ARCH, Options, Plan
 from halfconv.planner import Planner
 from halfconv.validate.kernel import Validator
+from halfconv.validate.layouts import RearrangedValidator
 from halfconv.validate.module import Module, ModuleSource, module_source
 from halfconv.validate.opencl import ProgramSource, program_source
 from halfconv.validate.verdict import Verdict
@@ -28,6 +30,7 @@ class Candidate(NamedTuple):
     planner: Planner
     plan: Plan
     emitted: Emitted
+    layouts: Mapping[str, Layout] | None = None  # If `emitted` is re-indexed. `planner` never is.
 
 
 def architecture_for(device: Device, asked: str | None) -> str:
@@ -54,9 +57,8 @@ class Batch:
                 return [Verdict("skipped", reason=str(absence), lacks_device=True)] * len(candidates)
         for one in candidates:
             if id(one.kernel) not in self._validators:
-                validator = Validator(
-                    self.program, one.kernel, one.planner, self.device, self.options.tolerance
-                )
+                given = self.program, one.kernel, one.planner, self.device, self.options.tolerance
+                validator = RearrangedValidator(*given, one.layouts) if one.layouts else Validator(*given)
                 self._validators[id(one.kernel)] = validator
         size = min(math.ceil(len(candidates) / THREADS), KERNELS_PER_MODULE)
         size = len(candidates) if self._is_opencl else size  # Each build is of the whole file.

@@ -88,7 +88,8 @@ class _Integers:
     def by_role(self, extent: int) -> dict[str, int]:
         def value(name: str) -> int:
             roles = self.roles[name]
-            if "inset" in roles and self.usage.cooperates:
+            is_position = "position" in roles and "bound" not in roles
+            if "inset" in roles if self.usage.cooperates else is_position:
                 return OFFSET
             if roles & {"bound", "row"} or not roles:
                 return extent

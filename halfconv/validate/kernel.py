@@ -33,7 +33,7 @@ from halfconv.validate.module import (
     uninitialised_variables,
 )
 from halfconv.validate.opencl import EXTENSION, Built
-from halfconv.validate.scout import has_arrays, scouting_launch
+from halfconv.validate.scout import has_arrays, in_authors_words, scouting_launch
 from halfconv.validate.sizing import Sizer, Sizes, Underivable
 from halfconv.validate.trials import LARGE, Results, Trial, Trials, room_for
 from halfconv.validate.verdict import Timing, Verdict
@@ -179,7 +179,10 @@ class Validator:
 
     def _run_as_cuda(self, workload: Workload, backwards: bool) -> Results:
         launch = scouting_launch(self.sizer.function, workload)
-        return self._results(replace(launch, contrary=backwards), open_device("cpu"))
+        try:
+            return self._results(replace(launch, contrary=backwards), open_device("cpu"))
+        except KernelFault as fault:
+            raise in_authors_words(fault) from None
 
     def _judge(self) -> Verdict:
         worst: dict[str, Comparison] = {}

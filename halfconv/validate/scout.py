@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from halfconv.analysis.accesses import element_bytes
-from halfconv.devices.interface import CompileError, DeviceError, Launch, Local
+from halfconv.devices.interface import CompileError, DeviceError, KernelFault, Launch, Local
 from halfconv.devices.nvrtc import compile_ptx
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
@@ -53,6 +53,10 @@ def scouting_launch(function: Function, workload: Workload) -> Launch:
     return replace(launch, arguments=tuple(one for one in launch.arguments if not isinstance(one, Local)))
 
 
+def in_authors_words(fault: KernelFault) -> KernelFault:
+    return KernelFault(re.sub(rf"the shared variable \w*{_ENTRY}E\d+v\d+_", "the local array ", str(fault)))
+
+
 def _as_cuda(function: Function, local_bytes: Mapping[str, int]) -> str:
     plain, arrays = _Plain(), list[ir.Stmt]()
     for symbol in function.parameters:
@@ -78,7 +82,8 @@ class _Plain:
         if symbol.space in ("module", "table"):
             raise DeviceError(f"{symbol.name} is a table")
         if symbol not in self.symbols:
-            name, type_ = f"v{len(self.symbols)}", _plain_type(symbol.type)
+            name = f"v{len(self.symbols)}_{re.sub('[^A-Za-z0-9]', '_', symbol.name)}"
+            type_ = _plain_type(symbol.type)
             self.symbols[symbol] = Symbol(name, type_, symbol.space, volatile=symbol.volatile)
         return self.symbols[symbol]
 

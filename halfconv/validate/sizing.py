@@ -6,6 +6,7 @@ and says whether every store happens and keeps clear of other threads.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -120,7 +121,7 @@ class Sizer:
     def _measure(self, guess: Guess) -> Sizes:
         if not self._is_too_hard:
             try:
-                return self._measure_exactly(guess)
+                return self._without_overhang(self._measure_exactly(guess), guess)
             except TooHard:
                 self._is_too_hard = True
         grid = guess.setting.grid or self._affordable(self._plain_grid(guess), guess.setting.block)
@@ -134,6 +135,16 @@ class Sizer:
             self._shared_bytes(None, guess),
             self._local_bytes(None, guess),
         )
+
+    def _without_overhang(self, sizes: Sizes, guess: Guess) -> Sizes:
+        """Where the threads past the end of a row store too, the author launches none."""
+        grid = self._plain_grid(guess)
+        if not any(sizes.flaws) or guess.setting.grid or math.prod(grid) >= math.prod(sizes.grid):
+            return sizes
+        with suppress(Underivable):
+            tight = self._measure_exactly(replace(guess, setting=replace(guess.setting, grid=grid)))
+            return sizes if any(tight.flaws) else tight
+        return sizes
 
     def _measure_exactly(self, guess: Guess) -> Sizes:
         grid = guess.setting.grid or self._affordable(self._covering_grid(guess), guess.setting.block)

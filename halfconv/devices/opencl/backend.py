@@ -7,7 +7,7 @@ import time
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfconv.devices import cache
 from halfconv.devices.interface import (
@@ -36,7 +36,13 @@ _MIRRORED_GROUPS = """\
 #define get_global_id(d) (get_group_id(d) * get_local_size(d) + get_local_id(d) + get_global_offset(d))
 """
 _MIRRORED_ITEMS = "#define get_local_id(d) (get_local_size(d) - 1 - get_local_id(d))\n"
+_INCLUDE = re.compile(r"(?m)^\s*#\s*include")  # A header may change, so each build of such a program is new.
 _SEES_REAL_ITEMS = re.compile(r"sub_group|work_group_(scan|broadcast)|_linear_id")
+
+
+class _Kernel(NamedTuple):
+    handle: Any
+    local_bytes: int  # Asked before any argument is set, since runtimes differ in how they count those.
 
 
 class OpenClBackend:
@@ -56,7 +62,9 @@ class OpenClBackend:
 
     def build(self, code: Code) -> dict[str, Entry]:
         assert isinstance(code, OpenClSource)
-        return {name: self._entry(kernel) for name, kernel in self._kernels(code).items()}
+        if _INCLUDE.search(code.text):
+            self._kernels.cache_clear()
+        return {name: self._entry(kernel.handle) for name, kernel in self._kernels(code).items()}
 
     def run(self, code: Code, request: Request) -> Reply:
         assert isinstance(code, OpenClSource)
@@ -67,16 +75,17 @@ class OpenClBackend:
             kernel = self._kernels(code).get(request.entry)
             if kernel is None:
                 raise DeviceError(f"the program has no kernel {request.entry} on this device")
-            return self._run(kernel, request)
+            self._check_local_memory(kernel, request)
+            return self._run(kernel.handle, request)
         except CompileError as error:
             raise DeviceError(f"the program does not build: {error.first_error}") from None
         except self._cl.Error as error:
             raise DeviceError(f"OpenCL refuses {request.entry}: {error}") from None
 
-    def _built(self, source: OpenClSource) -> dict[str, Any]:
+    def _built(self, source: OpenClSource) -> dict[str, _Kernel]:
         cl, device = self._cl, self._device
-        # A header may change, and pocl keeps a cache of its own.
-        is_cached = not re.search(r"#\s*include", source.text) and "Portable" not in device.platform.name
+        # pocl keeps a cache of its own.
+        is_cached = not _INCLUDE.search(source.text) and "Portable" not in device.platform.name
         path = cache_path("opencl", name_of(device), device.version, device.driver_version, repr(source))
         if is_cached and (binary := cache.read(path)):
             with suppress(cl.Error):
@@ -90,8 +99,12 @@ class OpenClBackend:
             cache.write(path, bytes(program.binaries[0]))
         return self._by_name(program)
 
-    def _by_name(self, program: Any) -> dict[str, Any]:
-        return {kernel.function_name: kernel for kernel in program.all_kernels()}
+    def _by_name(self, program: Any) -> dict[str, _Kernel]:
+        question = self._cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._device
+        return {
+            one.function_name: _Kernel(one, one.get_work_group_info(*question))
+            for one in program.all_kernels()
+        }
 
     def _entry(self, kernel: Any) -> Entry:
         about = self._cl.kernel_work_group_info
@@ -99,6 +112,12 @@ class OpenClBackend:
         width, height, depth, *_ = self._device.max_work_item_sizes
         most = kernel.get_work_group_info(about.WORK_GROUP_SIZE, self._device)
         return Entry(most, (width, height, depth), (x, y, z) if x else None)
+
+    def _check_local_memory(self, kernel: _Kernel, request: Request) -> None:
+        """Not every runtime does."""
+        needed = kernel.local_bytes + sum(one.size for one in request.arguments if isinstance(one, Local))
+        if needed > (room := self._device.local_mem_size):
+            raise DeviceError(f"{request.entry} needs {needed} bytes of local memory, and there are {room}")
 
     def _run(self, kernel: Any, request: Request) -> Reply:
         if len(request.arguments) != kernel.num_args:
@@ -113,10 +132,6 @@ class OpenClBackend:
         ]
         for index, argument in enumerate(request.arguments):
             kernel.set_arg(index, self._argument(argument, buffers))
-        needed = kernel.get_work_group_info(self._cl.kernel_work_group_info.LOCAL_MEM_SIZE, self._device)
-        if needed > self._device.local_mem_size:  # Not every runtime checks.
-            room = f"the device has {self._device.local_mem_size}"
-            raise DeviceError(f"{request.entry} needs {needed} bytes of local memory, and {room}")
         seconds = self._timed(kernel, request, 1)
         results = tuple(buffer.download(index) for index, buffer in enumerate(buffers))
         if request.repeats > 0:
