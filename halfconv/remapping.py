@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.cost import Cost, estimate
@@ -52,7 +53,11 @@ class Remapper:
             mapper = Mapper(self.function, plan, self.stated)
         except Declined as reason:
             return plan, [Change("mapping", False, str(reason), span=self.function.span)]
-        before = _cost(scalar_form(self.function, plan, self.stated), self.launch(), plan)
+        launch = self.launch()
+        is_packed = prod(launch.grid or ()) * prod(launch.block) >= plan.least_threads
+        before = _cost(
+            scalar_form(self.function, plan, self.stated), launch, plan if is_packed else plan.plain
+        )
         changes, gains = dict[str, Change](), list[tuple[Cost, Plan, str]]()
         for name in MAPPINGS:
             change = Change(name, False, "", span=self.function.span)

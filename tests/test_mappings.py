@@ -141,6 +141,15 @@ def test_buffers_that_overlap_take_the_scalar_entry(only):
     assert outcomes[0] == outcomes[1]
 
 
+@pytest.mark.parametrize(("start", "is_mapped"), [("0", True), ("y[i]", False)])
+def test_copies_along_an_unused_axis_are_dropped_only_if_they_repeat_the_work(start, is_mapped, only):
+    only("spread")
+    result = convert(by_rows(ROWS["sum"].replace("s = y[i]", f"s = {start}")), memory="always", **FLOAT)
+    launched = 1, (32, 3), integers(20 * 40, 1), integers(40, 2), integers(20, 3), 20, 40
+    assert agrees(result, *launched)
+    assert (launch(result, *launched, count=True).counts.threads != 96) == is_mapped
+
+
 EXCHANGED = {
     "guarded": f"{PLANE} if (i < rows && j < n) y[i * n + j] += a[i * n + j] * x[j];",
     "by the launch": f"{PLANE} y[i * n + j] = a[i * n + j] + gridDim.y * blockDim.y;",

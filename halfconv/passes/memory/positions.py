@@ -96,6 +96,18 @@ def _check_independent(function: Function) -> None:
         raise Declined("it asks for a thread's rank in its block")
 
 
+def _is_repeatable(function: Function) -> bool:
+    """Whether the copies of a thread along an axis that it ignores do no more than one of them would."""
+    buffers = Buffers(function)
+    read, written = (
+        {one for one in side if one.space != "local"} for side in (buffers.read, buffers.written)
+    )
+    is_apart = all(one is not other and (one.restrict or other.restrict) for one in written for other in read)
+    sets_module = any(one.space == "module" for one in assigned(function.body))
+    has_effects = contains(function.body, ir.Report) or any(map(ir.has_effects, walk(function.body)))
+    return is_apart and not sets_module and not has_effects
+
+
 class _Freer:
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -127,7 +139,8 @@ class _Freer:
             for axis, symbol in self.sizes.items()
             if symbol in reads(body)
         }
-        flat = (binary("==", threads_along(axis), wide(1)) for axis in "xyz" if axis not in self.at)
+        unused = [] if _is_repeatable(self.function) else [axis for axis in "xyz" if axis not in self.at]
+        flat = (binary("==", threads_along(axis), wide(1)) for axis in unused)
         ends = _own_ends(body, self.at, set(self.function.parameters) - assigned(body))
         covered = (binary(">=", threads_along(axis), wide(copied(end))) for axis, end in ends.items())
         function = replace(self.function, parameters=(*self.function.parameters, *added), body=body)
