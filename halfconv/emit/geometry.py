@@ -1,6 +1,7 @@
 """A mapped entry's launch, and the tests before it, as C++."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from math import prod
 
 from halfconv.emit.expressions import CONDITIONAL
@@ -18,9 +19,9 @@ _CONJUNCT = CONDITIONAL + 3
 class GeometryText:
     def __init__(self, geometry: Geometry, printer: Printer, grid: str, block: str) -> None:
         self.geometry, self.expressions = geometry, printer.expressions
-        self.shapes = {"gridDim": grid, "blockDim": block}
         names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
-        self.threads = {threads_along(axis): name for axis, name in names.items()}
+        threads: dict[Expr, str] = {threads_along(axis): name for axis, name in names.items()}
+        self.names = LaunchNames(threads, {"gridDim": grid, "blockDim": block})
         self.declarations = [
             f"const long long {name} = 1ll * {grid}.{axis} * {block}.{axis};" for axis, name in names.items()
         ]
@@ -52,9 +53,17 @@ class GeometryText:
         return f"{cast}{buffer.name}, {self._text(extent.first)}, {self._text(extent.end)}"
 
     def _text(self, expr: Expr, context: int = CONDITIONAL) -> str:
-        return self.expressions.text(self._spelt(expr)[0], context)
+        return self.expressions.text(self.names.spelt(expr)[0], context)
 
-    def _spelt(self, expr: Expr) -> tuple[Expr, bool]:
+
+@dataclass(frozen=True)
+class LaunchNames:
+    """A launcher's variables."""
+
+    threads: Mapping[Expr, str]
+    shapes: Mapping[str, str]
+
+    def spelt(self, expr: Expr) -> tuple[Expr, bool]:
         """With a cast only where C++ would otherwise work in 32 bits, and whether it is wide as written."""
         if expr in self.threads:
             return ir.Foreign(self.threads[expr], type=WIDE), True
@@ -66,13 +75,13 @@ class GeometryText:
             case ir.Coordinate(name, axis):
                 return ir.Foreign(f"{self.shapes[name]}.{axis}", type=expr.type), False
             case ir.Convert(operand) if expr.type == WIDE:
-                leaf = ir.Foreign("{0:operand}", (self._spelt(operand)[0],), type=WIDE)
+                leaf = ir.Foreign("{0:operand}", (self.spelt(operand)[0],), type=WIDE)
                 return (leaf, False) if operand.type == INT else (_cast(leaf), True)
             case ir.Binary(op, left, right) if expr.type == WIDE:
-                (left, is_left_wide), (right, is_right_wide) = self._spelt(left), self._spelt(right)
+                (left, is_left_wide), (right, is_right_wide) = self.spelt(left), self.spelt(right)
                 left = left if is_left_wide or is_right_wide else _cast(left)
                 return changed(expr, op=op, left=left, right=right), True
-        return map_operands(expr, lambda operand: self._spelt(operand)[0]), False
+        return map_operands(expr, lambda operand: self.spelt(operand)[0]), False
 
 
 def _cast(value: Expr) -> Expr:

@@ -98,10 +98,10 @@ static inline bool halfconv_split(cl_uint work_dim, const size_t *offset, const 
   return true;
 }
 
-//@ place_of:
-// Where a buffer starts: in the buffer `whole`, which is aligned, or else in the host's memory.
-typedef struct { cl_mem whole; long long start; } halfconv_place;
-static inline halfconv_place halfconv_place_of(cl_mem buffer) {
+//@ range_of:
+// Bytes of the buffer `whole`, which is aligned; or of the host's memory, if that is NULL.
+typedef struct { cl_mem whole; long long first, end; } halfconv_range;
+static inline halfconv_range halfconv_range_of(cl_mem buffer, int size, long long first, long long end) {
   cl_mem_flags flags = 0;
   cl_mem parent = NULL;
   size_t origin = 0;
@@ -113,22 +113,19 @@ static inline halfconv_place halfconv_place_of(cl_mem buffer) {
     clGetMemObjectInfo(buffer, CL_MEM_FLAGS, sizeof flags, &flags, NULL);
   }
   if (flags & CL_MEM_USE_HOST_PTR) clGetMemObjectInfo(buffer, CL_MEM_HOST_PTR, sizeof host, &host, NULL);
-  const halfconv_place place = {host ? NULL : buffer, (long long)((size_t)host + origin)};
-  return place;
+  const long long start = (long long)((size_t)host + origin);
+  const halfconv_range range = {host ? NULL : buffer, start + size * first, start + size * end};
+  return range;
 }
 
-//@ aligned: place_of
+//@ aligned: range_of
 static inline bool halfconv_aligned(cl_mem buffer, int bytes) {
-  return halfconv_place_of(buffer).start % bytes == 0;
+  return halfconv_range_of(buffer, 1, 0, 0).first % bytes == 0;
 }
 
-//@ apart: place_of
-// Whether two ranges of bytes, each counted from the start of its buffer, have none in common.
-static inline bool halfconv_apart(cl_mem one, long long one_first, long long one_end, cl_mem other,
-    long long other_first, long long other_end) {
-  const halfconv_place left = halfconv_place_of(one), right = halfconv_place_of(other);
-  return left.whole != right.whole || left.start + one_end <= right.start + other_first ||
-      right.start + other_end <= left.start + one_first;
+//@ apart: range_of
+static inline bool halfconv_apart(halfconv_range one, halfconv_range other) {
+  return one.whole != other.whole || one.end <= other.first || other.end <= one.first;
 }
 
 //@ fits:

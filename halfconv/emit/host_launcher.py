@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from halfconv.analysis.accesses import element_bytes
+from halfconv.analysis.evaluation import at_launch
 from halfconv.diagnostics import listed
 from halfconv.emit.expressions import CONDITIONAL, PREFIX, ExpressionPrinter
+from halfconv.emit.geometry import LaunchNames
 from halfconv.emit.kernel import Emitted, launcher_name
-from halfconv.emit.launcher import Launcher, in_launcher, size_tests
+from halfconv.emit.launcher import Launcher, size_tests
 from halfconv.emit.layout import comment, wrapped
 from halfconv.frontend.program import Kernel
 from halfconv.frontend.records import Record
@@ -16,7 +18,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, coordinate
 from halfconv.ir.traverse import contains, declared, meets, rewrite, rewrite_body
 from halfconv.ir.types import HALF, INT, Array, Pointer, Scalar, Type, innermost
-from halfconv.passes.memory.geometry import Extent, Geometry, threads_along, wide
+from halfconv.passes.memory.geometry import Extent, Geometry, threads_along
 from halfconv.passes.memory.positions import position_along
 
 _GEOMETRY = (
@@ -24,7 +26,9 @@ _GEOMETRY = (
     "const size_t *global_size, const size_t *local_size"
 )
 _EVENTS = "cl_uint event_count, const cl_event *wait_list, cl_event *event"
-_THREADS = {threads_along(axis): f"threads_{axis}" for axis in "xyz"}
+_NAMES = LaunchNames(
+    {threads_along(axis): f"threads_{axis}" for axis in "xyz"}, {"gridDim": "grid", "blockDim": "block"}
+)
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _HANDLES = {
     r"\b(image[123]d\w*_t|pipe)\b": "cl_mem",
@@ -157,20 +161,21 @@ class HostLauncher:
         yield from (f"halfconv_fits({self._value(guard)})" for guard in launcher.guards)
 
     def _geometry_tests(self, geometry: Geometry) -> Iterator[str]:
-        yield from (self._value(test, is_operand=_is_loose(test)) for test in geometry.tests)
+        for test in geometry.tests:
+            if contains(test, ir.Read, ir.Coordinate) or not at_launch(test, (1, 1, 1), (1, 1, 1), {}):
+                yield self._value(test, is_operand=_is_loose(test))
         for pair in geometry.apart:
-            yield f"halfconv_apart({', '.join(map(self._bytes, pair))})"
+            yield f"halfconv_apart({', '.join(map(self._range, pair))})"
 
-    def _bytes(self, extent: Extent) -> str:
-        size = wide(element_bytes(extent.buffer.type))
-        ends = (self._value(ir.binary("*", size, wide(end))) for end in (extent.first, extent.end))
-        return ", ".join([self._memory(extent.buffer), *ends])
+    def _range(self, extent: Extent) -> str:
+        buffer, ends = extent.buffer, f"{self._value(extent.first)}, {self._value(extent.end)}"
+        return f"halfconv_range_of({self._memory(buffer)}, {element_bytes(buffer.type)}, {ends})"
 
     def _memory(self, buffer: Symbol) -> str:
         return f"arg_{buffer.name}{'.mem' * (buffer.name in self.narrowed)}"
 
     def _value(self, expr: Expr, is_operand: bool = False) -> str:
-        spelt = in_launcher(rewrite(expr, self._on_host), _THREADS, "grid", "block")
+        spelt, _ = _NAMES.spelt(rewrite(expr, self._on_host))
         return self._printer.text(spelt, PREFIX if is_operand else CONDITIONAL)
 
     def _on_host(self, expr: Expr) -> Expr:
