@@ -58,7 +58,7 @@ def estimate(
 
     A large launch is sampled, so estimates within about 2% of each other are a tie.
     """
-    from halfconv.analysis.traffic import shares_of  # It needs NumPy, which is slow to import.
+    from halfconv.analysis.traffic.counting import shares_of  # It needs NumPy, which is slow to import.
 
     shares = shares_of(function, setting, sizes, width, lanes)
     blocks, dram_bytes = math.prod(setting.grid or ()), _distinct_bytes(shares)

@@ -6,19 +6,22 @@
 This predicts, and so need not be safe: no rewrite may rest on it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from halfconv.analysis.accesses import Access, element_bytes
+from halfconv.analysis.accesses import Access, element_bytes, trace
+from halfconv.analysis.conditions import Condition
+from halfconv.analysis.inductions import steps_of
 from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
+from halfconv.analysis.traffic.unrolling import label, partial_unrolling, unrolled
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
-from halfconv.ir.nodes import Body, Expr, Node, Stmt, Symbol
-from halfconv.ir.traverse import contains, operands, walk
+from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
+from halfconv.ir.traverse import assigned, contains, operands, reads, surely_loaded, walk
 from halfconv.ir.types import Pack, vector_of
 
 WIDEST_ACCESS = 16  # In bytes.
-UNROLLED = 4  # Iterations of a small innermost loop that the compiler puts side by side.
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,8 @@ class Fate:
     """How often an access is still made."""
 
     share: float = 1.0
-    once_in: frozenset[int] = frozenset()  # The `id` of each loop in whose first iteration alone it is.
+    once_in: frozenset[int] = frozenset()  # The label of each loop in whose first iteration alone it is.
+    is_hoisted: bool = False  # Out of its `if`, whose other side has it too.
 
 
 REMOVED = Fate(0.0)
@@ -53,11 +57,20 @@ class _Place:
 _Held = dict[_Place, Fate]  # What registers hold, each with the fate of a load of it.
 
 
-def fates_of(body: Body, accesses: Iterable[Access]) -> dict[int, Fate]:
-    """By the `id` of each access."""
-    compiler = _Compiler(accesses)
-    compiler.body(body)
-    return compiler.fates
+def fates_of(function: Function) -> dict[int, list[Fate]]:
+    """By the label of each access. One in a loop that is unrolled may meet several."""
+    function = replace(function, body=unrolled(function.body))
+    compiler = _Compiler(trace(function).accesses)
+    compiler.body(function.body)
+    copies = defaultdict[int, list[Fate]](list)
+    for key, access in compiler.accesses.items():
+        copies[label(access.node)].append(compiler.fates.get(key, Fate()))
+    return {
+        key: [
+            replace(fate, share=fate.share * fates.count(fate) / len(fates)) for fate in dict.fromkeys(fates)
+        ]
+        for key, fates in copies.items()
+    }
 
 
 class _Compiler:
@@ -72,6 +85,7 @@ class _Compiler:
         self.fates: dict[int, Fate] = {}
         self.held: _Held = {}
         self.unread: dict[_Place, Node] = {}  # Stores that a later one may make needless.
+        self.guarded: dict[_Place, ir.Load] = {}  # Loads that a later one, in more threads, may replace.
         self.depth = 0
 
     def body(self, body: Body) -> None:
@@ -94,6 +108,7 @@ class _Compiler:
                 self.fence()
 
     def fence(self) -> None:
+        self.guarded = {}
         self.held, self.unread = (
             {place: fate for place, fate in self.held.items() if place.buffer.restrict},
             {},
@@ -109,15 +124,23 @@ class _Compiler:
         if isinstance(expr, ir.Load) and (place := self.places.get(id(expr))):
             is_volatile = place.buffer.volatile or getattr(expr.base.type, "volatile", False)
             self.fates[id(expr)] = fate = Fate() if is_volatile else self.held.get(place, Fate())
+            if fate == Fate() and not is_volatile:
+                earlier, self.guarded[place] = self.guarded.get(place), expr
+                if earlier and earlier is not expr and self.conditions(expr) <= self.conditions(earlier):
+                    self.fates[id(earlier)] = REMOVED
             if fate != REMOVED:
                 self.unread = {
                     other: store for other, store in self.unread.items() if not place.may_meet(other)
                 }
                 self.held |= dict.fromkeys(max(_groups(expr, place), key=len), REMOVED)
 
+    def conditions(self, node: Node) -> set[Condition]:
+        return set(self.accesses[id(node)].conditions)
+
     def store(self, stmt: ir.Store | ir.Atomic) -> None:
         place, self.fates[id(stmt)] = self.places[id(stmt)], Fate()
         self.held = {other: fate for other, fate in self.held.items() if not place.may_meet(other)}
+        self.guarded = {other: load for other, load in self.guarded.items() if not place.may_meet(other)}
         if isinstance(stmt, ir.Atomic) or place.buffer.volatile or getattr(stmt.base.type, "volatile", False):
             self.unread = {}
             return
@@ -128,13 +151,31 @@ class _Compiler:
 
     def branch(self, stmt: ir.If) -> None:
         before, ends = self.held, []
+        leading = [self.leading(side) for side in (stmt.then, stmt.otherwise)]
+        common = [place for place in leading[0] if place in leading[1] and place not in before]
+        before |= dict.fromkeys(common, REMOVED)
         for side in (stmt.then, stmt.otherwise):
             self.held, self.unread = dict(before), {}
             self.body(side)
             ends += [] if always_exits(side) else [self.held]
         first, *others = ends or [{}]
         self.held = {place: fate for place, fate in first.items() if all(place in end for end in others)}
+        self.fates |= {id(leading[0][place]): Fate(is_hoisted=True) for place in common}
         self.unread = {}
+
+    def leading(self, body: Body) -> dict[_Place, ir.Load]:
+        """The loads that it makes before it branches or stores."""
+        found: dict[_Place, ir.Load] = {}
+        for stmt in body:
+            loads = (
+                load
+                for load in surely_loaded(stmt)
+                if id(load) in self.places and not isinstance(stmt, ir.Loop)
+            )
+            found = {self.places[id(load)]: load for load in loads} | found
+            if not isinstance(stmt, ir.Declare | ir.Assign | ir.Comment):
+                break
+        return found
 
     def loop(self, loop: ir.Loop) -> None:
         self.body(loop.start)
@@ -147,19 +188,18 @@ class _Compiler:
         self.depth += 1
         after = self.iteration(loop, dict(before))
         fixed = {place: fate for place, fate in after.items() if counter not in place.index.all_atoms}
-        once = frozenset([id(loop)])
-        start = {place: before.get(place) or Fate(once_in=once) for place in fixed}
-        if not contains(loop.body, ir.Loop):
-            start |= dict.fromkeys(_carried(after, counter), Fate(1 / UNROLLED))
+        start = {place: _once(before.get(place, Fate()), loop) for place in fixed}
+        if (factor := partial_unrolling(loop)[0]) > 1:
+            start |= dict.fromkeys(_carried(after, counter), Fate(1 / factor))
         self.iteration(loop, start)
         self.sink(loop, inside, counter)
         self.depth -= 1
-        self.held, self.unread = fixed, {}
+        self.held, self.unread, self.guarded = fixed, {}, {}
 
     def iteration(self, loop: ir.Loop, held: _Held) -> _Held:
-        self.held, self.unread = held, {}
+        self.held, self.unread, self.guarded = held, {}, {}
         self.expression(loop.condition)
-        self.body(loop.body + loop.step)
+        self.body(_guarded_body(loop) + loop.step)
         return self.held
 
     def sink(self, loop: ir.Loop, inside: list[int], counter: Atom) -> None:
@@ -169,7 +209,19 @@ class _Compiler:
         places = {self.places[key] for key in inside}
         for place, store in self.unread.items():
             if counter not in place.index.all_atoms and not any(map(place.may_meet, places - {place})):
-                self.fates[id(store)] = Fate(once_in=frozenset([id(loop)]))
+                self.fates[id(store)] = _once(Fate(), loop)
+
+
+def _guarded_body(loop: ir.Loop) -> Body:
+    """A bound on the counter around the whole body becomes part of the loop's own test."""
+    match loop.body:
+        case (ir.If(ir.Binary("<" | "<=", ir.Read(counter), bound), then, ()),) if counter in steps_of(loop):
+            return loop.body if contains(bound, ir.Load) or reads(bound) & assigned(loop) else then
+    return loop.body
+
+
+def _once(fate: Fate, loop: ir.Loop) -> Fate:
+    return replace(fate, once_in=fate.once_in | {label(loop)}) if fate.share else fate
 
 
 def _carried(held: _Held, counter: Atom) -> Iterator[_Place]:

@@ -120,3 +120,14 @@ def _edges(length: int, parts: int) -> Any:
 def _slim(grid: Grid) -> Grid:
     """With one column, if the lanes agree."""
     return grid[:, :1] if grid.ndim and (grid == grid[:, :1]).all() else grid
+
+
+def unrolled_turns(turn: Any, trips: Any, factor: int, is_rest_first: bool) -> tuple[Any, Any]:
+    """The iteration that each lane does in one turn of an unrolled loop, and whether it does any.
+
+    The iterations that fill no whole round have a loop of their own, so lanes may be out of step.
+    """
+    rest = trips % factor
+    early, late = (rest, trips - rest) if is_rest_first else (trips - rest, rest)
+    later = turn - early.max(axis=1, keepdims=True)
+    return np.where(later < 0, turn, early + later), np.where(later < 0, turn < early, later < late)

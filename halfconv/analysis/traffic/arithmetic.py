@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from halfconv.analysis.sampling import Grid, Value
+from halfconv.analysis.traffic.sampling import Grid, Value
 from halfconv.ir.types import BOOL, Scalar, Type, bits_of, is_floating, is_integer
 
 NO, MAYBE, YES = np.int8(0), np.int8(1), np.int8(2)
@@ -105,3 +105,7 @@ def _wrapped(data: Grid, type_: Type) -> Grid:
         return data
     low, high = type_.limits
     return ((data - low) & (high - low)) + low if low else data & high
+
+
+def doubted(value: Value, type_: Type) -> Any:
+    return Value(MAYBE) if type_ == BOOL else None if is_floating(type_) else Value(value.data, True)
