@@ -16,6 +16,7 @@ from halfconv.ir.types import FLOAT, innermost
 from halfconv.limits import budget
 from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.geometry import Declined
+from halfconv.passes.memory.layouts import Layout
 from halfconv.passes.memory.mappings import MAPPINGS
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Options, Plan
@@ -39,6 +40,10 @@ class Attempt:
     is_exported: bool = False  # Whether its launcher is called where its definition is not seen.
     is_launched: bool = False  # Whether host code was rewritten to launch it.
     needs_validation: bool = False
+    rearranged: "Attempt | None" = None  # What host code launches instead, for buffers in another layout.
+    # That one has these two: its buffers' layouts, and the planner of the kernel as it was written.
+    layouts: dict[str, Layout] = field(default_factory=dict)
+    original: Planner | None = None
 
     @property
     def plan(self) -> Plan | None:

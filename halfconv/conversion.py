@@ -216,7 +216,7 @@ class _Converter:
         plain = self.settled
         if not (self.host and plain and plain.formats.allocated) or self.options.memory == "never":
             return False
-        from halfconv.rearranging import Rearranger
+        from halfconv.rearranging.choice import Rearranger
 
         try:
             self.settled = Rearranger(self.host, plain, self.attempts, self.options).result(self._judge)

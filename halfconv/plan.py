@@ -82,6 +82,7 @@ class Plan:
     mapping: str = ""  # How the work is given to other threads before they are packed, if it is.
     tunes_accesses: bool = False  # Whether each thread's own accesses are grouped and held.
     language: str = "cuda"
+    tunings: tuple[str, ...] = ()  # Which of those changes pay.
 
     @property
     def has_second_entry(self) -> bool:

@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from halfconv.attempt import Attempt
 from halfconv.conversion import Conversion
 from halfconv.emit.kernel import launcher_name, parameter_types
 from halfconv.frontend.templates import Template
 from halfconv.passes.memory.changes import Change
+
+if TYPE_CHECKING:
+    from halfconv.host.buffers import Buffer
 
 FORMAT = 1
 
@@ -21,10 +24,7 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
         "headers": [],  # The command adds those that it writes.
         "tolerance": conversion.options.tolerance,
         "kernels": [_kernel(attempt) for attempt in conversion.attempts],
-        "buffers": [
-            {"name": one.name, "format": one.format, "reason": one.reason, **asdict(one.span)}
-            for one in conversion.buffers
-        ],
+        "buffers": [buffer_of(one) for one in conversion.buffers],
         "diagnostics": [
             {
                 "severity": one.severity,
@@ -35,6 +35,27 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
             for one in conversion.diagnostics
         ],
     }
+
+
+def buffer_of(buffer: "Buffer") -> dict[str, Any]:
+    layout = None
+    if decision := buffer.decision:
+        cost = decision.rearranging
+        rearranging = cost and {"sectors": cost.sectors, "seconds": cost.seconds}
+        layout = {"layout": decision.layout, **change_of(decision.change), "rearranging": rearranging}
+    return {
+        "name": buffer.name,
+        "format": buffer.format,
+        "reason": buffer.reason,
+        "layout": layout,
+        **asdict(buffer.span),
+    }
+
+
+def _rearranged(attempt: Attempt) -> dict[str, Any]:
+    whole = _kernel(attempt)
+    own = {key: whole[key] for key in ("entry", "scalar_entry", "launcher", "width", "memory", "validation")}
+    return {"layouts": {name: str(layout) for name, layout in sorted(attempt.layouts.items())}, **own}
 
 
 def _kernel(attempt: Attempt) -> dict[str, Any]:
@@ -52,6 +73,7 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
         "entry": _entry(attempt),
         "scalar_entry": emitted.scalar_name if emitted else None,
         "launcher": launcher_name(kernel) if emitted else None,
+        "rearranged": attempt.rearranged and _rearranged(attempt.rearranged),
         "launched": attempt.is_launched,
         "width": plan.width if emitted and plan else 1,
         "mapped_entry": emitted.packed_name if emitted and plan and plan.mapping else None,

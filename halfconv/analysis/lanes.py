@@ -141,6 +141,10 @@ class Lanes:
                 expr
             ):
                 return self.shape(operand)
+            case ir.Convert(ir.Read(Symbol(space="parameter")) as start) if (
+                vector_of(start.type) and _element_bits(expr) == bits_of(innermost(start.type))
+            ) and (shape := self.shape(start)).stride == 0:
+                return shape if self.is_aligned(shape) else UNIFORM
             case ir.Row(base, index) if not vector_of(base.type):
                 return self._row(base, index)
             case ir.Binary("/" | "%" | "&" | ">>" | "^" | "|" | "<" | ">=" as op, left, right) if is_integer(

@@ -56,8 +56,11 @@ class Kernels:
             )
         self._signatures: dict[str, Signature] = {}
 
+    def attempts(self, kernel: str) -> list[Attempt]:
+        return self._attempts.get(kernel, [])
+
     def attempt(self, kernel: str) -> Attempt | None:
-        return next((attempt for attempt in self._attempts.get(kernel, ()) if attempt.emitted), None)
+        return next((attempt for attempt in self.attempts(kernel) if attempt.emitted), None)
 
     @cached_property
     def variables(self) -> dict[str, np.dtype | None]:

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from halfconv.check.frames import Frame
 from halfconv.check.measure import joined, scan_of
 from halfconv.check.trace import Buffer, Scan
 from halfconv.ir.types import FORMATS
+from halfconv.passes.memory import layouts
 
 Place = str | tuple[int, tuple[Frame, ...]]  # A variable's name, or a host thread and its calls.
 Places = dict[Place, list[Buffer]]  # The buffers that each place in a program allocates, in order.
@@ -32,6 +34,8 @@ class Block:
     is_scanned: bool = False
     is_passed: bool = False  # To some launch.
     staged: "tuple[Block, int] | None" = None  # Where a helper last filled it from.
+    places: layouts.Places | None = None  # If its elements are rearranged.
+    original_size: int = 0
 
     @property
     def scale(self) -> int:
@@ -39,10 +43,14 @@ class Block:
 
     @property
     def length(self) -> int:
+        if self.places:  # It was rounded up.
+            return min(self.original_size, self.size * self.scale // self.places.pitch * self.places.length)
         return self.size * self.scale
 
     def offset_of(self, address: int) -> int:
-        return (address - self.address) * self.scale
+        """Among rearranged elements, `address` must start a panel or a row."""
+        offset = (address - self.address) * self.scale
+        return offset // self.places.pitch * self.places.length if self.places else offset
 
 
 class Pairing:
@@ -84,7 +92,9 @@ class Pairing:
         }
         alike = {key: first for key, first in alike.items() if key[0] == place[0]} or alike
         fitting = (
-            key for key, first in alike.items() if first.size == new.size or self._is_narrowed(first, new)
+            key
+            for key, first in alike.items()
+            if first.size == new.size or self._is_narrowed(first, new) or first.is_planned_rearranged
         )
         return self._unpaired.pop(next(fitting, next(iter(alike)))) if alike else []
 
@@ -129,7 +139,12 @@ class Memory:
 
     def read(self, block: Block, ranges: Sequence[tuple[int, int]]) -> bytes | None:
         scale = block.scale
-        raw = self._channel.read([(block.address + start // scale, size // scale) for start, size in ranges])
+        if block.places:
+            raw = self._in_order(block, block.places, ranges)
+        else:
+            raw = self._channel.read(
+                [(block.address + start // scale, size // scale) for start, size in ranges]
+            )
         if raw is None:
             return None
         if block.format and block.buffer and block.buffer.is_planned_double:
@@ -142,6 +157,31 @@ class Memory:
                 self._widened[block.format] = patterns.astype(np.float32)
             return self._widened[block.format].take(np.frombuffer(raw, np.uint16, len(raw) // 2)).tobytes()
         return self._without_pointers(raw) if block.buffer and block.buffer.element is None else raw
+
+    def _in_order(
+        self, block: Block, places: layouts.Places, ranges: Sequence[tuple[int, int]]
+    ) -> bytes | None:
+        size, pieces = 4 // block.scale, list[np.ndarray]()
+        for start, length in ranges:
+            first, end = start // 4, (start + length) // 4
+            # The end of one long row lies a whole panel from the start of the next.
+            cut = (
+                min(end, first - first % places.length + places.length)
+                if length // 4 < places.length
+                else end
+            )
+            pieces += [places[np.arange(*ends)] for ends in ((first, cut), (cut, end)) if ends[0] < ends[1]]
+        spans = [(int(piece.min()), int(piece.max() - piece.min()) + 1) for piece in pieces]
+        raw = self._channel.read([(block.address + low * size, count * size) for low, count in spans])
+        if raw is None:
+            return None
+        elements, starts = (
+            np.frombuffer(raw, f"u{size}"),
+            accumulate((count for _, count in spans), initial=0),
+        )
+        return b"".join(
+            elements[piece - piece.min() + at].tobytes() for piece, at in zip(pieces, starts, strict=False)
+        )
 
     def chunks(self, block: Block, start: int, end: int) -> Iterator[bytes]:
         for piece in store.pieces(start, end):

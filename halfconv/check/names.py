@@ -29,6 +29,7 @@ class Names:
             buffer.is_planned_double = all(one.original == "double" for one in candidates)
             buffer.element = DOUBLE if buffer.is_planned_double else FLOAT
             buffer.is_planned_narrow = all(one.reason is None for one in candidates)
+            buffer.is_planned_rearranged = any(one.is_rearranged for one in candidates)
 
     def assign(self, buffers: Sequence[Buffer]) -> None:
         """Once the runs are over. Several allocations on one line are taken from left to right."""

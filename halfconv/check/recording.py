@@ -16,6 +16,7 @@ from halfconv.check.channel import Channel, Stop
 from halfconv.check.downloads import Downloads, Shape
 from halfconv.check.frames import Stack, Symbols, base_name
 from halfconv.check.kernels import Kernels, Signature
+from halfconv.check.layouts import REARRANGES, Move, Sighting, sightings
 from halfconv.check.measure import DOUBLE, FLOAT
 from halfconv.check.memory import Block, Memory, Pairing, Place, Places
 from halfconv.check.trace import Allocation, Buffer, Direction, Launch, Scan, Space, Trace, Transfer, Use
@@ -43,7 +44,7 @@ class Recorder:
         self._memory = Memory(channel)
         self._downloads = Downloads(self.trace, self._memory, folder)
         self._samples = folder / "samples"
-        self._counts = Counter[str]()
+        self._counts, self._allocated = Counter[str](), Counter[Buffer]()
         self._elements: dict[Buffer, set[np.dtype]] = defaultdict(set)
         self._thread = self._sampled = self._scanned = 0
         self._running: tuple[Launch, list[Block], bool] | None = None
@@ -82,6 +83,12 @@ class Recorder:
         if block.buffer is new:
             self._setting.describe(new)
             self.trace.buffers.append(new)
+        if self._setting.originals is None or block.buffer is new:
+            block.buffer.sizes.append(block.size)
+        block.original_size = block.buffer.sizes[
+            min(self._allocated[block.buffer], len(block.buffer.sizes) - 1)
+        ]
+        self._allocated[block.buffer] += 1
         if is_narrow:
             block.format = block.buffer.format = self._setting.storage
             block.buffer.element = DOUBLE if block.buffer.is_planned_double else FLOAT
@@ -167,12 +174,16 @@ class Recorder:
 
     def _on_launch(self, symbol: str, grid: str, block: str, shared: str, stream: str, *rest: str) -> None:
         signature = self._setting.kernels.signature(symbol)
+        values = [bytes.fromhex(value) for value in rest[0].split()]
+        if signature.entry == REARRANGES:
+            self._on_move(Move.of(values), self._symbols.stack(rest[1]))
         if signature.entry.startswith("halfconv::"):
             return
         if len(self.trace.launches) == self._setting.most_launches:
             self.is_runaway = True
             raise Stop
-        values = [bytes.fromhex(value) for value in rest[0].split()]
+        for sighting in sightings(self._setting.kernels.attempts(signature.kernel), signature.entry, values):
+            self._rearranged(sighting)
         given = self._blocks_in(values, signature)
         launch = Launch(
             len(self.trace.launches) + 1,
@@ -198,6 +209,22 @@ class Recorder:
             use.before = self._sample(one) if is_sampled else None
             use.scan_before = self._scan(one) if is_scanned and not one.is_scanned else None
         self._running = launch, list(given), is_scanned
+
+    def _rearranged(self, sighting: Sighting | None) -> Block | None:
+        block = self._memory.at(sighting.address) if sighting else None
+        if not (sighting and block and block.buffer):
+            return None
+        block.places, block.buffer.element = sighting.places, FLOAT
+        block.format = block.buffer.format = self._setting.storage if sighting.size == 2 else None
+        return block
+
+    def _on_move(self, move: Move, stack: Stack) -> None:
+        target, source = self._rearranged(move.target), self._rearranged(move.source)
+        if target:
+            target.is_fresh, target.is_scanned = True, False
+        elif source and move.source:
+            start, shape = source.offset_of(move.source.address), Shape(move.count * move.source.size)
+            self._downloads.add(source, start, source, start, shape, stack.site(REARRANGES), self._thread)
 
     def _on_launched(self, error: str, nanoseconds: str) -> None:
         if self._running is None:

@@ -28,6 +28,8 @@ class Buffer:
     reason: str | None = None  # Why it stays float.
     is_planned_narrow: bool = False
     is_planned_double: bool = False
+    is_planned_rearranged: bool = False
+    sizes: list[int] = field(default_factory=list)  # Each time that the original allocated it.
     parameters: dict[tuple[str, str], None] = field(default_factory=dict)  # Of kernels, in order of use.
     planned_parameters: tuple[
         tuple[str, str], ...

@@ -8,6 +8,7 @@ from typing import Any
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.patterns import Pattern, Patterns
 from halfconv.analysis.relations import TYPICAL_BLOCK, Setting
+from halfconv.cli.layouts import analyze_layouts
 from halfconv.cli.output import as_json, check_report_path, write_all
 from halfconv.conversion import chosen_kernels, read_program
 from halfconv.diagnostics import Diagnostic, Span, Unsupported, listed
@@ -43,8 +44,11 @@ def analyze(source: Source, options: Options, report: str | None, relations: boo
     ]
     if not kernels:
         print(Diagnostic("warning", "no-kernels", Span(path), "the file defines no kernel"), file=sys.stderr)
+    buffers = analyze_layouts(source, program, options)
     if report:
-        write_all({report: as_json({"format": FORMAT, "input": path, "kernels": kernels})})
+        write_all(
+            {report: as_json({"format": FORMAT, "input": path, "kernels": kernels, "buffers": buffers})}
+        )
 
 
 def _kernel(program: Program, kernel: Kernel, options: Options, relations: bool) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from halfconv.attempt import Attempt
+from halfconv.cli.layouts import layout_lines
 from halfconv.cli.output import as_json, check_report_path, header_beside, is_stream, write_all
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Error, Span, listed
@@ -96,7 +97,7 @@ def _host_summary(conversion: Conversion) -> list[str]:
     for buffer in conversion.buffers:
         names[buffer.format][buffer.name] = None
     parts = (f"{listed(list(group))} in {format_}" for format_, group in names.items() if group)
-    return [f"device buffers: {'; '.join(parts)}"]
+    return [f"device buffers: {'; '.join(parts)}", *layout_lines(conversion.buffers)]
 
 
 def _saving(change: Change) -> str:

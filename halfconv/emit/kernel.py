@@ -9,6 +9,7 @@ from halfconv.diagnostics import Unsupported, listed
 from halfconv.emit.checks import branch_checks, checks_text, constants_relied_on
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.helpers import helper_block, helper_name
+from halfconv.emit.host_macros import under_macros
 from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, bracketed, comment
 from halfconv.emit.names import namespace_members
@@ -27,7 +28,7 @@ from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
 from halfconv.ir.types import HALF, Array, is_narrow
 from halfconv.passes.pipeline import Entries
-from halfconv.plan import ENTRY_ENDING, Plan
+from halfconv.plan import ENTRY_ENDING, REARRANGED, Plan
 
 
 class Parts(NamedTuple):
@@ -58,11 +59,11 @@ class Emitted:
 
 
 def scalar_name(kernel: Kernel) -> str:
-    return f"{kernel.name}_half"
+    return f"{kernel.name}_half" + REARRANGED * bool(kernel.rearranged)
 
 
 def launcher_name(kernel: Kernel) -> str:
-    return f"halfconv_launch_{kernel.name}"
+    return f"halfconv_launch_{kernel.name}" + REARRANGED * bool(kernel.rearranged)
 
 
 def parameter_types(parameters: Sequence[Symbol], language: str) -> list[str]:
@@ -110,6 +111,7 @@ def emit_kernel(
     packed: str | None = None
     launcher: Launcher | None = None
     stored = f"{listed(list(plan.narrowed)) or 'its buffers'} stored as {plan.storage}"
+    stored += f", and {kernel.rearranged}" * bool(kernel.rearranged)
     parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
     if entries.packed:
         packed, launcher = scalar + plan.ending, launcher_for(plan, entries)
@@ -117,7 +119,9 @@ def emit_kernel(
         changes += [f"{plan.width} {plan.lanes} in one"] * (plan.width > 1)
         description = f"{scalar}, {', '.join(changes)}. Launch with {launcher_name(kernel)}."
         parts.append(entry(entries.packed.function, packed, description))
-    launch = prototype = ""
+    launch, prototype, assumptions = "", "", list[str]()
+    if is_opencl and launcher:
+        parts[-1], assumptions = under_macros(program, launcher, parts[-1])
     if not is_opencl:  # Its launchers are in a header of their own.
         host = printer_for(entries.scalar, on_device=False)
         launch = _launcher(kernel, template, host, types, launcher, exported)
@@ -130,7 +134,7 @@ def emit_kernel(
     _check_macros(program, kernel, helpers, definitions, plan)
     calls = find(entries.scalar.body, ir.Call)
     is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
-    assumptions = [text for printer in printers for text in printer.expressions.assumptions]
+    assumptions += [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
 
     def checks(of_gpu: bool) -> str:

@@ -158,13 +158,15 @@ inline cudaError_t download_$format(void *host, const void *device, size_t bytes
   return status;
 }
 
-//@ staged: check_range
+//@ reported:
 // For steps that the original copy did not have. The program may not be looking for a failure there.
 inline cudaError_t reported(cudaError_t status) {
   if (status != cudaSuccess)
     fprintf(stderr, "halfconv: error: a copy could not be converted: %s\n", cudaGetErrorString(status));
   return status;
 }
+
+//@ staged: check_range reported
 // Converts by a kernel, in stream order. Only `fill` and `drain`, which are plain copies, touch the program's
 // own memory, so CUDA checks its pointers and sizes as it did before.
 template <class To, class From, class Fill, class Drain>

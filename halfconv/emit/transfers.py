@@ -10,7 +10,7 @@ from halfconv.emit.layout import comment
 from halfconv.emit.target import CUDA
 from halfconv.ir.types import Scalar
 
-_SECTIONS = read_sections("transfers.cuh")
+_SECTIONS = read_sections("transfers.cuh") | read_sections("layouts.cuh")
 
 
 def _with_needs(names: Iterable[str]) -> set[str]:
@@ -34,12 +34,17 @@ def transfer_block(used: Iterable[str], narrow: Scalar) -> str:
     copying = [CUDA.formats[narrow].header, "cuda_runtime_api.h", "stdio.h", "string.h"]
     wide = "floats" + " or doubles" * any("doubles" in name for name in names)
     stored = "float" if any(name.endswith("_as_float") for name in names) else narrow.name
+    done = [f"narrowed to {stored}"] * any(
+        "$" in _SECTIONS[name][1] or name.startswith("narrow_bytes") or "doubles" in name for name in names
+    )
+    done += ["rearranged"] * ("layout" in names)
     lines = [
         *(f"#include <{header}>" for header in (["stddef.h"] if is_only_sizes else copying)),
         "",
         comment(
-            f"Copies for the device buffers that halfconv narrowed to {stored}. Each takes the original "
-            f"count of bytes, of {wide}, and returns what the call that it replaces would."
+            f"Copies for the device buffers that halfconv {' or '.join(done) or 'converted'}. "
+            f"Each takes the original count of bytes, of {wide}, and returns "
+            "what the call that it replaces would."
         ),
         "namespace halfconv {",
         *(_transfer(name, narrow) for name in _SECTIONS if name in names),

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from halfconv.diagnostics import Diagnostic, Span, listed
 from halfconv.frontend.clang import Cursor
@@ -11,6 +12,10 @@ from halfconv.host.cells import Cell, Reason
 from halfconv.host.expressions import name_in
 from halfconv.host.facts import Allocation, Facts, Launch, Site
 from halfconv.host.formats import Formats
+from halfconv.passes.memory.changes import Change
+
+if TYPE_CHECKING:
+    from halfconv.analysis.cost import Cost
 
 _MOST_ALIKE = 3
 
@@ -20,6 +25,15 @@ class Lines:
     file: str  # A real path.
     first: int
     last: int
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a layout. Costs are summed over the program's launches and copies."""
+
+    layout: str
+    change: Change
+    rearranging: "Cost | None" = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,11 @@ class Buffer:
     span: Span
     calls: tuple[Lines, ...]  # The allocation, then the calls that lead to it.
     parameters: tuple[tuple[str, str], ...]  # Each kernel that it is passed to, and as what.
+    decision: Decision | None = None  # None if no access suggests another layout.
+
+    @property
+    def is_rearranged(self) -> bool:
+        return bool(self.decision and self.decision.change.made)
 
 
 class Names:
@@ -54,7 +73,9 @@ class Names:
         return next((name for name in given if name in names), names[0] if names else given[0] or "a buffer")
 
 
-def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffer], list[Diagnostic]]:
+def buffers_of(
+    facts: Facts, formats: Formats, storage: str, layouts: Mapping[Cell, Decision]
+) -> tuple[list[Buffer], list[Diagnostic]]:
     names, buffers = Names(facts), list[Buffer]()
     by_reason: dict[tuple[Reason, str], dict[str, None]] = defaultdict(dict)
     for site in facts.sites:
@@ -78,6 +99,7 @@ def buffers_of(facts: Facts, formats: Formats, storage: str) -> tuple[list[Buffe
                     site.cursor.span,
                     tuple(_lines(facts, call.cursor) for call in site.calls()),
                     tuple(dict.fromkeys(parameters)),
+                    layouts.get(cell),
                 )
             )
             if reason and storage != formats.original(cell):

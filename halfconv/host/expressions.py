@@ -170,6 +170,8 @@ class Expressions(ABC):
             self.escape(cell, "a pointer into it is moved by bytes", cursor)
         elif cell and cursor.layers.around == "**" and cursor.name != "=":
             self.facts.marks.append((cell, "stepped"))
+        elif cell and (shape := self.shape(cursor)) and shape.is_data:
+            self.facts.offsets.append((cell, cursor.span))
         return cell
 
     def _converted(self, operand: Cursor, cursor: Cursor) -> Cell | None:
@@ -272,7 +274,9 @@ class Expressions(ABC):
 
     def _address(self, operand: Cursor, cursor: Cursor) -> Cell | None:
         if _is_subscript(bare(operand)):
-            return self._subscripted(bare(operand))
+            cell, shape = self._subscripted(bare(operand)), self.shape(cursor)
+            self.facts.offsets += [(cell, cursor.span)] if cell and shape and shape.is_data else []
+            return cell
         if bare(operand).kind == "MEMBER_REF_EXPR":
             cell, owner = self._member(bare(operand))
             self.facts.member_addresses += [(cell, owner, cursor.span)] if cell and owner else []

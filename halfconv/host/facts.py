@@ -166,7 +166,7 @@ class Call(Site):
 class Variable:
     cell: Cell
     declaration: Cursor
-    scope: Place | None  # The function of a local.
+    instance: Instance | None  # That of a local.
 
 
 @dataclass
@@ -178,6 +178,9 @@ class Facts:
     sites: list[Site] = field(default_factory=list)
     escapes: list[tuple[Cell, Reason]] = field(default_factory=list)
     marks: list[tuple[Cell, Mark]] = field(default_factory=list)
+    offsets: list[tuple[Cell, Span]] = field(
+        default_factory=list
+    )  # Where a pointer leaves its buffer's start.
     names: list[tuple[Cell, int, str]] = field(default_factory=list)  # With the depth of calls.
     variables: list[Variable] = field(default_factory=list)
     objects: list[tuple[Cell, Struct]] = field(default_factory=list)  # Of plain structs.

@@ -200,30 +200,37 @@ class Formats:
             self._widen(cell, Reason(text, launch.cursor.span))
 
     def _check_copy(self, copy: Copy) -> None:
-        for end, other, expected in ((copy.to, copy.source, "upload"), (copy.source, copy.to, "download")):
-            direction = self.direction(copy)
-            # One with no allocation counts too: a null pointer takes its format from the kernel.
-            if end is None or end.cell.root in self.wide:
-                continue
-            text = None
-            if direction in ("inferred", "computed"):
-                text = "halfconv cannot tell whether the other side of this copy is on the host or the device"
-            elif direction not in (expected, "device") or not self._lies_as_said(other, direction):
-                text = "the direction of this copy is not what halfconv finds its pointers to be"
-            elif other and not self._holds_the_same(other, end):
-                text = f"it is copied to or from data that is not known to be {self.original(end.cell)}"
-            elif self.has(end.cell, "double") and not self._can_copy_doubles(copy):
-                text = "doubles are converted only in a synchronous copy to or from the host"
-            elif direction == "device" and other and other.cell.root in self.wide and copy.repeats():
-                text = "it is copied repeatedly to or from a float buffer, so converting would not pay"
-            elif other and other.cell.root in self.wide and self.has(other.cell, "managed"):
-                text = "it is copied to or from managed floats, where an overflow could not be reported"
-            elif self.facts.capture and "Async" in copy.cursor.name:
-                text = f"this copy may be recorded into a graph at {self.facts.capture}"
-            elif "Async" in copy.cursor.name and self._may_change_gpu(copy):
-                text = "this copy's stream may belong to another GPU; call cudaSetDevice before it"
-            if text:
+        # One with no allocation counts too: a null pointer takes its format from the kernel.
+        for end in (end for end in copy.ends if end.cell.root not in self.wide):
+            if text := self.why_unconverted(copy, end) or self._why_not_narrowed(copy, end):
                 self._widen(end.cell, Reason(text, copy.cursor.span))
+
+    def why_unconverted(self, copy: Copy, end: End) -> str | None:
+        """Why the copy cannot be taken to move elements to or from the device buffer at `end`."""
+        other, expected = (copy.source, "upload") if end is copy.to else (copy.to, "download")
+        direction = self.direction(copy)
+        if direction in ("inferred", "computed"):
+            return "halfconv cannot tell whether the other side of this copy is on the host or the device"
+        if direction not in (expected, "device") or not self._lies_as_said(other, direction):
+            return "the direction of this copy is not what halfconv finds its pointers to be"
+        if other and not self._holds_the_same(other, end):
+            return f"it is copied to or from data that is not known to be {self.original(end.cell)}"
+        return None
+
+    def _why_not_narrowed(self, copy: Copy, end: End) -> str | None:
+        other = copy.source if end is copy.to else copy.to
+        is_mixed = other is not None and other.cell.root in self.wide
+        if self.has(end.cell, "double") and not self._can_copy_doubles(copy):
+            return "doubles are converted only in a synchronous copy to or from the host"
+        if self.direction(copy) == "device" and is_mixed and copy.repeats():
+            return "it is copied repeatedly to or from a float buffer, so converting would not pay"
+        if other and is_mixed and self.has(other.cell, "managed"):
+            return "it is copied to or from managed floats, where an overflow could not be reported"
+        if self.facts.capture and "Async" in copy.cursor.name:
+            return f"this copy may be recorded into a graph at {self.facts.capture}"
+        if "Async" in copy.cursor.name and self._may_change_gpu(copy):
+            return "this copy's stream may belong to another GPU; call cudaSetDevice before it"
+        return None
 
     def _may_change_gpu(self, copy: Copy) -> bool:
         """A copy may use the stream of any GPU, and the kernel that converts it only the current one's."""

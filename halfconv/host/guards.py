@@ -35,14 +35,15 @@ class Guards:
                 found[declaration] = self._unseen_use(variable)
             if use := found[declaration]:
                 self.facts.escape(variable.cell, self._why_unseen(use), self.words.span(use))
-            is_global = variable.scope is None and declaration.kind == "VAR_DECL"
+            is_global = variable.instance is None and declaration.kind == "VAR_DECL"
             if self.unseen and is_global and not declaration.is_internal:
                 text = f"other files may use {declaration.name}; pass {self.unseen} too, or make it static"
                 self.facts.escape(variable.cell, text, declaration.span)
                 self.facts.marks.append((variable.cell, "unknown"))
 
     def _unseen_use(self, variable: Variable) -> Place | None:
-        words, scope, is_field = self.words, variable.scope, variable.declaration.kind == "FIELD_DECL"
+        words, is_field = self.words, variable.declaration.kind == "FIELD_DECL"
+        scope = variable.instance.routine.place if variable.instance else None
 
         def counts(use: Place) -> bool:
             if scope:

@@ -1,7 +1,7 @@
 """The host code of one invocation, from reading it to the edits that convert it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from halfconv.diagnostics import Diagnostic
 from halfconv.emit.edits import Edit
@@ -10,10 +10,13 @@ from halfconv.emit.kernel import Emitted
 from halfconv.emit.vectors import element_name
 from halfconv.frontend.program import Kernel
 from halfconv.frontend.units import Unit
-from halfconv.host.buffers import Buffer, buffers_of
+from halfconv.host.buffers import Buffer, Decision, buffers_of
+from halfconv.host.cells import Cell
 from halfconv.host.facts import Facts, Launch
 from halfconv.host.flow import read_host_code
 from halfconv.host.formats import Blame, Formats, Offer
+from halfconv.host.integers import Integers
+from halfconv.host.layouts import Arranged
 from halfconv.host.rewrite import Limits, Rewrite
 from halfconv.host.syntax import callee_of
 from halfconv.ir.types import Array
@@ -26,6 +29,7 @@ class Settled:
     facts: Facts
     formats: Formats
     rewrite: Rewrite
+    layouts: Mapping[Cell, Decision] = field(default_factory=dict)
 
     def narrowed(self, kernel: Kernel) -> tuple[str, ...] | None:
         """None if no launch of it is rewritten."""
@@ -43,7 +47,7 @@ class Settled:
         return {vector for vector in known if element_name(vector) in text}
 
     def buffers(self, storage: str) -> tuple[list[Buffer], list[Diagnostic]]:
-        return buffers_of(self.facts, self.formats, storage)
+        return buffers_of(self.facts, self.formats, storage, self.layouts)
 
 
 class HostCode:
@@ -55,6 +59,7 @@ class HostCode:
         )
         self._programs = {id(one): u.program for u in units if u.program for one in u.program.kernels}
         self._blames: list[Blame] = []
+        self.integers = Integers(self.facts, units)
 
     def launches_by_prototype(self, kernel: Kernel) -> bool:
         """Whether a launch, perhaps in another file, sees only a prototype of it."""
@@ -68,6 +73,12 @@ class HostCode:
         home = home_of(self._programs[id(kernel)], kernel, emitted.text) if emitted else None
         return Offer(kernel, planner, plan, emitted, home.after if home else None)
 
+    def rearranged(self, settled: Settled, arranged: Arranged) -> Settled:
+        """The same formats under these layouts. It is of no use if its rewrite has blames."""
+        return replace(
+            settled, rewrite=Rewrite(self.facts, settled.formats, self.storage, self.limits, arranged)
+        )
+
     def settle(
         self, kernels: Iterable[tuple[Kernel, Planner | None, Plan | None, Emitted | None]]
     ) -> Settled:
@@ -75,7 +86,7 @@ class HostCode:
         offers = {self.facts.key_of(one[0]): self._offer(*one) for one in kernels}
         while True:
             formats = Formats(self.facts, offers, self._blames)
-            rewrite = Rewrite(self.facts, formats, self.storage, self.limits)
+            rewrite = Rewrite(self.facts, formats, self.storage, self.limits, Arranged())
             if not rewrite.blames:
                 # Plans will follow these formats, and must not then be taken for the cause of them.
                 self._blames += [Blame(cell, reason) for cell, reason in formats.wide.items()]

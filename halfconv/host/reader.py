@@ -149,7 +149,7 @@ class Reader(Library):
         cell = self.foreign(declaration, IN_HOST_MEMORY, "host") if is_array else self.fresh(declaration)
         self.locals[declaration] = cell
         if cell and not is_array and self.instance:
-            self.facts.variables.append(Variable(cell, declaration, self.instance.routine.place))
+            self.facts.variables.append(Variable(cell, declaration, self.instance))
             self.facts.names.append((cell, self.depth, declaration.name))
         return cell
 

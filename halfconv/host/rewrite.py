@@ -15,6 +15,7 @@ from halfconv.host.cells import Cell, Reason
 from halfconv.host.copies import Copies, Edits
 from halfconv.host.facts import Call, Facts, Instance, Launch, Routine, Site
 from halfconv.host.formats import Blame, Formats
+from halfconv.host.layouts import Arranged
 from halfconv.host.sites import Sites
 from halfconv.host.structs import Types
 from halfconv.host.syntax import Uneditable, callee_of
@@ -41,7 +42,9 @@ class Limits:
 
 
 class Rewrite:
-    def __init__(self, facts: Facts, formats: Formats, storage: str, limits: Limits) -> None:
+    def __init__(
+        self, facts: Facts, formats: Formats, storage: str, limits: Limits, arranged: Arranged
+    ) -> None:
         self.words, self.limits = facts.words, limits
         self.blames: list[Blame] = []
         self.helpers: dict[str, set[str]] = defaultdict(set)  # By file.
@@ -49,7 +52,7 @@ class Rewrite:
             tuple[Place, str], None
         ] = {}  # Where the launcher of each kernel must be declared.
         self.types = Types(facts, formats, FORMATS[storage], limits.read_only)
-        self._sites = Sites(facts, formats, self.types, narrow_format(storage))
+        self._sites = Sites(facts, formats, self.types, narrow_format(storage), arranged)
         self._copies = Copies(facts.words, limits.read_only, storage)
         self._in_instance: dict[Instance | None, list[Site]] = defaultdict(list)
         self._in_text: dict[Place, dict[Instance, None]] = defaultdict(dict)

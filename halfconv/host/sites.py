@@ -13,8 +13,21 @@ from halfconv.frontend.text import decode
 from halfconv.host.buffers import Names
 from halfconv.host.cells import Cell
 from halfconv.host.declarators import recast, retyped
-from halfconv.host.facts import Copy, Declared, End, Facts, Launch, Measured, Site, Sized, Tuning, TypeNamed
+from halfconv.host.facts import (
+    Allocation,
+    Copy,
+    Declared,
+    End,
+    Facts,
+    Launch,
+    Measured,
+    Site,
+    Sized,
+    Tuning,
+    TypeNamed,
+)
 from halfconv.host.formats import Formats, Offer
+from halfconv.host.layouts import Arranged, Arrangement
 from halfconv.host.structs import Types
 from halfconv.host.syntax import Syntax, Uneditable, callee_of, configuration_of, wrapped
 from halfconv.host.templates import completing, template_arguments
@@ -28,8 +41,11 @@ class Change:
 
 
 class Sites:
-    def __init__(self, facts: Facts, formats: Formats, types: Types, narrow: Scalar) -> None:
+    def __init__(
+        self, facts: Facts, formats: Formats, types: Types, narrow: Scalar, arranged: Arranged
+    ) -> None:
         self.facts, self.formats, self.types, self.narrow = facts, formats, types, narrow
+        self.arranged, self.offers = arranged.arrangements, {**formats.offers, **arranged.offers}
         self.words, self.syntax = facts.words, Syntax(facts.words)
         # One text may serve several buffers, as in a wrapper. Its message then names them all.
         self._labels: dict[Place, dict[str, None]] = defaultdict(dict)
@@ -55,6 +71,8 @@ class Sites:
 
     def subjects(self, site: Site) -> list[Cell | Launch]:
         """What must stay as it is for the site to need no edit."""
+        if arrangement := self._arrangement(site):
+            return list(arrangement.group.cells)
         match site:
             case Declared():
                 cells = [cell for _, cell in site.declarators]
@@ -74,6 +92,8 @@ class Sites:
     def change(self, site: Site) -> Change:
         """Raises Uneditable."""
         shape = self.facts.shapes.of
+        if isinstance(site, Sized | Copy) and (arrangement := self._arrangement(site)):
+            return self._rearranged(site, arrangement)
         match site:
             case Declared():
                 return self._declared(site)
@@ -95,6 +115,35 @@ class Sites:
                         raise
         return Change()
 
+    def _arrangement(self, site: Site) -> Arrangement | None:
+        return next((one for one in self.arranged if site in one.lengths), None)
+
+    def _rearranged(self, site: Sized | Copy, arrangement: Arrangement) -> Change:
+        arguments, length = self.syntax.arguments(site.cursor), arrangement.lengths[site]
+        macro = self.words.macro_at(arguments[0])
+        if (macro and length in (macro.parameters or ())) or arrangement.kind in self.words.definitions:
+            raise Uneditable("a macro would change the text that names its layout")
+        is_narrow = any(map(self.formats.is_narrow, arrangement.group.cells))
+        layout = f"halfconv::{arrangement.kind}({length}, {self.narrow.bits // 8 if is_narrow else 4}), "
+        if isinstance(site, Allocation):
+            count = arguments[site.position]
+            opening = inserting(count.file, count.start, f"halfconv::arranged_bytes({layout}")
+            return Change([opening, inserting(count.file, count.end, ")")], "layout")
+        helper, edits = "fill_arranged", [inserting(arguments[0].file, arguments[0].start, layout)]
+        if isinstance(site, Copy):
+            direction = self.formats.direction(site)
+            if direction != "device" and is_narrow:
+                helper = f"{direction}_arranged"
+                edits.append(Edit(arguments[3], self._label(site, arguments[direction == "download"])))
+            else:
+                helper = "copy_arranged" if direction == "device" else f"{direction}_arranged_floats"
+                edits.append(self._without(arguments, 3))
+        return Change([self.syntax.renamed(site.cursor, transfer_name(helper, self.narrow)), *edits], helper)
+
+    def _without(self, arguments: tuple[Place, ...], position: int) -> Edit:
+        before, dropped = arguments[position - 1 : position + 1]
+        return self.syntax.keeping_comments(Place(dropped.file, before.end, dropped.end), "")
+
     def _declared(self, site: Declared) -> Change:
         shape, model = self.facts.shapes.of, site.model
         types = [(one, self.types.of(cell, shape(model or one))) for one, cell in site.declarators]
@@ -104,7 +153,7 @@ class Sites:
         return Change(retyped(self.words, types, site.can_split))
 
     def _launch(self, site: Launch) -> Change:
-        offer, reference = self.formats.offers[site.kernel], callee_of(site.cursor)
+        offer, reference = self.offers[site.kernel], callee_of(site.cursor)
         if not self.facts.prototype_seen(reference) and self._is_above(reference, offer):
             raise Uneditable(f"the launcher of {offer.kernel.name} needs declarations that come after this")
         name = self.syntax.kernel_name(site.cursor)
@@ -118,7 +167,7 @@ class Sites:
         return bool(home and home.file == at.file and at.start < home.end)
 
     def _tuning(self, site: Tuning) -> Change:
-        offer = self.formats.offers[site.kernel]
+        offer = self.offers[site.kernel]
         kernel, emitted = offer.kernel, offer.emitted
         assert emitted
         if self.facts.prototype_seen(site.reference) or self._is_above(site.reference, offer):
@@ -163,8 +212,7 @@ class Sites:
         else:
             is_symbol = len(copy.ends) == 1
             helpers = ("to_symbol", "from_symbol") if is_symbol else ("widen_copy", "narrow_copy")
-            helper, before, kind = helpers[to], *arguments[2 + is_symbol : 4 + is_symbol]
-            edit = self.syntax.keeping_comments(Place(kind.file, before.end, kind.end), "")
+            helper, edit = helpers[to], self._without(arguments, 3 + is_symbol)
         return Change([self.syntax.renamed(copy.cursor, transfer_name(helper, self.narrow)), edit], helper)
 
     def _is_narrow(self, end: End | None) -> bool:

@@ -1,0 +1,1 @@
+"""Gives the device buffers of a whole program other layouts, where that pays."""
