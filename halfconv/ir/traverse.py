@@ -59,19 +59,40 @@ def operands(node: Node) -> list[Expr]:
 
 def walk(tree: Tree, into_loops: bool = True) -> Iterator[Node]:
     """Every node, parents first, in source order."""
-    stack = [tree] if isinstance(tree, Node) else list(tree)[::-1]
-    visited = 0
+    found: list[Node] = []
+    for root in [tree] if isinstance(tree, Node) else tree:
+        found += _descendants(root) if into_loops else _outside_loops(root)
+    spend(len(found))
+    return iter(found)
+
+
+def _descendants(root: Node) -> list[Node]:
+    """Itself first. A statement keeps its list, which those around it copy."""
+    found: list[Node] | None = vars(root).get("_descendants")
+    if found is not None:
+        return [root, *found]
+    found, stack = [], children(root)[::-1]
     while stack:
         node = stack.pop()
-        yield node
-        visited += 1
-        if into_loops or not isinstance(node, Loop):
+        if isinstance(node, Stmt):
+            found += _descendants(node)
+        else:
+            found.append(node)
             stack += reversed(children(node))
-    spend(visited)
+    if isinstance(root, Stmt):
+        vars(root)["_descendants"] = found
+    return [root, *found]
+
+
+def _outside_loops(root: Node) -> list[Node]:
+    if isinstance(root, Expr):
+        return _descendants(root)
+    inner = () if isinstance(root, Loop) else children(root)
+    return [root, *(node for child in inner for node in _outside_loops(child))]
 
 
 def find(tree: Tree, kind: type[N]) -> Iterator[N]:
-    return (node for node in walk(tree) if isinstance(node, kind))
+    return iter([node for node in walk(tree) if isinstance(node, kind)])
 
 
 def contains(tree: Tree, *kinds: type[Node], into_loops: bool = True) -> bool:
