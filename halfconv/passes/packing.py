@@ -36,6 +36,7 @@ from halfconv.ir.traverse import (
 )
 from halfconv.ir.types import (
     BOOL,
+    FLOAT,
     VOID,
     Array,
     Pack,
@@ -49,6 +50,7 @@ from halfconv.ir.types import (
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Shrunk, map_coordinates
+from halfconv.passes.elementwise import only_selects
 from halfconv.passes.fusion import fused
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.vectors import row_of, stores_of_vector
@@ -213,7 +215,7 @@ class _Packer(Collectives):
         pack = self.packs[symbol]
         if as_whole and self.declared_under[symbol] is self.mask:
             self.output.append(ir.Assign(pack, self.as_pack(stmt.value), span=stmt.span))
-        elif as_whole and self.has_vectors and self.mask and is_floating(symbol.type):
+        elif as_whole and self.has_vectors and self.mask and symbol.type in (FLOAT, self.narrow):
             parts = ir.read(self.mask), self.as_pack(stmt.value), ir.read(pack)
             self.output.append(ir.Assign(pack, self.helper("select", pack.type, *parts), span=stmt.span))
         else:
@@ -274,9 +276,11 @@ class _Packer(Collectives):
     def masked(self, stmt: ir.If) -> None:
         masks = self.masks(stmt.condition, ("taken", "not_taken")[: 1 + bool(code_of(stmt.otherwise))])
         for mask, branch in zip(masks, (stmt.then, stmt.otherwise), strict=False):
-            self.output.append(
-                ir.If(self.helper("any", BOOL, ir.read(mask)), self.body(branch, mask), span=stmt.span)
-            )
+            body = self.body(branch, mask)
+            if self.has_vectors and only_selects(body):
+                self.output += body
+            else:
+                self.output.append(ir.If(self.helper("any", BOOL, ir.read(mask)), body, span=stmt.span))
             self.forget(branch)
 
     def loop(self, loop: ir.Loop) -> None:

@@ -19,8 +19,9 @@ from halfconv.emit.opencl.spaces import Spaces
 from halfconv.emit.target import OPENCL
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
-from halfconv.ir.traverse import find, operands, walk
+from halfconv.ir.traverse import declared, find, operands, walk
 from halfconv.ir.types import (
+    DOUBLE,
     FLOAT,
     HALF,
     Array,
@@ -31,6 +32,7 @@ from halfconv.ir.types import (
     Type,
     Vector,
     element_of,
+    innermost,
     is_narrow,
     lane_type,
     vector_of,
@@ -71,16 +73,24 @@ def computes_in_half(function: Function) -> bool:
     ) or any(symbol.type == HALF for symbol in function.parameters)
 
 
+def names_double(function: Function) -> bool:
+    """Whether its doubles come from more than literals."""
+    symbols = (*function.parameters, *(one for one in declared(function.body) if one.authored))
+    return any(innermost(symbol.type) == DOUBLE for symbol in symbols)
+
+
 class ScalarPrinter(ExpressionPrinter):
     def __init__(
         self, name_of: Callable[[Symbol], str], narrow: Scalar, function: Function | None = None
     ) -> None:
         super().__init__(name_of, set(), narrow, OPENCL)
-        self.spaces, self.formats = Spaces(function), Formats(bool(function and computes_in_half(function)))
-        self.definitions = self.formats.helpers.definitions
-        self.may_have_offset = bool(function) and any(
-            one.has_offset for one in find(function.body if function else (), ir.Coordinate)
+        body = function.body if function else ()
+        self.spaces = Spaces(body)
+        self.formats = (
+            Formats(computes_in_half(function), names_double(function)) if function else Formats(False, True)
         )
+        self.definitions = self.formats.helpers.definitions
+        self.may_have_offset = any(one.has_offset for one in find(body, ir.Coordinate))
 
     def type(self, type_: Type, spelling: str | None = None) -> str:
         match type_:
@@ -96,6 +106,8 @@ class ScalarPrinter(ExpressionPrinter):
                 return "ushort" if is_narrow(element) else self.type(element, spelling)
             case Scalar() if is_narrow(type_):
                 return self.formats.name(type_)
+            case Scalar() if type_ == DOUBLE:
+                return spelling or self.formats.name(type_)
             case Pack():
                 return self.formats.name(type_)
             case Scalar(name) | Opaque(name):
@@ -204,7 +216,9 @@ class ScalarPrinter(ExpressionPrinter):
             inner, sign = self.text(arguments[0], PREFIX), "-" if name == "neg" else "~"
             return f"{sign}({inner})" if inner.startswith(sign) else sign + inner, PREFIX
         if name not in _OPERATORS:
-            return f"{_FUNCTIONS.get(name, name)}({', '.join(map(self.text, arguments))})", POSTFIX
+            is_fused = name == "fma" and is_narrow(arguments[0].type)
+            function = self.formats.fma(arguments[0].type) if is_fused else _FUNCTIONS.get(name, name)
+            return f"{function}({', '.join(map(self.text, arguments))})", POSTFIX
         level = PRECEDENCE[_OPERATORS[name]]
         left, right = (self._unfused(one) if name in ("add", "sub") else one for one in arguments)
         left, right = self.mixed(left, right)

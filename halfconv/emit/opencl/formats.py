@@ -5,7 +5,7 @@ them, and a narrow value is a float, or a `halfconv_real` in a kernel that compu
 """
 
 from halfconv.emit.opencl.helpers import Helpers
-from halfconv.ir.types import BFLOAT16, BOOL, HALF, Pack, Scalar, Type, is_narrow, lane_type
+from halfconv.ir.types import BFLOAT16, BOOL, DOUBLE, HALF, Pack, Scalar, Type, is_narrow, lane_type
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _MOST_ALIGNED = 16  # In bytes. Launchers test for no more.
@@ -37,22 +37,37 @@ def stored_name(element: Type) -> str:
 
 
 class Formats:
-    def __init__(self, computes_in_half: bool) -> None:
+    def __init__(self, computes_in_half: bool, names_double: bool) -> None:
+        self.names_double = names_double  # Or else the original builds on a device that lacks it.
         self.helpers, self.computes_in_half = Helpers(), computes_in_half
 
     def is_real(self, type_: Type) -> bool:
         return self.computes_in_half and lane_type(type_) == HALF
 
     def name(self, type_: Type) -> str:
+        if lane_type(type_) == DOUBLE and not self.names_double:
+            return self.helpers.use("double", width_of(type_), width=width_of(type_))
         return self._real(type_) if self.is_real(type_) else plain_name(type_)
 
     def _real(self, type_: Type) -> str:
-        return self.helpers.use("real", width_of(type_), width=width_of(type_))
+        name, width = self.helpers.use("real"), width_of(type_)
+        if width:
+            self.helpers.use("reals", width, width=width)
+        return name + width
 
     def as_real(self, type_: Type) -> str:
         """The function that turns a vector of floats, which half holds exactly, into one of reals."""
-        self._real(type_)
-        return self.helpers.use("as_real", width_of(type_), width=width_of(type_))
+        return self._real(type_).replace("real", "as_real")
+
+    def as_mask(self, type_: Type) -> str:
+        """The function that makes a mask's lanes as wide as those of these reals."""
+        return self._real(type_).replace("real", "as_mask")
+
+    def fma(self, type_: Type) -> str:
+        width, pack = width_of(type_), self.name(type_)
+        if self.is_real(type_):
+            return self.helpers.use("fma_real", width, width=width, pack=pack, as_real=self.as_real(type_))
+        return self.helpers.use("fma_float", width, pack=pack)
 
     def rounded(self, type_: Type, value: str) -> str:
         """From float."""

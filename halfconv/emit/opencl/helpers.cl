@@ -5,23 +5,22 @@
 // Arithmetic is done in half where the device can, and in float elsewhere.
 #ifdef cl_khr_fp16
 #pragma OPENCL EXTENSION cl_khr_fp16 : enable
-typedef half$width $name;
+typedef half halfconv_real;
+#define halfconv_as_real convert_half
 #else
-typedef float$width $name;
+typedef float halfconv_real;
+#define halfconv_as_real convert_float
 #endif
 
-//@ as_real:
+//@ reals:
 #ifdef cl_khr_fp16
-#define $name convert_half$width
+typedef half$width halfconv_real$width;
+#define halfconv_as_real$width convert_half$width
+#define halfconv_as_mask$width convert_short$width
 #else
-#define $name convert_float$width
-#endif
-
-//@ as_mask:
-#ifdef cl_khr_fp16
-#define $name convert_short$width
-#else
-#define $name convert_int$width
+typedef float$width halfconv_real$width;
+#define halfconv_as_real$width convert_float$width
+#define halfconv_as_mask$width convert_int$width
 #endif
 
 //@ round_half:
@@ -53,6 +52,27 @@ static inline ushort$width $name(float$width value) {
 //@ product:
 // A product that is not fused with the sum around it.
 static inline $pack $name($pack first, $pack second) { return first * second; }
+
+//@ fma_real:
+// Where half has no fused operation it is emulated, slowly. The product of two halves is exact in float.
+static inline $pack $name($pack first, $pack second, $pack third) {
+#if defined(cl_khr_fp16) && defined(FP_FAST_FMA_HALF)
+  return fma(first, second, third);
+#else
+  return $as_real(convert_float$width(first) * convert_float$width(second) + convert_float$width(third));
+#endif
+}
+
+//@ fma_float:
+static inline $pack $name($pack first, $pack second, $pack third) { return first * second + third; }
+
+//@ double:
+// The type of a literal such as 0.5.
+#if defined(cl_khr_fp64) || defined(__opencl_c_fp64)
+typedef double$width $name;
+#else
+typedef float$width $name;
+#endif
 
 //@ fits:
 // Whether rounding to half costs no more than the last digit.

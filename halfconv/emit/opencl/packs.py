@@ -9,7 +9,7 @@ from halfconv.emit.opencl.formats import is_native, plain_name, stored_name
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, DOUBLE, Pack, Pointer, Type, element_of, is_narrow, lane_type
+from halfconv.ir.types import BOOL, Pack, Pointer, Type, element_of, is_narrow, lane_type
 
 
 class PackPrinter(ScalarPrinter):
@@ -59,10 +59,8 @@ class PackPrinter(ScalarPrinter):
                 return self.formats.rounded(type_, self.text(arguments[0])), POSTFIX
             case "widened":
                 return self.widened(arguments[0])
-            case "converted":
-                return f"convert_{plain_name(type_)}({self.text(arguments[0])})", POSTFIX
             case "select":
-                return self._select(width, *arguments)
+                return self._select(*arguments)
             case "load" | "load_any" | "shifted":  # An unaligned load is as cheap as a shuffle.
                 text = self.formats.load(type_, self.text(arguments[-1]), aligned_in=self._aligned_in(call))
                 return self.held(type_, (text, PREFIX if text.startswith("*") else POSTFIX))
@@ -80,8 +78,7 @@ class PackPrinter(ScalarPrinter):
             case "store_members":
                 return self._store_members(*arguments), POSTFIX
         result = self.operation(call.name, arguments)
-        compared = arguments[0].type
-        if lane_type(type_) == BOOL and (self.formats.is_real(compared) or lane_type(compared) == DOUBLE):
+        if lane_type(type_) == BOOL and self.formats.is_real(arguments[0].type):
             return f"convert_int{width}({result[0]})", POSTFIX
         return result
 
@@ -100,13 +97,11 @@ class PackPrinter(ScalarPrinter):
                 return left, value
         return left, right
 
-    def _select(self, width: int, mask: Expr, chosen: Expr, other: Expr) -> Printed:
+    def _select(self, mask: Expr, chosen: Expr, other: Expr) -> Printed:
         """The lanes of the mask must be as wide as those that it chooses among."""
-        test = self.text(mask, CONDITIONAL + 1)
+        test = self.text(mask)
         if self.formats.is_real(chosen.type):
-            test = f"{self.formats.helpers.use('as_mask', width, width=width)}({self.text(mask)})"
-        elif lane_type(chosen.type) == DOUBLE:
-            test = f"convert_long{width}({self.text(mask)})"
+            test = f"{self.formats.as_mask(chosen.type)}({test})"
         return f"select({self.text(other)}, {self.text(chosen)}, {test})", POSTFIX
 
     def _aligned_in(self, call: ir.Helper) -> str | None:

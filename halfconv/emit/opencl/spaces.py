@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Expr, Function, Symbol
+from halfconv.ir.nodes import Body, Expr, Symbol
 from halfconv.ir.traverse import operands, walk
 from halfconv.ir.types import Array, Pack, Pointer, Type, lane_type
 
@@ -11,9 +11,9 @@ _OF_ARRAYS = {"shared": "local", "module": "constant"}
 
 
 class Spaces:
-    def __init__(self, function: Function | None = None) -> None:
+    def __init__(self, body: Body) -> None:
         self._given: dict[Symbol, str] = {}
-        for node in walk(function.body if function else ()):
+        for node in walk(body):
             match node:
                 case (
                     ir.Declare(symbol, Expr() as value)
