@@ -191,6 +191,12 @@ def test_the_threads_stay_as_they_are_on_request(options):
     assert entry(convert(by_plane("guarded"), **options))["mapped_entry"] is None
 
 
+def test_launch_bounds_give_way_to_the_new_block():
+    result = convert(by_plane("guarded").replace("void k", "void __launch_bounds__(64) k"), check=True)
+    assert entry(result)["validation"]["status"] == "passed"
+    assert "__launch_bounds__(256) k_half_exchanged" in result.source
+
+
 def test_a_mapped_entry_is_not_converted_again():
     once = convert(by_plane("guarded")).source
     assert convert(once).source == once

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from math import prod
 
 from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.statements import Printer
@@ -12,7 +11,6 @@ from halfconv.ir.traverse import changed, map_operands
 from halfconv.ir.types import INT, element_of, innermost
 from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
 
-ALWAYS_FITS = 256  # So many threads have registers enough, however many each takes.
 _CONJUNCT = CONDITIONAL + 3
 
 
@@ -31,11 +29,6 @@ class GeometryText:
         for pair in self.geometry.apart:
             self.expressions.helpers.add("disjoint")
             yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"
-
-    def registers(self, entry: str) -> Iterator[str]:
-        if prod(self.geometry.block) > ALWAYS_FITS:
-            self.expressions.helpers.add("takes_block")
-            yield f"halfconv::takes_block({entry}, {self.shape()[1]})"
 
     def shape(self) -> tuple[str, str]:
         """The grid and the block."""

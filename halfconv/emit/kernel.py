@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import NamedTuple
 
 from halfconv.diagnostics import Unsupported, listed
@@ -216,7 +217,9 @@ def _head(program: Program, kernel: Kernel, plan: Plan, launcher: Launcher | Non
         found[1] + bracketed(signature[found.end() :])
         for found in re.finditer(rf"\b({names})\b\s*", signature)
     ]
-    if launcher:  # A least number of blocks would deny it the registers that its lanes need.
+    if launcher and launcher.geometry:  # Its block is not the author's.
+        bounds = [f"__launch_bounds__({prod(launcher.geometry.block)})"]
+    elif launcher:  # A least number of blocks would deny it the registers that its lanes need.
         bounds = [
             re.sub(r"^(__launch_bounds__\([^,<()]*),.*", r"\1)", one, flags=re.DOTALL) for one in bounds
         ]

@@ -8,7 +8,7 @@ from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.relations import Dim3
-from halfconv.emit.geometry import ALWAYS_FITS, GeometryText
+from halfconv.emit.geometry import GeometryText
 from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
@@ -19,7 +19,7 @@ from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
-MOST_IN_BLOCK = 1024
+MOST_IN_BLOCK, ALWAYS_FITS = 1024, 256  # So many threads have registers enough, however many each takes.
 
 
 @dataclass(frozen=True)
@@ -138,19 +138,19 @@ def launcher_text(
     arguments = [printer.name_of(symbol) for symbol in printer.signature]
     one, two = printer.indent, printer.indent * 2
 
-    def launch(entry: str, *more: str, shape: tuple[str, str] = (grid, block)) -> str:
-        return f"{entry}<<<{', '.join(shape)}, {shared}, {stream}>>>({', '.join([*arguments, *more])});"
+    def launch(entry: str, *more: str, shape: tuple[str, ...] = (grid, block, shared)) -> str:
+        return f"{entry}<<<{', '.join(shape)}, {stream}>>>({', '.join([*arguments, *more])});"
 
     lines = [f"{head}({', '.join([geometry, *printer.parameters])}) {{"]
     if launcher is None or packed is None:
         lines.append(one + launch(scalar))
     elif launcher.geometry:
         text = GeometryText(launcher.geometry, printer, grid, block)
-        tests = [*text.tests(), *_premises(launcher, printer), *text.registers(address or packed)]
+        tests = [*text.tests(), *_premises(launcher, printer)]
         lines += [
             *(one + line for line in text.declarations),
             f"{one}if ({' && '.join(tests)}) {{",
-            two + launch(packed, *text.arguments(), shape=text.shape()),
+            two + launch(packed, *text.arguments(), shape=(*text.shape(), "0")),
             f"{one}}} else {{",
             two + launch(scalar),
             f"{one}}}",
