@@ -24,7 +24,8 @@ from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.memory.changes import Change
-from halfconv.passes.pipeline import Stated
+from halfconv.passes.memory.tunings import choose, offered
+from halfconv.passes.pipeline import Stated, scalar_form
 from halfconv.plan import Options, Plan
 from halfconv.remapping import Remapper, may_gain
 from halfconv.widths import with_packing
@@ -106,6 +107,7 @@ class Planner:
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, tunes_accesses=options.memory != "never", language=options.language)
+        plan = self._tuned(plan) if plan.tunes_accesses else plan
         plan, obstacle = with_packing(plan, self.function, self.hints, options)
         if options.memory == "always" or (options.memory == "auto" and may_gain(self.accesses)):
             remapper = Remapper(self.function, self.hints, self.stated, options, lambda: self.launch)
@@ -114,6 +116,14 @@ class Planner:
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
+
+    def _tuned(self, plan: Plan) -> Plan:
+        if not (names := offered(self.function)):
+            return plan
+        function = scalar_form(self.function, plan, self.stated)
+        tunings, changes = choose(function, names, lambda: self.launch, self.options.memory == "always")
+        self.changes += changes
+        return replace(plan, tunings=tunings)
 
     def unmapped(self, plan: Plan) -> Plan:
         return with_packing(plan.plain, self.function, self.hints, self.options)[0]

@@ -24,6 +24,7 @@ from halfconv.ir.types import (
 from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.coordinates import coordinate_shapes
 from halfconv.passes.loops import walked_accesses
+from halfconv.passes.memory.interleaved import as_judged
 from halfconv.passes.packing import multiples_of, structured
 from halfconv.passes.placement import LOOP_TRIPS
 from halfconv.plan import Options, Plan
@@ -39,7 +40,7 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
         return plan, None
     if sum(1 for _ in walk(function.body)) > MAX_PACKED_SIZE:
         return plan, Pin(f"it has more than {MAX_PACKED_SIZE:,} nodes, which packing would multiply", None)
-    function = structured(function)
+    function = structured(as_judged(function, plan) if plan.tunes_accesses else function)
     packed = replace(plan, width=hints.width or _width(function, plan))
     judge = _Judge(function, packed)
     obstacle = next(obstacles(function, judge.lanes, judge.accesses), None)

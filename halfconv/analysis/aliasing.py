@@ -10,7 +10,17 @@ from halfconv.analysis.polynomial import Atom, Polynomial, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import Tree, assigned, contains, find, operands, reads, rewrite, substitution
-from halfconv.ir.types import Array, Pointer, Scalar, Type, bits_of, element_of, is_index, is_narrow
+from halfconv.ir.types import (
+    Array,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    element_of,
+    is_index,
+    is_narrow,
+    vector_of,
+)
 
 Transfer = ir.Load | ir.Store
 COHERENT = ("__ldcg", "__ldcv", "__stcg", "__stwt")  # These bypass a cache; the others are only hints.
@@ -199,7 +209,13 @@ def lets_others_see(node: Node) -> bool:
 
 def hides_accesses(node: Node) -> bool:
     """Whether it may touch memory by other means than a `Load` or a `Store`, or signal to other threads."""
-    if isinstance(node, ir.Helper) and node.name in ("whenever", "between", "apart", "overlap"):
+    if isinstance(node, ir.Helper) and node.name in (
+        "whenever",
+        "between",
+        "overlap",
+        "apart",
+        "apart_or_same",
+    ):
         return False
     if isinstance(node, ir.Foreign | ir.Call | ir.Report | ir.Helper):
         pointers = (one for one in operands(node) if isinstance(one.type, Pointer | Array))
@@ -227,10 +243,16 @@ class Aliases:
         return min(buffer.name for buffer in self.buffers.of(access.base)).rpartition("::")[2]
 
     def may_alias(self, one: Transfer, other: Transfer) -> bool:
-        """Whatever their indices. Types do not tell, except that a narrowed buffer holds nothing else."""
-        if is_narrow(element_of(one.base.type)) != is_narrow(element_of(other.base.type)):
-            return False
+        """Whatever their indices."""
         if _are_other_members(one.base, other.base) and one.index == other.index == ir.number(0):
+            return False
+        if are_other_lanes(one, other) and element_of(one.base.type) == element_of(other.base.type):
+            return False
+        return self.may_share_buffer(one, other)
+
+    def may_share_buffer(self, one: Transfer, other: Transfer) -> bool:
+        """Types do not tell, except that a narrowed buffer holds nothing else."""
+        if is_narrow(element_of(one.base.type)) != is_narrow(element_of(other.base.type)):
             return False
         ours, theirs = self.buffers.of(one.base), self.buffers.of(other.base)
         if self._among is not None:
@@ -244,6 +266,19 @@ def _may_share(one: Symbol, other: Symbol) -> bool:
     is_global = {one.space, other.space} <= {"parameter", "module", "table"}
     is_free = isinstance(one.type, Pointer) or isinstance(other.type, Pointer)
     return one is other or (is_global and is_free and not one.restrict and not other.restrict)
+
+
+def aligned_count(row: Expr) -> int:
+    """How many members it has, if it is a vector that is aligned to its own size. Otherwise 0."""
+    vector = vector_of(row.base.type) if isinstance(row, ir.Row) else None
+    return vector.alignment if vector and len(vector.members) == vector.alignment else 0
+
+
+def are_other_lanes(one: Transfer, other: Transfer) -> bool:
+    """Two vectors that are aligned to their size are one and the same, or share nothing."""
+    count = aligned_count(one.base)
+    numbers = [ir.number(number) for number in range(count if count == aligned_count(other.base) else 0)]
+    return one.index != other.index and one.index in numbers and other.index in numbers
 
 
 def _are_other_members(one: Expr, other: Expr) -> bool:

@@ -21,7 +21,8 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import BOOL, UNSIGNED, Scalar, is_integer
+from halfconv.ir.types import BOOL, UNSIGNED, Scalar, bits_of, element_of, is_integer
+from halfconv.limits import STEPS_TO_ASK, spend
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _sign(form: Polynomial) -> int | None:
 
 
 @dataclass(frozen=True)
-class _Range:
+class Range:
     """Every execution of an access lies between two addresses, in either order, unless a doubt holds."""
 
     one_end: Expr
@@ -100,13 +101,38 @@ def meeting_tests(pairs: Iterable[tuple[Site, Site]], changing: set[Symbol]) -> 
 
     They are worked out before the statements that hold the sites, in which `changing` are defined.
     """
+    return overlap_tests((range_of(one, changing), range_of(other, changing)) for one, other in pairs)
+
+
+def overlap_tests(pairs: Iterable[tuple[Range | None, Range | None]]) -> list[Expr] | None:
     tests: dict[Expr, None] = {}
-    for one, other in pairs:
-        ours, theirs = _range_of(one, changing), _range_of(other, changing)
+    for ours, theirs in pairs:
         if ours is None or theirs is None:
             return None
-        tests |= dict.fromkeys((*ours.doubts, *theirs.doubts, _meeting(ours, theirs, one.type == other.type)))
+        tests |= dict.fromkeys((*ours.doubts, *theirs.doubts, meeting(ours, theirs)))
     return list(map(copied, tests))
+
+
+def deciding_variables(test: Expr) -> set[Symbol] | None:
+    """Those that decide how far apart its addresses are. None if more than variables does."""
+    match test:
+        case ir.Binary("||", left, right):
+            ours, theirs = deciding_variables(left), deciding_variables(right)
+            return None if ours is None or theirs is None else ours | theirs
+        case ir.Unary("!", operand):
+            return deciding_variables(operand)
+        case ir.Helper(_, arguments) if is_arithmetic(arguments):
+            addresses = [one for one in arguments if not is_integer(one.type)]
+            first, *others = places = [Place.at(*ir.subscript(one)) for one in addresses]
+            atoms = {atom for place in others for atom in (place.offset - first.offset).atoms}
+            variables = {variable_atom(symbol): symbol for symbol in reads(test)}
+            is_plain = all(atom in variables or atom.kind == "constant" for atom in atoms)
+            is_plain &= all(isinstance(place.root, ir.Read) for place in places)
+            if is_plain and len({bits_of(element_of(one.type)) for one in addresses}) == 1:
+                return reads(place.root for place in places) | {
+                    variables[atom] for atom in atoms & set(variables)
+                }
+    return None
 
 
 def any_of(tests: Iterable[Expr]) -> Expr:
@@ -114,11 +140,11 @@ def any_of(tests: Iterable[Expr]) -> Expr:
     return reduce(lambda left, right: ir.binary("||", left, right), found) if found else ir.FALSE
 
 
-def _meeting(ours: _Range, theirs: _Range, is_one_type: bool) -> Expr:
+def meeting(ours: Range, theirs: Range) -> Expr:
     ends = ours.one_end, ours.other_end, theirs.one_end, theirs.other_end
     if ends[0] == ends[1] and ends[2] == ends[3]:
         return ir.negation(ir.Helper("apart", (ir.number(1), ends[0], ends[2]), type=BOOL))
-    if ends[0] == ends[1] and is_one_type:
+    if ends[0] == ends[1] and element_of(ends[0].type) == element_of(ends[2].type):
         return ir.Helper("between", ends[1:], type=BOOL)
     return ir.Helper("overlap", ends, type=BOOL)
 
@@ -141,7 +167,8 @@ def _counters(site: Site, changing: set[Symbol]) -> list[Counter] | None:
     return found if not needed and is_arithmetic(parts) else None
 
 
-def _range_of(site: Site, changing: set[Symbol]) -> _Range | None:
+def range_of(site: Site, changing: set[Symbol]) -> Range | None:
+    """In one loop, its ends are those of the first and the last iteration."""
     counters = _counters(site, changing)
     if counters is None:
         return None
@@ -171,7 +198,7 @@ def _range_of(site: Site, changing: set[Symbol]) -> _Range | None:
             if (negative := _negative(local_form(counter.step), counter.step, changing)) is None:
                 return None
             doubts += negative
-    return _Range(ends[0], ends[1], tuple(doubts))
+    return Range(ends[0], ends[1], tuple(doubts))
 
 
 def _moving(address: Expr, counter: Counter) -> Iterator[ir.Node]:
@@ -211,6 +238,7 @@ def are_apart(one: Site, other: Site, changing: set[Symbol]) -> bool:
     if None in offsets:
         return False
     constraints = " and ".join([f"{offsets[0]} = {offsets[1]}", *first.bounds(), *second.bounds()])
+    spend(STEPS_TO_ASK)
     return bool(isl.Set(f"{{ [{', '.join(names.values())}] : {constraints} }}").is_empty())
 
 
@@ -235,6 +263,9 @@ class _Affine:
     def bounds(self) -> Iterator[str]:
         for counter in self.counters:
             itself = self.text(Polynomial.of(variable_atom(counter.symbol)))
+            first = self.text(local_form(counter.first))
+            if first and counter.stride and not _is_unsigned(counter.symbol):
+                yield f"({itself} - ({first})) mod {abs(counter.stride)} = 0"
             for end, op in zip(counter.ends, (">=", "<="), strict=True):
                 may_wrap = any(
                     getattr(getattr(node, "type", None), "kind", "") == "unsigned" for node in walk(end)

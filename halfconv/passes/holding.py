@@ -93,7 +93,12 @@ class Holder(ABC):
             is_free = place not in done and self.is_steady(access, body[position])
             if is_free and (promoted := self.promoted(body, position, access)):
                 return self.body(promoted, done | {place})
-        return tuple(map_bodies(stmt, lambda inner: self.body(inner, done)) for stmt in body)
+        return tuple(self.nested(stmt, done) for stmt in body)
+
+    def nested(self, stmt: Stmt, done: frozenset[Place]) -> Stmt:
+        if isinstance(stmt, ir.Loop):  # Its header takes no more statements.
+            return replace(stmt, body=self.body(stmt.body, done))
+        return map_bodies(stmt, lambda inner: self.body(inner, done))
 
     def is_steady(self, access: Transfer, stmt: Stmt) -> bool:
         """Whether `access` names one element throughout `stmt`, which no other thread may look at

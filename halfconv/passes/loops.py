@@ -16,6 +16,7 @@ from functools import reduce
 from itertools import combinations, count, product
 
 from halfconv.analysis.accesses import step_of
+from halfconv.analysis.aliasing import alias_flags, needs_flag
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.polynomial import Polynomial, local_form, variable_atom
 from halfconv.ir import nodes as ir
@@ -81,9 +82,11 @@ class _Stream:
 
 
 def pack_loops(function: Function, width: int) -> Function:
-    buffers = Buffers(function)
+    buffers, flags = Buffers(function), alias_flags(function.body)
 
     def statement(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, ir.If) and needs_flag(stmt.condition, flags):  # Only the usual path is packed.
+            return replace(stmt, otherwise=tuple(map(statement, stmt.otherwise)))
         walked = _Walk.of(stmt, buffers, width) if isinstance(stmt, ir.Loop) else None
         return walked.packed() if walked else map_bodies(stmt, lambda body: tuple(map(statement, body)))
 

@@ -16,7 +16,9 @@ warp operation is never repeated: it stands once, and runs for all the lanes tha
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from halfconv.analysis.aliasing import alias_flags, needs_flag
 from halfconv.analysis.lanes import Lanes, Premise, Shape
+from halfconv.analysis.overlap import deciding_variables, simplified
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir import nodes as ir
@@ -30,6 +32,7 @@ from halfconv.ir.traverse import (
     map_operands,
     meets,
     reads,
+    rewrite,
     rewrite_body,
     substitution,
     walk,
@@ -124,6 +127,7 @@ class _Packer(Collectives):
     def __init__(self, function: Function, lanes: Lanes, plan: Plan) -> None:
         super().__init__(function, lanes, plan)
         self.remarks: dict[Diagnostic, None] = {}
+        self.flags = alias_flags(function.body)
         self.declared_under: dict[Symbol, Symbol | None] = {}
 
     def body(self, body: Body, mask: Symbol | None) -> Body:
@@ -170,8 +174,7 @@ class _Packer(Collectives):
             case ir.Declare(Symbol(type=Array()) as symbol) if not self.lanes.is_uniform(ir.read(symbol)):
                 self.array(stmt)
             case ir.Declare(symbol, ir.Helper("whenever", (test,))):
-                agreed = test if self.lanes.is_uniform(test) else self.helper("any", BOOL, self.as_pack(test))
-                self.output.append(replace(stmt, value=agreed))
+                self.output.append(replace(stmt, value=self.helper("whenever", BOOL, self.in_any_lane(test))))
             case ir.Declare(symbol) | ir.Assign(symbol) if self.lanes.of_variable(symbol).stride is None:
                 self.assignment(stmt)
             case ir.Store(_, _, value) if self.is_contiguous(stmt):
@@ -193,6 +196,15 @@ class _Packer(Collectives):
                 self.output.append(stmt)
         self.forget(stmt)
 
+    def in_any_lane(self, test: Expr) -> Expr:
+        """Addresses that are equally far apart in every lane overlap in all lanes or in none."""
+        if self.lanes.is_uniform(test):
+            return test
+        deciding = None if self.mask else deciding_variables(test)
+        if deciding is None or not all(self.lanes.is_uniform(ir.read(symbol)) for symbol in deciding):
+            return self.helper("any", BOOL, self.as_pack(test))
+        return simplified(rewrite(self.in_lane(test), substitution({self.lane: ir.number(0)})))
+
     def assignment(self, stmt: ir.Declare | ir.Assign) -> None:
         symbol, value = stmt.symbol, stmt.value
         # C++ converts one pointer to another's type, but not a pack of them.
@@ -205,7 +217,9 @@ class _Packer(Collectives):
                 symbol, type=self.pack_of(symbol.type), const=symbol.const and as_whole, restrict=False
             )
             self.packs[symbol], self.declared_under[symbol] = pack, self.mask
-            if whole:
+            if isinstance(whole, ir.Read) and whole.symbol.const and pack.const and not symbol.authored:
+                self.packs[symbol] = whole.symbol  # A second name would add nothing.
+            elif whole:
                 self.output.append(ir.Declare(pack, whole, span=stmt.span))
             else:
                 self.declare(pack, cleared=value is None)
@@ -242,7 +256,10 @@ class _Packer(Collectives):
     def branch(self, stmt: ir.If) -> None:
         condition, mask = stmt.condition, self.mask
         if self.lanes.is_uniform(condition):
-            self.output.append(map_bodies(stmt, lambda branch: self.body(branch, mask)))
+            remarks, then = dict(self.remarks), self.body(stmt.then, mask)
+            if needs_flag(condition, self.flags):  # Nobody need hear of the path for overlapping arguments.
+                self.remarks = remarks
+            self.output.append(replace(stmt, then=then, otherwise=self.body(stmt.otherwise, mask)))
             return
         if meets(stmt):
             return self.masked(stmt)

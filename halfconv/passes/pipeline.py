@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from halfconv.analysis.intervals import Interval
 from halfconv.ir import nodes as ir
@@ -12,20 +13,24 @@ from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
 from halfconv.passes.inline import inline_calls
+from halfconv.passes.joining import join_members
 from halfconv.passes.loops import pack_loops, walked_accesses
 from halfconv.passes.memory.extents import Restricted, restricted
 from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.memory.groups import merge_members
+from halfconv.passes.memory.interleaved import as_vectors, without_views
 from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
 from halfconv.passes.memory.positions import Positions, positions_of
-from halfconv.passes.memory.registers import hold_updated
+from halfconv.passes.memory.tunings import tuned, with_sums_held
 from halfconv.passes.memory.unswitch import unswitch
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
-from halfconv.passes.vectors import merge_members
 from halfconv.plan import Plan
 
+REMEMBERED = 4  # Planning tries the passes that conversion then runs.
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Stated:
     """What the user has said of a kernel's parameters."""
 
@@ -49,18 +54,19 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
     narrowed = _narrowest(function, plan, stated)
     # The rest changes no precision, so both entries share every decision about it.
     if plan.mapping:
-        mapped, guards = Mapper(function, plan, stated).mapped(plan.mapping)
+        mapped, guards = mapper_for(function, plan, stated).mapped(plan.mapping)
         packed = _pack_mapped(mapped, plan)
     else:
-        packed, guards = _pack(narrowed.fast, plan) if plan.width > 1 else None, narrowed.guards
+        packed = _pack(_in_registers(narrowed.fast, plan), plan) if plan.width > 1 else None
+        guards = narrowed.guards
     if packed:
-        packed = replace(packed, function=verify(_merged(packed.function), "packing"))
-    return Entries(_merged(narrowed.safe), packed, guards)
+        packed = replace(packed, function=verify(_merged(packed.function, plan), "packing"))
+    return Entries(_merged(_in_registers(narrowed.safe, plan), plan), packed, guards)
 
 
 def scalar_form(function: Function, plan: Plan, stated: Stated) -> Function:
     """What would be packed, with the author's own threads."""
-    return _narrowest(function, plan, stated).fast
+    return _in_registers(_narrowest(function, plan, stated).fast, plan)
 
 
 class Mapper:
@@ -70,15 +76,21 @@ class Mapper:
         self.function, self.plan, self.stated = function, plan, stated
         self.positions = positions_of(function)
         self._prepared: dict[bool, tuple[Restricted, Narrowed, Positions]] = {}
+        self._mapped: dict[str, tuple[Mapped, tuple[Expr, ...]]] = {}
 
     def mapped(self, mapping: str) -> tuple[Mapped, tuple[Expr, ...]]:
         """With the values that the format must hold. Raises Declined."""
+        if mapping not in self._mapped:
+            self._mapped[mapping] = self._map(mapping)
+        return self._mapped[mapping]
+
+    def _map(self, mapping: str) -> tuple[Mapped, tuple[Expr, ...]]:
         is_apart = mapping not in TAKE_ANY_BUFFERS
         if is_apart not in self._prepared:
             own = restricted(self.function, self.positions) if is_apart else Restricted(self.function, (), ())
             renamed = dict(zip(self.function.parameters, own.function.parameters, strict=True))
             narrowed = _narrowest(own.function, self.plan, self.stated.of(renamed))
-            self._prepared[is_apart] = own, narrowed, positions_of(narrowed.fast)
+            self._prepared[is_apart] = own, narrowed, positions_of(with_sums_held(narrowed.fast))
         own, narrowed, positions = self._prepared[is_apart]
         mapped = MAPPINGS[mapping](positions, self.plan)
         function = replace(mapped.function, body=copied_body(mapped.function.body), required_block=())
@@ -87,7 +99,22 @@ class Mapper:
         return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
 
 
+def mapper_for(function: Function, plan: Plan, stated: Stated) -> Mapper:
+    """Raises Declined if no mapping can apply."""
+    return _mapper_once(function, plan.plain, stated)
+
+
+_mapper_once = lru_cache(REMEMBERED)(Mapper)
+
+
 def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
+    return _narrowest_once(
+        function, Plan(plan.storage, plan.narrowed, plan.arith, 1, language=plan.language), stated
+    )
+
+
+@lru_cache(REMEMBERED)
+def _narrowest_once(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     # Inlining costs the reader the author's calls, so it stays only if it narrows more arithmetic.
     narrowed = _narrow(function, plan, stated)
     if plan.arith != "float" and any(call.function for call in find(function.body, ir.Call)):
@@ -107,14 +134,25 @@ def _pack_mapped(mapped: Mapped, plan: Plan) -> Packed:
 
 def _pack(function: Function, plan: Plan) -> Packed | None:
     if plan.lanes == "threads":
-        return pack_threads(function, plan)
+        viewed = as_vectors(function) if plan.tunes_accesses else function
+        packed = pack_threads(tuned(viewed, plan, "repeats"), plan)
+        return packed if viewed is function else replace(packed, function=without_views(packed.function))
     return (
         Packed(pack_loops(function, plan.width), "nothing") if walked_accesses(function, plan.width) else None
     )
 
 
-def _merged(function: Function) -> Function:
-    return merge_cached(merge_members(function))
+def _in_registers(function: Function, plan: Plan) -> Function:
+    """It comes after precision is chosen, so that a value keeps the format that it had in memory."""
+    return (
+        tuned(unswitch(function), plan, "sums", "invariants", "carried") if plan.tunes_accesses else function
+    )
+
+
+def _merged(function: Function, plan: Plan) -> Function:
+    """It comes last, because packing cannot see into the wide accesses that it makes."""
+    function = merge_cached(merge_members(tuned(function, plan, "grouped", "repeats")))
+    return join_members(function) if plan.language == "opencl" else function
 
 
 def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
@@ -123,10 +161,6 @@ def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     function = verify(hold_accumulators(function, buffers), "holding accumulators")
     narrowed = narrow_precision(function, plan, stated.ranges, stated.keep)
     verify(narrowed.safe, "narrowing precision")
-    if plan.tunes_accesses:
-        fast = unswitch(hold_updated(narrowed.fast))
-        safe = fast if narrowed.safe is narrowed.fast else unswitch(hold_updated(narrowed.safe))
-        narrowed = replace(narrowed, fast=fast, safe=verify(safe, "holding sums in registers"))
     return narrowed
 
 

@@ -33,9 +33,7 @@ def with_versions(function: Function) -> Function:
     """It must have no `return` or `continue`."""
     body = function.body
     if any(is_index(symbol.type) for symbol in assigned(body)):
-        body = _versioned(body, Lanes(function, 2, coordinate_shapes(2)))
-        while unread := _only_set(body) - _only_set(function.body):  # Compilers warn of these.
-            body = without_variables(body, unread)
+        body = without_newly_unread(_versioned(body, Lanes(function, 2, coordinate_shapes(2))), body)
     changing = [symbol for symbol in function.parameters if symbol in assigned(body)]
     copies = {symbol: _version_of(symbol) for symbol in changing}
     setup = tuple(ir.Declare(copy, ir.read(symbol)) for symbol, copy in copies.items())
@@ -65,6 +63,13 @@ def _versioned(body: Body, lanes: Lanes) -> Body:
                 stmt = ir.Declare(versions[symbol], stmt.value, span=stmt.span)
         result.append(stmt)
     return tuple(result)
+
+
+def without_newly_unread(body: Body, original: Body) -> Body:
+    """Compilers warn of variables that are only set."""
+    while unread := _only_set(body) - _only_set(original):
+        body = without_variables(body, unread)
+    return body
 
 
 def _only_set(body: Body) -> set[Symbol]:

@@ -11,63 +11,86 @@ A compiler does this by itself unless a pointer that may alias stands in the way
 taken, and every element that is stored in a loop, which the mappings want as a variable.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
-from halfconv.analysis.aliasing import Aliases, Place, Site, Transfer, hides_accesses, is_arithmetic, sites_of
+from halfconv.analysis.aliasing import (
+    Aliases,
+    Place,
+    Site,
+    Transfer,
+    hides_accesses,
+    is_arithmetic,
+    needs_flag,
+    sites_of,
+)
 from halfconv.analysis.overlap import any_of, meeting_tests
-from halfconv.diagnostics import Span
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt
 from halfconv.ir.traverse import contains, find, reads
 from halfconv.ir.types import element_of, is_floating
 from halfconv.passes.holding import Hold, Holder, Region, surely_reaches
+from halfconv.passes.memory.changes import Offers
 
 MOST_TESTS = 8  # Before a loop. Outside loops, two for each access that is saved.
 MOST_HELD = 16  # Each takes a register.
 
-# The buffer's name, where it is used, and why it stays in memory if it does.
-Listener = Callable[[str, Span | None, str], None]
 
-
-def hold_updated(function: Function, listener: Listener = lambda *_: None) -> Function:
+def hold_updated(function: Function, offers: Offers) -> Function:
     """The elements that a loop stores to again and again."""
-    return replace(function, body=_Registers(function, listener, in_loops=True).body(function.body))
+    return replace(function, body=_Registers(function, offers, "sums").body(function.body))
 
 
-def hold_reread(function: Function, listener: Listener) -> Function:
-    return replace(function, body=_Registers(function, listener, in_loops=False).body(function.body))
+def hold_invariant(function: Function, offers: Offers) -> Function:
+    """Those that a loop loads again and again."""
+    return replace(function, body=_Registers(function, offers, "invariants").body(function.body))
+
+
+def hold_reread(function: Function, offers: Offers) -> Function:
+    """Those that are loaded or stored twice with no loop around."""
+    return replace(function, body=_Registers(function, offers, "repeats").body(function.body))
+
+
+def is_movable(access: Transfer, aliases: Aliases) -> bool:
+    """A member that is no float may be an enumeration, which a variable would not match."""
+    is_typed = is_floating(element_of(access.base.type)) or isinstance(Place.of(access).root, ir.Read)
+    return is_typed and aliases.is_plain(access)
 
 
 class _Registers(Holder):
-    def __init__(self, function: Function, listener: Listener, in_loops: bool) -> None:
+    def __init__(
+        self, function: Function, offers: Offers, takes: Literal["sums", "invariants", "repeats"]
+    ) -> None:
         super().__init__(function, Aliases(function))
-        self.listener, self.takes_sums, self.count = listener, in_loops, 0
+        self.offers, self.takes, self.count = offers, takes, 0
 
     def candidates(self, body: Body) -> Iterator[tuple[int, Transfer]]:
-        if self.count >= MOST_HELD or not contains(body, ir.Loop if self.takes_sums else ir.Store):
+        if self.count >= MOST_HELD or not (self.takes == "repeats" or contains(body, ir.Loop)):
             return
         sites = [
-            site for site in sites_of(body, self.flags) if not site.is_rare and self.is_movable(site.node)
+            site
+            for site in sites_of(body, self.flags)
+            if not site.is_rare and is_movable(site.node, self.aliases)
         ]
-        last = {Place.of(site.node): site for site in sites}
-        seen = set[tuple[int, Place]]()
+        last, seen = {Place.of(site.node): site for site in sites}, set[tuple[int, Place]]()
         for site in sites:
             place = Place.of(site.node)
-            is_reused = (
-                site.writes and site.loops if self.takes_sums else site.loops or last[place] is not site
-            )
+            if self.takes == "repeats":
+                is_reused = not site.loops and last[place].position > site.position
+            else:
+                is_reused = bool(site.loops) and site.writes == (self.takes == "sums")
             if is_reused and (site.position, place) not in seen:
                 seen.add((site.position, place))
                 yield site.position, site.node
 
-    def is_movable(self, access: Transfer) -> bool:
-        """A member that is no float may be an enumeration, which a variable would not match."""
-        is_typed = is_floating(element_of(access.base.type)) or isinstance(Place.of(access).root, ir.Read)
-        return is_typed and self.aliases.is_plain(access)
-
     def body(self, body: Body, done: frozenset[Place] = frozenset()) -> Body:
         return super().body(body, done) if contains(body, ir.Store) else body
+
+    def nested(self, stmt: Stmt, done: frozenset[Place]) -> Stmt:
+        if isinstance(stmt, ir.If) and needs_flag(stmt.condition, self.flags):
+            return replace(stmt, otherwise=self.body(stmt.otherwise, done))
+        return super().nested(stmt, done)
 
     def is_barrier(self, node: Node) -> bool:
         return hides_accesses(node)
@@ -83,30 +106,32 @@ class _Registers(Holder):
             region = self.region(body[first:end], access)
             if any(site.node.intrinsic for site in region.own):
                 return None
-            if hold := self.deferred(region) or (None if self.takes_sums else self.written_through(region)):
+            if hold := self.deferred(region) or self.written_through(region):
                 self.count += 1
-                self.listener(self.aliases.name_of(access), access.span, "")
+                self.offers.note(self.aliases.name_of(access), access.span)
                 return body[:first] + self.held(region, hold) + body[end:]
         return None
 
     def deferred(self, region: Region) -> Hold | None:
         stores = [site for site in region.own if site.writes and not site.is_rare]
-        saved = _repeats(region, stores, [site for site in region.others if not site.is_rare])
-        if not (any(site.loops for site in stores) if self.takes_sums else saved):
-            return None
-        return self.hold(region, region.others, saved, defers=True)
+        saved = repeats(region.sites, stores, [site for site in region.others if not site.is_rare])
+        is_wanted = (
+            any(site.loops for site in stores) if self.takes == "sums" else saved and self.takes == "repeats"
+        )
+        return self.hold(region, region.others, saved, defers=True) if is_wanted else None
 
     def written_through(self, region: Region) -> Hold | None:
         own, order = [site for site in region.own if not site.is_rare], region.sites.index
         stores = [site for site in region.others if site.writes]
         saved = [
             site
-            for site in _repeats(region, own, [one for one in stores if not one.is_rare])
+            for site in repeats(region.sites, own, [one for one in stores if not one.is_rare])
             if not site.writes
         ]
         last = region.own[-1]
         followed = [site for site in stores if order(site) < order(last) or site.shares_loop(last)]
-        return self.hold(region, followed, saved, defers=False) if saved else None
+        is_wanted = self.takes != "sums" and any(site.loops or self.takes == "repeats" for site in saved)
+        return self.hold(region, followed, saved, defers=False) if is_wanted else None
 
     def hold(self, region: Region, others: list[Site], saved: list[Site], defers: bool) -> Hold | None:
         place, rivals = Place.of(region.access), region.rivals(others)
@@ -123,7 +148,7 @@ class _Registers(Holder):
         else:
             return Hold(used, any_of(tests), [site for _, site in rivals if site.writes], defers, is_present)
         if in_loop:
-            self.listener(self.aliases.name_of(region.access), region.access.span, reason)
+            self.offers.note(self.aliases.name_of(region.access), region.access.span, reason)
         return None
 
 
@@ -140,9 +165,9 @@ def _is_used(region: Region, by_store: bool) -> Expr | None:
     return conditions[0] if is_known else None
 
 
-def _repeats(region: Region, own: list[Site], obstacles: list[Site]) -> list[Site]:
+def repeats(sites: list[Site], own: list[Site], obstacles: list[Site]) -> list[Site]:
     """Those of `own` that follow another, with an obstacle between that a compiler cannot see past."""
-    order = {site: position for position, site in enumerate(region.sites)}
+    order = {site: position for position, site in enumerate(sites)}
     obstacles = [site for site in obstacles if not site.place.past(own[0].place)] if own else []
 
     def is_kept_from(earlier: Site, later: Site) -> bool:

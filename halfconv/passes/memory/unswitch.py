@@ -15,7 +15,16 @@ from halfconv.analysis.aliasing import alias_flags, needs_flag
 from halfconv.analysis.overlap import any_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Function, Stmt, Symbol
-from halfconv.ir.traverse import copied_body, declared, find, map_bodies, meets, reads
+from halfconv.ir.traverse import (
+    Tree,
+    copied_body,
+    declared,
+    find,
+    map_bodies,
+    meets,
+    reads,
+    without_variables,
+)
 
 
 def unswitch(function: Function) -> Function:
@@ -23,8 +32,16 @@ def unswitch(function: Function) -> Function:
     return replace(function, body=_body(function.body, flags)) if flags else function
 
 
-def can_be_doubled(loop: ir.Loop) -> bool:
-    return not meets(loop) and not any(symbol.space == "shared" for symbol in declared(loop.body))
+def usual_path(function: Function) -> Function:
+    """As if no test could find an overlap. It is for judging a kernel, never for running it."""
+    flags = alias_flags(function.body)
+    return replace(function, body=without_variables(_settled(function.body, flags, holds=False), flags))
+
+
+def can_be_doubled(tree: Tree) -> bool:
+    """Whether threads may take different copies of it. Assembly may hold a label, or wait for others."""
+    is_lone = not any(one.effects == "any" for one in find(tree, ir.Foreign))
+    return is_lone and not meets(tree) and not any(symbol.space == "shared" for symbol in declared(tree))
 
 
 def _body(body: Body, flags: set[Symbol]) -> Body:
