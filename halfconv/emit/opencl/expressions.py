@@ -41,6 +41,7 @@ from halfconv.ir.types import (
 Printed = tuple[str, int]  # With its precedence.
 
 _SIZE = Scalar("unsigned long", "unsigned", 64)
+_SHORTER = {"unsigned": "uint", "unsigned long": "ulong", "unsigned long long": "ulong", "long long": "long"}
 _QUERIES = {
     "threadIdx": "get_local_id",
     "blockIdx": "get_group_id",
@@ -79,6 +80,16 @@ def names_double(function: Function) -> bool:
     return any(innermost(symbol.type) == DOUBLE for symbol in symbols)
 
 
+def _plain_value(expr: Expr) -> float | None:
+    """Of a number that no other build changes."""
+    match expr:
+        case ir.Convert(operand, macro=None) if expr.type == FLOAT:
+            return _plain_value(operand)
+        case ir.Literal(value, None, assumes=None, macro=None):
+            return float(value)
+    return None
+
+
 class ScalarPrinter(ExpressionPrinter):
     def __init__(
         self, name_of: Callable[[Symbol], str], narrow: Scalar, function: Function | None = None
@@ -90,6 +101,7 @@ class ScalarPrinter(ExpressionPrinter):
             Formats(computes_in_half(function), names_double(function)) if function else Formats(False, True)
         )
         self.definitions = self.formats.helpers.definitions
+        self.reads_halves = any(innermost(one.type) == HALF for one in (function.buffers if function else ()))
         self.may_have_offset = any(one.has_offset for one in find(body, ir.Coordinate))
 
     def type(self, type_: Type, spelling: str | None = None) -> str:
@@ -111,7 +123,7 @@ class ScalarPrinter(ExpressionPrinter):
             case Pack():
                 return self.formats.name(type_)
             case Scalar(name) | Opaque(name):
-                return spelling or ("uint" if name == "unsigned" else name.replace("long long", "long"))
+                return spelling or _SHORTER.get(name, name)
 
     def _printed(self, expr: Expr) -> Printed:
         match expr:
@@ -257,15 +269,8 @@ class ScalarPrinter(ExpressionPrinter):
                 value if expr.type == FLOAT else (f"({self.type(expr.type)}){within(value, PREFIX)}", PREFIX)
             )
         if isinstance(expr.type, Scalar) and is_narrow(expr.type):
-            is_plain = isinstance(operand, ir.Literal) and not (
-                operand.name or operand.macro or operand.assumes
-            )
-            if (
-                isinstance(operand, ir.Literal)
-                and is_plain
-                and LIMITS[expr.type].holds_exactly(operand.value)
-            ):
-                return self.held(expr.type, self._printed(ir.converted(operand, FLOAT)))
+            if (value := _plain_value(operand)) is not None and LIMITS[expr.type].holds_exactly(value):
+                return self.held(expr.type, self._printed(ir.number(value, FLOAT)))
             return self.formats.rounded(expr.type, self.assigned(operand)), POSTFIX
         if isinstance(expr.type, Pointer) and not expr.cast:
             return super()._conversion(replace(expr, type=self.spaces.placed(expr)))
@@ -278,9 +283,11 @@ class ScalarPrinter(ExpressionPrinter):
         match call.name:
             case "fits":
                 return f"{helpers.use('fits')}({self.assigned(arguments[0])})"
+            case "compared":
+                return f"{self.formats.compared(call.type)}({self.text(arguments[0])})"
             case "product":
                 type_ = self.type(call.type)
-                name = helpers.use("product", type_.removeprefix("halfconv_"), pack=type_)
+                name = helpers.use(call.name, type_.removeprefix("halfconv_"), pack=type_)
                 return f"{name}({', '.join(map(self.text, arguments))})"
             case "refreshed":
                 held, stored = arguments

@@ -63,6 +63,17 @@ class Formats:
         """The function that makes a mask's lanes as wide as those of these reals."""
         return self._real(type_).replace("real", "as_mask")
 
+    def compared(self, type_: Type) -> str:
+        plain = self.helpers.use("compared", width_of(type_), pack=plain_name(type_))
+        if not self.is_real(type_):
+            return plain
+        return self.helpers.use("compared_real", width_of(type_), pack=self.name(type_), compared=plain)
+
+    def _round_half(self, width: str) -> str:
+        if width:
+            return self.helpers.use("round_half", width, width=width)
+        return self.helpers.use("round_one_half", round=self._round_half("4"))
+
     def fma(self, type_: Type) -> str:
         width, pack = width_of(type_), self.name(type_)
         if self.is_real(type_):
@@ -74,13 +85,13 @@ class Formats:
         if not self.is_real(type_):
             return self.rounded_float(type_, value)
         width = width_of(type_)
-        words = {"real": self._real(type_), "round": self.helpers.use("round_half", width, width=width)}
+        words = {"real": self._real(type_), "round": self._round_half(width)}
         return f"{self.helpers.use('round_real', width, width=width, **words)}({value})"
 
     def rounded_float(self, type_: Type, value: str) -> str:
         if lane_type(type_) == BFLOAT16:
             return self._call("from_bfloat16", type_, self._call("to_bfloat16", type_, value))
-        return self._call("round_half", type_, value)
+        return f"{self._round_half(width_of(type_))}({value})"
 
     def _call(self, section: str, type_: Type, value: str) -> str:
         return f"{self.helpers.use(section, width_of(type_), width=width_of(type_))}({value})"

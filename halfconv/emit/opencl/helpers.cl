@@ -30,6 +30,10 @@ static inline float$width $name(float$width value) {
   return vload_half$width(0, (const half *)&bits);
 }
 
+//@ round_one_half:
+// Through a vector, for which a CPU has an instruction.
+static inline float $name(float value) { return $round((float4)(value)).s0; }
+
 //@ round_real:
 static inline $real $name(float$width value) {
 #ifdef cl_khr_fp16
@@ -52,6 +56,19 @@ static inline ushort$width $name(float$width value) {
 //@ product:
 // A product that is not fused with the sum around it.
 static inline $pack $name($pack first, $pack second) { return first * second; }
+
+//@ compared:
+// Adding zero changes no comparison. It keeps the compiler from comparing emulated halves lane by lane.
+static inline $pack $name($pack values) { return values + 0.0f; }
+
+//@ compared_real:
+static inline $pack $name($pack values) {
+#ifdef cl_khr_fp16
+  return values;
+#else
+  return $compared(values);
+#endif
+}
 
 //@ fma_real:
 // Where half has no fused operation it is emulated, slowly. The product of two halves is exact in float.

@@ -9,7 +9,7 @@ from halfconv.emit.opencl.formats import is_native, plain_name, stored_name
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, Pack, Pointer, Type, element_of, is_narrow, lane_type
+from halfconv.ir.types import BOOL, FLOAT, HALF, Pack, Pointer, Type, element_of, is_narrow, lane_type
 
 
 class PackPrinter(ScalarPrinter):
@@ -41,7 +41,7 @@ class PackPrinter(ScalarPrinter):
                 return f"(bool){self.element(base, index)}", PREFIX
             case ir.Aggregate(items) if is_native(expr.type):
                 return f"({self.type(expr.type)})({', '.join(map(self.lane_value, items)) or 0})", PREFIX
-            case ir.Helper(name, arguments) if name != "product" and any(
+            case ir.Helper(name, arguments) if name not in ("product", "compared") and any(
                 isinstance(one.type, Pack) for one in (expr, *arguments)
             ):
                 return self._on_packs(expr)
@@ -77,13 +77,17 @@ class PackPrinter(ScalarPrinter):
                 return self._load_members(type_, *arguments), POSTFIX
             case "store_members":
                 return self._store_members(*arguments), POSTFIX
+        if lane_type(type_) == BOOL and self.reads_halves and all(map(_is_just_a_half, arguments)):
+            at = next((at for at, one in enumerate(arguments) if not _is_broadcast(one)), 0)
+            compared = ir.Helper("compared", (arguments[at],), type=arguments[at].type)
+            arguments = (*arguments[:at], compared, *arguments[at + 1 :])
         result = self.operation(call.name, arguments)
         if lane_type(type_) == BOOL and self.formats.is_real(arguments[0].type):
             return f"convert_int{width}({result[0]})", POSTFIX
         return result
 
     def stored(self, value: Expr) -> str:
-        is_made_here = isinstance(value, ir.Aggregate) or getattr(value, "name", "") == "broadcast"
+        is_made_here = isinstance(value, ir.Aggregate) or _is_broadcast(value)
         if is_made_here and is_narrow(value.type) and operands(value):
             return f"({plain_name(value.type)})({', '.join(map(self.stored, operands(value)))})"
         return super().stored(value)
@@ -185,6 +189,18 @@ class PackPrinter(ScalarPrinter):
             "store_members", pointer, f"{count} {pack.width}", moves=moves, parameters=parameters
         )
         return f"{name}({', '.join([self.text(pointer), *map(self.stored, operands(members))])})"
+
+
+def _is_broadcast(pack: Expr) -> bool:
+    return isinstance(pack, ir.Helper) and pack.name == "broadcast"
+
+
+def _is_just_a_half(pack: Expr) -> bool:
+    """Whether a compiler can tell that it may hold nothing else."""
+    if isinstance(pack, ir.Helper) and pack.name == "widened":
+        return _is_just_a_half(pack.arguments[0])
+    is_variable = isinstance(pack, ir.Read) and lane_type(pack.type) in (HALF, FLOAT)
+    return is_variable or (_is_broadcast(pack) and lane_type(pack.type) != BOOL)
 
 
 def _layout(members: Type) -> tuple[Pack, int, Pack, range]:

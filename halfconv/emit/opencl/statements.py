@@ -9,7 +9,7 @@ from halfconv.emit.opencl.formats import is_native
 from halfconv.emit.opencl.packs import PackPrinter
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
+from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
     contains,
     declared,
@@ -19,7 +19,7 @@ from halfconv.ir.traverse import (
     rewrite_body,
     substitution,
 )
-from halfconv.ir.types import Array, Pack, Pointer, Scalar, Type, is_narrow
+from halfconv.ir.types import UNSIGNED, Array, Pack, Pointer, Scalar, Type, bits_of, is_integer, is_narrow
 
 _WIDTHS = ("", "2", "3", "4", "8", "16")
 _TYPES = "bool char uchar short ushort int uint long ulong half float double quad ulonglong"
@@ -56,6 +56,7 @@ class OpenCLPrinter(Printer):
             one: replace(one, authored=False) for one in own if one.name in needed and "." not in one.name
         }
         body = rewrite_body(function.body, substitution(renamed)) if renamed else function.body
+        body = rewrite_body(body, _without_detour)
         parameters = tuple(renamed.get(one, one) for one in function.parameters)
         function = replace(function, parameters=parameters, body=_with_local_memory_outermost(body))
         signature = [renamed.get(one, one) for one in signature]
@@ -109,6 +110,16 @@ def declared_type(symbol: Symbol, printer: PackPrinter) -> Type:
         return type_
     placed = printer.spaces.placed(ir.read(symbol))
     return Array(placed, type_.width) if isinstance(type_, Pack) else placed
+
+
+def _without_detour(node: Node) -> Node:
+    """A packed entry's coordinates are no longer `size_t`, and need not pass through it."""
+    match node:
+        case ir.Convert(ir.Convert(operand, None, macro=None) as wide) if operand.type == UNSIGNED:
+            return (
+                replace(node, operand=operand) if is_integer(wide.type) and bits_of(wide.type) == 64 else node
+            )
+    return node
 
 
 def _with_local_memory_outermost(body: Body) -> Body:
