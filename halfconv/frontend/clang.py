@@ -85,7 +85,7 @@ class Cursor(Located, Typed):
 
     @property
     def is_kernel(self) -> bool:
-        if is_opencl(self._raw):
+        if self.is_in_opencl:
             return self.kind == "FUNCTION_DECL" and "((device_kernel))" in self._raw.type.spelling
         return self.has("CUDAGLOBAL_ATTR")
 
@@ -107,6 +107,8 @@ class Cursor(Located, Typed):
 
     @property
     def qualified_name(self) -> str:
+        if self.is_in_opencl:  # C has no scopes that a name could be qualified with.
+            return self.name
         return "::".join([*(scope.name for scope in self.scopes if not scope._raw.is_anonymous()), self.name])
 
     @property

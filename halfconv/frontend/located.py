@@ -77,6 +77,10 @@ class Located:
         return is_function and raw.extent.begin_int_data == raw.location.int_data and not raw.is_definition()
 
     @property
+    def is_in_opencl(self) -> bool:
+        return is_opencl(self._raw)
+
+    @property
     def node(self) -> int:
         """The same for every cursor of one expression, by whatever path it was reached."""
         return int(self._raw.data[1])

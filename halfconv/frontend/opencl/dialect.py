@@ -16,6 +16,7 @@ EXTENSIONS = """cl_khr_fp64 cl_khr_fp16 cl_khr_byte_addressable_store cl_khr_3d_
     __opencl_c_3d_image_writes __opencl_c_read_write_images __opencl_c_generic_address_space
     __opencl_c_program_scope_global_variables __opencl_c_subgroups __opencl_c_atomic_order_acq_rel
     __opencl_c_atomic_order_seq_cst __opencl_c_atomic_scope_device __opencl_c_atomic_scope_all_devices
+    __opencl_c_work_group_collective_functions __opencl_c_pipes __opencl_c_device_enqueue
     """.split()  # noqa: SIM905
 _ASKS_FOR_HALF = re.compile(rb"^[ \t]*#[ \t]*(el)?if.*\bcl_khr_fp16\b", re.MULTILINE)
 # Options of one vendor's compiler, or of the linker, which do not change what the text means.

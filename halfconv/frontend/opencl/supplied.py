@@ -13,34 +13,38 @@ from halfconv.frontend.translation_unit import Problem
 
 _UNKNOWN = re.compile(r"(undeclared identifier|unknown type name|undeclared function) '(\w+)'")
 _OF_COMPILER = re.compile(r"_[_A-Z]\w*|(cl|CL|CLK|FP|FLT|DBL|HALF|M|INT|UINT|CHAR|LONG)_\w+|true|false")
+_OF_LATER_STANDARD = re.compile(
+    r"'((get_)?(work|sub)_group_\w+|get_\w+_linear_id|get_enqueued_local_size|memory_(order|scope)\w*"
+    r"|atomic_(fetch_\w+|load\w*|store\w*|u?int|u?long|float))'"
+)
 _KERNEL = re.compile(rb"\b(__)?kernel\b[^;{]*\bvoid\b")
 
 
 def advice_for(source: Source, problems: Sequence[Problem]) -> str | None:
-    """The `-D` options to try, if a missing macro may be what causes `problems`."""
-    options: dict[str, str] = {}
+    """The options to try, if a missing one may be what causes `problems`."""
+    missing: dict[str, str] = {}
+    switches: list[str] = []
     for problem in problems:
-        text = source.text_of(problem.place.file)
-        line = text.code[text.code.rfind(b"\n", 0, problem.place.start) + 1 : problem.place.start]
-        if line.strip() == b"#":  # An `#error`.
-            options |= dict.fromkeys(["#error"], " or ".join(_switches(source, problem.place)))
+        code, at = source.text_of(problem.place.file).code, problem.place.start
+        found = _UNKNOWN.search(problem.message)
+        if _OF_LATER_STANDARD.search(problem.message):
+            return "if the host builds it as OpenCL C 2.0, pass --extra-arg -cl-std=CL2.0"
+        if code[code.rfind(b"\n", 0, at) + 1 : at].strip() == b"#":  # An `#error`.
+            switches += _switches(source, problem.place)
         # A declaration that fails leaves its variables unknown too, and those are not in capitals.
-        elif (found := _UNKNOWN.search(problem.message)) and (found[2].isupper() or not options):
-            options.setdefault(found[2], _option(source, found[2], problem))
-    names = [name for name in options if name != "#error"]
-    tried = " ".join(dict.fromkeys(filter(None, options.values())))
-    return (
-        f"if the host defines {listed(names) if names else 'a macro for this'}, pass {tried}"
-        if tried
-        else None
+        elif found and found[2] not in missing and (found[2].isupper() or not (missing or switches)):
+            name = encode(found[2])
+            defined = re.compile(rb"#\s*define\s+%s\b|\btypedef\b[^;]*\b%s\s*;" % (name, name))
+            switches += (choosing := _switches_for(source, defined))
+            missing |= {} if choosing else {found[2]: _option(source, found[2], problem)}
+    advice = [f"if the host defines {listed(list(missing))}, pass {' '.join(missing.values())}"] * bool(
+        missing
     )
+    advice += [f"if the host chooses a branch, pass {' or '.join(dict.fromkeys(switches))}"] * bool(switches)
+    return "; ".join(advice) or None
 
 
 def _option(source: Source, name: str, problem: Problem) -> str:
-    """A name that only a skipped branch defines needs the macro that chooses that branch."""
-    defined = re.compile(rb"#\s*define\s+%s\b|\btypedef\b[^;]*\b%s\s*;" % (encode(name), encode(name)))
-    if switches := _switches_for(source, defined):
-        return " or ".join(switches)
     code = b"\n".join(text.code for text in _texts(source))
     word = rb"\b%s\b" % encode(name)
     is_declaring = re.search(rb"(?<!define )" + word + rb"[ \t]+[A-Za-z_]\w*\s*[=;,\[)]", code)
@@ -95,10 +99,16 @@ def _reads_value(test: Conditional, name: str) -> bool:
     return not re.search(rf"\bdefined\s*\(?\s*{name}\b", test.condition)
 
 
+def _is_used_elsewhere(source: Source, name: str) -> bool:
+    """Than in conditionals, so that it needs a value."""
+    used = re.compile(rb"^(?![ \t]*#[ \t]*(el|if|error)).*\b%s\b" % encode(name), re.MULTILINE)
+    return any(used.search(text.code) for text in _texts(source))
+
+
 def _switches(source: Source, place: Place) -> list[str]:
     """The options that could change the conditionals around `place`."""
     return [
-        f"-D {name}" + "=..." * (_reads_value(test, name) or test.held)
+        f"-D {name}" + "=..." * (_reads_value(test, name) or _is_used_elsewhere(source, name))
         for test in _tests(source, source.text_of(place.file))
         if place in test.governs
         for name in _missing(source, test)
