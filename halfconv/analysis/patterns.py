@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
 from halfconv.analysis.relations import WARP, Relations, Setting, TooHard
+from halfconv.analysis.reuse import Reuse, reuse_of
 
 ACCESS_BYTES = 16
 
@@ -21,6 +22,7 @@ class Pattern:
     footprint: tuple[int, int] | None  # The least and greatest index at the example launch.
     reuse: list[str]
     relation: str | None
+    reuses: list[Reuse]  # At the example launch.
 
 
 def _plain(value: Polynomial) -> str:
@@ -77,6 +79,7 @@ class Patterns:
             footprint,
             self._reuse(access),
             relation,
+            reuse_of(access, self.example) if self.example else [],
         )
 
     def _alignment(self, access: Access) -> tuple[bool | None, list[str]]:

@@ -5,19 +5,18 @@ It is never run, so it need only be plausible. Validation has its own, which mus
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfconv.analysis.blocks import blocks
 from halfconv.analysis.conditions import Condition
-from halfconv.analysis.launches import Launched, launches_of
+from halfconv.analysis.launches import Launched
 from halfconv.analysis.polynomial import Atom, constant_value
 from halfconv.analysis.relations import Dim3, Setting
 from halfconv.analysis.usage import Usage
 from halfconv.diagnostics import Error
 from halfconv.frontend.hints import Hints
-from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.nodes import Function
-from halfconv.ir.types import Scalar
+from halfconv.ir.types import Scalar, innermost, is_integer
 
 _EXTENTS = {1: 1 << 22, 2: 2048, 3: 1024}  # By the power to which the work grows with the sizes.
 _BOX_EXTENT, _SMALL_EXTENT = 256, 64  # For data of three dimensions, and for more work than a cube.
@@ -28,11 +27,6 @@ _MOST_BLOCKS = 1 << 22
 _STRIDING_BLOCKS = 1024  # Along x, for a loop that strides by the grid.
 
 
-def launch_of(program: Program, kernel: Kernel) -> Setting:
-    assert kernel.function
-    return typical_launch(kernel.function, kernel.hints, launches_of(program, kernel))
-
-
 def typical_launch(
     function: Function, hints: Hints | None = None, launched: Launched | None = None
 ) -> Setting:
@@ -41,22 +35,27 @@ def typical_launch(
     extent, block = _extent(usage), _block(usage, launched)
     values = _values(usage, extent, block, hints, dict(launched.values))
     try:
-        values |= {
-            name: int(hints.evaluate(hints.values[name], values)) for name in values if name in hints.values
-        }
-        block, grid = hints.extents("block", values) or block, hints.extents("grid", values)
-        ranges = {one.name: hints.range_of(one.name, values) for one in function.buffers}
-    except Error:  # Validation reports a hint that cannot be worked out.
-        grid, ranges = None, {}
-    x, y, z = grid or (
-        _blocks_along(axis, usage, Setting(block, (1, 1, 1), values), extent) for axis in "xyz"
-    )
-    contents = {
-        name: (int(ends[0]), int(ends[1]))
-        for name, ends in ranges.items()
-        if ends and max(map(abs, ends)) < 1 << 31
+        setting = with_hints(Setting(block, None, values), function, hints)
+    except Error:  # Validation and `analyze` report a hint that cannot be worked out.
+        setting = Setting(block, None, values)
+    one = replace(setting, grid=(1, 1, 1))
+    x, y, z = setting.grid or (_blocks_along(axis, usage, one, extent) for axis in "xyz")
+    return replace(setting, grid=(x, y, z))
+
+
+def with_hints(setting: Setting, function: Function, hints: Hints) -> Setting:
+    """Raises Error if one cannot be worked out."""
+    values = {name: value for name, value in setting.values.items() if name not in hints.values}
+    values = {
+        name: int(hints.evaluate(hints.values[name], values)) if name in hints.values else value
+        for name, value in setting.values.items()
     }
-    return Setting(block, (x, y, z), values, contents)
+    holders = (one.name for one in function.buffers if is_integer(innermost(one.type)))
+    contents = {
+        name: (int(ends[0]), int(ends[1])) for name in holders if (ends := hints.range_of(name, values))
+    }
+    block, grid = hints.extents("block", values) or setting.block, hints.extents("grid", values)
+    return Setting(block, grid or setting.grid, values, contents)
 
 
 def _extent(usage: Usage) -> int:
@@ -116,7 +115,8 @@ def _values(usage: Usage, extent: int, block: Dim3, hints: Hints, known: Mapping
         assert isinstance(symbol.type, Scalar)
         low, high = ranges.get(symbol.name, symbol.type.limits)
         guessed = min([guess(symbol.name), *_room(usage, symbol.name)]) * usage.pitches.get(symbol.name, 1)
-        value = known.get(symbol.name, guessed)
+        # A size of nothing is the first value of a variable that is set later.
+        value = known.get(symbol.name, guessed) or (guessed if guessed > _SHIFT else 0)
         values[symbol.name] = usage.pinned.get(symbol.name, int(min(max(value, low), high)))
     return values
 

@@ -1,6 +1,5 @@
 """Counts what each access of a launch asks of memory."""
 
-import math
 import operator
 from collections import defaultdict
 from collections.abc import Mapping
@@ -16,8 +15,9 @@ from halfconv.analysis.polynomial import constant_value
 from halfconv.analysis.relations import SECTOR_BYTES, WARP, Setting
 from halfconv.analysis.shares import Share
 from halfconv.analysis.traffic.interpreter import Interpreter
-from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, Fate, fates_of
+from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, Fate, elements_of, fates_of
 from halfconv.analysis.traffic.sampling import Value, warps_of
+from halfconv.analysis.traffic.unpacking import unpacked
 from halfconv.analysis.traffic.unrolling import label, labelled
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Node
@@ -34,12 +34,11 @@ from halfconv.ir.traverse import (
     walk,
     without_variables,
 )
-from halfconv.ir.types import Array, Pack
+from halfconv.ir.types import Array
 
 BANKS, BANK_BYTES = 32, 4
 _MOST_ROWS, _LEAST_ROWS = 2048, 128
 _MOST_WORK = 600_000  # Rows times nodes.
-_LOADS, _STORES = ("load", "load_any"), ("store", "store_any")
 
 
 @dataclass(frozen=True)
@@ -73,19 +72,13 @@ def _prepared(function: Function) -> _Prepared:
 
     def plain(node: Any) -> Any:
         new = map_operands(node, plain)
-        match (
-            new := map_bodies(new, lambda body: tuple(map(plain, body))) if isinstance(new, ir.Stmt) else new
-        ):
-            case ir.Helper(name, (address,)) if name in _LOADS:
-                new = ir.Load(address, ir.number(0), type=node.type)
-            case ir.Evaluate(ir.Helper(name, (address, value))) if name in _STORES:
-                new = ir.Store(address, ir.number(0), value)
+        new = map_bodies(new, lambda body: tuple(map(plain, body))) if isinstance(new, ir.Stmt) else new
         if isinstance(new, ir.Load | ir.Store | ir.Atomic | ir.Barrier | ir.Collective | ir.Loop):
             originals.append(node)
             return labelled(new, len(originals) - 1)
         return new
 
-    body = tuple(map(plain, function.body))
+    body = tuple(map(plain, unpacked(function.body)))
     copy = replace(function, body=without_variables(body, _unneeded(body)))
     return _Prepared(copy, sum(1 for _ in walk(body)) + 1, Buffers(copy), originals, fates_of(copy))
 
@@ -159,32 +152,31 @@ class _Counter:
             weights[rows],
         )
         requests, units = 0.0, 0.0
-        for places, lanes, times in self.requests(node, addresses, active, size):
-            requests += times * float(weights @ lanes.any(axis=1))
-            units += times * float(weights @ _units(places, lanes, share.space))
+        for places, lanes in self.requests(node, addresses, active, size):
+            requests += float(weights @ lanes.any(axis=1))
+            units += float(weights @ _units(places, lanes, share.space))
         touched = addresses[active]
         share = replace(share, sectors=units) if share.space == "global" else replace(share, passes=units)
         extent = int(touched.min()), int(touched.max()) + size
         return replace(share, requests=requests, extent=extent, exact=not is_guessed)
 
-    def requests(self, node: Node, addresses: Any, active: Any, size: int) -> list[tuple[Any, Any, int]]:
-        """The warp-wide accesses that it becomes: their addresses, their lanes, and how many are alike."""
+    def requests(self, node: Node, addresses: Any, active: Any, size: int) -> list[tuple[Any, Any]]:
+        """The warp-wide accesses that it becomes: their addresses and their lanes."""
         width = self.threads
         if width == 1:
-            type_ = node.value.type if isinstance(node, ir.Store) else getattr(node, "type", None)
-            count = type_.width if isinstance(type_, Pack) else 1
-            return [(addresses, active, math.ceil(count * size / WIDEST_ACCESS))]
+            parts = range(0, elements_of(node) * size, WIDEST_ACCESS)
+            return [(addresses + part, active) for part in parts]
         addresses, active = (grid.reshape(len(grid), WARP, width) for grid in (addresses, active))
         steps = np.diff(addresses, axis=2)
         both = active[:, :, 1:] & active[:, :, :-1]
         first = np.where(active, addresses, -1).max(axis=2)
         if isinstance(node, ir.Load) and both.any() and not steps[both].any():
-            return [(first, active.any(axis=2), 1)]
+            return [(first, active.any(axis=2))]
         is_wide = active.all(axis=2) & (steps == size).all(axis=2) & (not isinstance(node, ir.Atomic))
         is_wide &= addresses[:, :, 0] % min(width * size, WIDEST_ACCESS) == 0
-        single = [(addresses[:, :, lane], active[:, :, lane] & ~is_wide, 1) for lane in range(width)]
-        wide = addresses[:, :, 0], is_wide, math.ceil(width * size / WIDEST_ACCESS)
-        return [one for one in (wide, *single) if one[1].any()]
+        single = [(addresses[:, :, lane], active[:, :, lane] & ~is_wide) for lane in range(width)]
+        wide = [(addresses[:, :, 0] + part, is_wide) for part in range(0, width * size, WIDEST_ACCESS)]
+        return [one for one in wide + single if one[1].any()]
 
 
 def _space(buffers: list[ir.Symbol]) -> Any:

@@ -109,7 +109,9 @@ class Evaluator:
             return Value(MAYBE) if type_ == BOOL else None
         shape, (low, high) = self.sample.active.shape, ends or (0, GUESSED_RANGE - 1)
         seeds = [one.data if one else np.arange(shape[0] * shape[1]).reshape(shape) for one in inputs]
-        data = (low + scrambled(sum(seeds, np.int64(0))) * min(high - low + 1, 1 << 31)).astype(np.int64)
+        data = (float(low) + scrambled(sum(seeds, np.int64(0))) * min(high - low + 1, 1 << 31)).astype(
+            np.int64
+        )
         return Value(data << 16 if isinstance(type_, Pointer) else data, True)
 
     def number(self, expr: Expr) -> Value:

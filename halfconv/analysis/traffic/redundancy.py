@@ -19,7 +19,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import assigned, contains, operands, reads, surely_loaded, walk
-from halfconv.ir.types import Pack, vector_of
+from halfconv.ir.types import Pack, Type, vector_of
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -79,7 +79,7 @@ class _Compiler:
             id(one.node): one for one in accesses if one.buffer.space in ("parameter", "module", "shared")
         }
         self.places = {
-            key: _Place(one.buffer, one.index.substituted(constant_value), one.reach * _lanes(one.node))
+            key: _Place(one.buffer, one.index.substituted(constant_value), one.reach * elements_of(one.node))
             for key, one in self.accesses.items()
         }
         self.fates: dict[int, Fate] = {}
@@ -231,9 +231,14 @@ def _carried(held: _Held, counter: Atom) -> Iterator[_Place]:
             yield place.moved(-slope)
 
 
-def _lanes(node: ir.Load | ir.Store | ir.Atomic) -> int:
+def elements_of(node: Node) -> int:
+    """How many an access moves."""
     type_ = node.value.type if isinstance(node, ir.Store) else getattr(node, "type", None)
-    return type_.width if isinstance(type_, Pack) else 1
+    return lanes_of(type_)
+
+
+def lanes_of(type_: Type | None) -> int:
+    return type_.width * lanes_of(type_.element) if isinstance(type_, Pack) else 1
 
 
 def _groups(node: ir.Load | ir.Store, place: _Place) -> Iterator[list[_Place]]:

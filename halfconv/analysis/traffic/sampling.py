@@ -101,20 +101,23 @@ def _blocks(grid: tuple[int, ...], most: int) -> tuple[list[Any], Any]:
         most = max(most // (len(edges[axis]) - 1), 1)
     cells = [one.ravel() for one in np.indices([len(edges[axis]) - 1 for axis in (2, 1, 0)])][::-1]
     sizes = [np.diff(edges[axis])[cells[axis]] for axis in range(3)]
-    serial = np.arange(len(cells[0])) * 3
-    places = [
-        edges[axis][cells[axis]] + (scrambled(serial + axis) * sizes[axis]).astype(np.int64)
-        for axis in range(3)
-    ]
+    places = []
+    for axis in range(3):
+        # Eight cells of one odd size, sampled at one offset, meet every alignment of a row once.
+        runs = [cells[other] // (8 if other == axis else 1) << 16 * other for other in range(3)]
+        offsets = scrambled(sum(runs) * 3 + axis) * sizes[axis]
+        places.append(edges[axis][cells[axis]] + offsets.astype(np.int64))
     return places, np.prod(np.array(sizes, float), axis=0)
 
 
 def _edges(length: int, parts: int) -> Any:
     """Guards single out the first and the last block, or leave work to only the first few."""
-    if length <= parts:
+    if length < 2 * parts:
         return np.arange(length + 1)
     early = [4**power for power in range(16) if 4**power * parts < length]
-    return np.unique(np.r_[np.arange(parts + 1) * length // parts, early, length - 1].astype(np.int64))
+    return np.unique(
+        np.r_[np.arange(0, length, length // parts | 1), early, length - 1, length].astype(np.int64)
+    )
 
 
 def _slim(grid: Grid) -> Grid:

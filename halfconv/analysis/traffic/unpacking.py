@@ -1,0 +1,131 @@
+"""Writes a packed thread as plain code, whose addresses can be worked out.
+
+    for (lane...) in[lane] = i + lane < n;      ->      in_0 = i + 0 < n; in_1 = i + 1 < n; ...
+    load_masked(&x[i], in)                              all && aligned ? wide : {in_0 ? x[i] : 0, ...}
+
+It follows emit/helpers.cuh. Packs of floats stay as they are, since they steer nothing that can be known.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from halfconv.analysis.accesses import element_bytes
+from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, lanes_of
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, number
+from halfconv.ir.traverse import copied, find, map_bodies, map_operands, rewrite_body, substitution
+from halfconv.ir.types import BOOL, LONG, Pack, element_of, is_index
+
+
+def unpacked(body: Body) -> Body:
+    return _Unpacker().body(body)
+
+
+def _steers(type_: Any) -> bool:
+    return isinstance(type_, Pack) and (type_.element == BOOL or is_index(type_.element))
+
+
+class _Unpacker:
+    def __init__(self) -> None:
+        self.variables: dict[tuple[Symbol, int], Symbol] = {}
+
+    def body(self, body: Body) -> Body:
+        return tuple(new for stmt in body for new in self.statement(stmt))
+
+    def statement(self, stmt: Stmt) -> Iterator[Stmt]:
+        match stmt:
+            case ir.Loop(
+                (ir.Declare(lane, ir.Literal(0)),), ir.Binary("<", _, ir.Literal(int(count))), body
+            ) if lane.name == "lane" and not lane.authored and stmt.span is None and count <= WIDEST_ACCESS:
+                for position in range(count):
+                    yield from self.body(rewrite_body(body, substitution({lane: number(position)})))
+            case ir.Declare(symbol, value) | ir.Assign(symbol, value) if _steers(symbol.type):
+                if value and any(find(value, ir.Helper)):
+                    yield ir.Evaluate(ir.Helper("used", (self.expression(value),), type=value.type))
+                for position in range(lanes_of(symbol.type)):
+                    yield replace(
+                        stmt,
+                        symbol=self.variable(symbol, position),
+                        value=value and self.lane(value, position),
+                    )
+            case ir.Store(ir.Read(symbol), ir.Literal(int(position)), value) if _steers(symbol.type):
+                yield ir.Assign(self.variable(symbol, position), self.expression(value))
+            case ir.Evaluate(
+                ir.Helper(
+                    "store" | "store_any" | "store_masked" | "store_members" as name, (to, value, *mask)
+                )
+            ):
+                to, held = self.expression(to), Symbol("stored", value.type)
+                yield ir.Declare(held, self.expression(value))
+                wide = ir.Store(to, number(0), ir.read(held), span=stmt.span)
+                each = (
+                    ir.If(
+                        test,
+                        (ir.Store(copied(to), number(k), ir.load(ir.read(held), number(k)), span=stmt.span),),
+                    )
+                    for k, test in enumerate(self.tests(mask, value.type))
+                )
+                yield (
+                    wide
+                    if name == "store"
+                    else ir.If(self.is_wide(to, mask, value.type), (wide,), tuple(each))
+                )
+            case _:
+                yield map_bodies(map_operands(stmt, self.expression), self.body)
+
+    def variable(self, pack: Symbol, position: int) -> Symbol:
+        return self.variables.setdefault(
+            (pack, position), Symbol(f"{pack.name}_{position}", element_of(pack.type))
+        )
+
+    def lane(self, pack: Expr, position: int) -> Expr:
+        type_ = element_of(pack.type)
+        match pack:
+            case ir.Read(symbol):
+                return ir.read(self.variable(symbol, position))
+            case ir.Aggregate(items):
+                return self.expression(items[position]) if items else number(0, type_)
+            case ir.Helper("broadcast", (value,)):
+                return self.expression(copied(value))
+        return ir.Foreign("", type=type_, effects="none")
+
+    def tests(self, mask: list[Expr], pack: Any) -> list[Expr]:
+        return [self.lane(mask[0], position) if mask else ir.TRUE for position in range(lanes_of(pack))]
+
+    def is_wide(self, address: Expr, mask: list[Expr], pack: Any) -> Expr:
+        size = min(lanes_of(pack) * element_bytes(address.type), WIDEST_ACCESS)
+        rest = binary("&", ir.Convert(copied(address), type=LONG), number(size - 1, LONG))
+        return reduce(ir.conjunction, self.tests(mask, pack), binary("==", rest, number(0, LONG)))
+
+    def expression(self, expr: Expr) -> Expr:
+        match expr:
+            case ir.Load(ir.Read(symbol), ir.Literal(int(position))) if _steers(symbol.type):
+                return ir.read(self.variable(symbol, position))
+            case ir.Helper("any" | "all" as name, (pack,)):
+                op = "||" if name == "any" else "&&"
+                return reduce(lambda a, b: binary(op, a, b), self.tests([pack], pack.type))
+            case ir.Helper("load" | "load_any" | "load_masked" | "load_members" as name, (start, *mask)):
+                start = self.expression(start)
+                wide = ir.Load(start, number(0), type=expr.type, span=expr.span)
+                loads = (
+                    ir.Select(
+                        test,
+                        one := ir.load(copied(start), number(k), expr.span),
+                        number(0, one.type),
+                        type=one.type,
+                    )
+                    for k, test in enumerate(self.tests(mask, expr.type))
+                )
+                each = ir.Aggregate(tuple(loads), type=expr.type)
+                return (
+                    wide
+                    if name == "load"
+                    else ir.Select(self.is_wide(start, mask, expr.type), wide, each, type=expr.type)
+                )
+            case ir.Helper("shifted", (ir.Literal(int(gap)), held, start)):
+                lacking = (k for k in range(lanes_of(expr.type)) if not 0 <= k + gap < lanes_of(expr.type))
+                loads = (ir.load(self.expression(copied(start)), number(k), expr.span) for k in lacking)
+                return ir.Aggregate((held, *loads), type=expr.type)
+        return map_operands(expr, self.expression)
