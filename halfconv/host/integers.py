@@ -162,16 +162,11 @@ class Integers:
             if variable.instance is home:
                 at = outline.position(declaration)
                 is_own = declaration.kind == "VAR_DECL" and not declaration.is_reference
-                if not is_own or at is None or not self._lives_within(outline, at, origin.declaration):
+                if not is_own or at is None or not outline.is_made_with(at, origin.declaration):
                     return True
             elif not _is_called_within(variable.instance, home, ()):
                 return True
         return False
-
-    @staticmethod
-    def _lives_within(outline: Outline, pointer: int, integer: int) -> bool:
-        loops = outline.loops_around(pointer)
-        return not outline.jumps and all(loop in loops for loop in outline.loops_around(integer))
 
     def _happens_once(
         self, instance: Instance | None, position: int | None, passed: tuple[Instance, ...]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from halfconv.diagnostics import Span
+from halfconv.frontend.program import Kernel
 from halfconv.host.cells import Cell, Reason
 from halfconv.host.facts import Allocation, Copy, DeviceChosen, Facts, Site, Sized
 from halfconv.host.formats import Formats, Offer
@@ -130,12 +131,12 @@ class Arranger:
         """Gives the whole group the layout that one kernel suggests. Raises Declined."""
         length, kernel = layout.length, self.formats.offers[key].kernel
         if isinstance(length, ir.Literal):
-            named = self.integers.constant(length, kernel.cursor.unit)
-            origins: list[Origin] = [self.integers.constant(ir.number(length.value), ""), named]
+            forms = [length] * (not _is_hidden(length.name, kernel)) + [ir.number(length.value)]
+            origins: list[Origin] = [self.integers.constant(one, kernel.cursor.unit) for one in forms]
         else:
             origins = self._origins(key, length.symbol)
         causes = []
-        for origin in reversed(origins):
+        for origin in origins:
             try:
                 return self._with_origin(group, layout, origin, key)
             except Declined as cause:
@@ -182,8 +183,13 @@ class Arranger:
         used = {atom.name for access in own for atom in access.index.atoms}
         lengths: list[Length] = [ir.read(one) for one in passed if one.name in used]
         if isinstance(origin, Constant) and self.integers.is_visible(origin, offer.kernel.cursor):
-            lengths += [origin.literal] * (origin.value > 0)
+            lengths += [origin.literal] * (origin.value > 0 and not _is_hidden(origin.name, offer.kernel))
         return next(iter([*lengths, *map(ir.read, passed)]), None)
+
+
+def _is_hidden(constant: str | None, kernel: Kernel) -> bool:
+    """Whether its name means a template's parameter there."""
+    return bool(kernel.template and constant in kernel.template.names)
 
 
 def _line(span: Span) -> str:

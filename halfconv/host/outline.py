@@ -80,7 +80,7 @@ class Outline:
         for position, use in enumerate(self.nodes) if not variable.holds_const else ():
             if use.kind == "DECL_REF_EXPR" and use.name == variable.name and use.referenced == variable:
                 user, *outer = (one for one in self.around(position) if self.nodes[one].kind != "PAREN_EXPR")
-                if self.nodes[user].kind == "UNEXPOSED_EXPR":  # Its value is taken, or it is made const.
+                if _only_reads(self.nodes[user]):
                     continue
                 if not self._is_write(user, outer) or self.is_in_lambda(position):
                     return None
@@ -116,6 +116,11 @@ class Outline:
         """Whether it is no part of a larger expression, whose operands have no order."""
         return not self.nodes[self._parents[position]].is_expression
 
+    def is_made_with(self, declaration: int, other: int) -> bool:
+        """Whether a variable is made anew whenever another is."""
+        loops = (one for one in self.around(other) if self.nodes[one].kind in LOOPS)
+        return not self.jumps and all(self._body_holds(loop, declaration) for loop in loops)
+
     def _body_holds(self, loop: int, position: int) -> bool:
         between = [one for one in self.around(position) if one > loop]
         return loop in self.around(position) and any(
@@ -130,6 +135,11 @@ class Outline:
             one.kind in _JUMPS and labels.get(one.children[0].name if one.children else "", 0) < at
             for at, one in enumerate(self.nodes)
         )
+
+
+def _only_reads(user: Cursor) -> bool:
+    """Whether it takes its operand's value, or makes it const. A call with an error has the same kind."""
+    return user.kind == "UNEXPOSED_EXPR" and len(user.children) == 1 and is_integer(user.type)
 
 
 def _runs_once(loop: Cursor) -> bool:

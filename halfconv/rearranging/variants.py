@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from halfconv.analysis.cost import Cost, estimate
+from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
 from halfconv.analysis.launches import Launched
 from halfconv.analysis.relations import Dim3, Setting
 from halfconv.analysis.typical import typical_launch
@@ -16,17 +16,21 @@ from halfconv.estimates import converted_cost
 from halfconv.frontend.text import identifiers
 from halfconv.host.facts import Launch
 from halfconv.host.likely import Likely
+from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
+from halfconv.ir.traverse import find, reads
 from halfconv.ir.types import is_integer
 from halfconv.limits import budget
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.layouts import Layout
+from halfconv.passes.memory.offsets import Touch
 from halfconv.passes.memory.reindex import reindexed
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import Plan
 from halfconv.planner import Planner
 
 Layouts = frozenset[tuple[str, Layout]]  # By the name of a parameter.
+_DIVISION_CYCLES = 8  # Some 30 instructions, of which a multiprocessor issues four at a time.
 _MOST_SETTINGS = 3  # Launches of other sizes are costed as the commonest is.
 
 
@@ -154,7 +158,20 @@ class Variants:
             return estimate(self.function(layouts), setting, sizes)
         attempt = self.attempt(layouts)
         assert attempt.planner and attempt.plan
-        return _at_best(attempt.planner, attempt.plan, setting)
+        cost = _at_best(attempt.planner, attempt.plan, setting)
+        added = self._divisions(layouts, setting) - self._divisions(frozenset(), setting) if layouts else 0
+        cycles = added * _DIVISION_CYCLES / TYPICAL_GPU.multiprocessors
+        return replace(cost, seconds=cost.seconds + max(cycles, 0) / TYPICAL_GPU.hertz)
+
+    def _divisions(self, layouts: Layouts, setting: Setting) -> float:
+        """How often a warp divides an index by a variable, which an estimate of memory leaves out."""
+        shares = self.costs(layouts, False)[self.settings.index(setting)].shares
+        indices = ((one.requests, one.node.index) for one in shares if isinstance(one.node, Touch))
+        return sum(
+            requests
+            for requests, index in indices
+            if any(one.op in "/%" and reads(one.right) for one in find(index, ir.Binary))
+        )
 
     def cost(self, layouts: Layouts, is_planned: bool) -> Cost:
         return total(zip((times for _, times in self.guesses), self.costs(layouts, is_planned), strict=True))

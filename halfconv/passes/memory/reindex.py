@@ -33,7 +33,7 @@ from halfconv.ir.traverse import (
     walk,
     without_variables,
 )
-from halfconv.ir.types import FLOAT, INT, Pointer, is_integer
+from halfconv.ir.types import FLOAT, INT, Pointer, bits_of, is_integer
 from halfconv.ir.verify import verify
 from halfconv.passes.memory.geometry import WIDE, Declined
 from halfconv.passes.memory.layouts import PANEL_ROWS, PITCH_MULTIPLE, Layout, Places
@@ -145,8 +145,7 @@ class _Reindexer:
 
     def place(self, row: Expr, column: Expr) -> Expr:
         """In 64 bits, since the places reach further than the indices did."""
-        while isinstance(row, ir.Convert) and row.type == WIDE and is_integer(row.operand.type):
-            row = row.operand
+        row, column = _unwidened(row), _unwidened(column)
         start, step = self.start_of(row), number(Places.of(self.layout.kind, 1).height, WIDE)
         if isinstance(row, ir.Read) and row.symbol in self.fixed:
             name = f"{self.stem}_{row.symbol.name.replace('.', '_')}"
@@ -188,6 +187,14 @@ class _Reindexer:
         if role not in self.opening:
             self.opening[role] = ir.Declare(Symbol(f"{self.stem}_{role}", value.type, const=True), value)
         return ir.read(self.opening[role].symbol)
+
+
+def _unwidened(value: Expr) -> Expr:
+    """For one that is not negative."""
+    match value:
+        case ir.Convert(operand) if is_integer(operand.type) and bits_of(operand.type) < bits_of(value.type):
+            return _unwidened(operand)
+    return value
 
 
 def _widened(value: Expr) -> Expr:

@@ -66,7 +66,7 @@ class Splitter:
         value = form.substituted(constant_value).constant
         if isinstance(self.length, ir.Literal) and not self.length.name and value is not None:
             rows, rest = divmod(value, int(self.length.value))
-            if 0 < rows <= INT.limits[1] and (not rest or _is_number(expr, value)):
+            if rows > 0 and value <= INT.limits[1] and (not rest or _is_number(expr, value)):
                 self.constants |= form.atoms
                 return number(rows), number(rest) if rest else None
         match expr:
@@ -80,6 +80,7 @@ class Splitter:
                     row, column = self.parts(factor)
                     if row is not None:
                         return times(row, other), column and times(column, copied(other))
+                return self._scaled(left, right) or self._scaled(right, left) or (None, expr)
             case ir.Binary("<<", left, ir.Literal(int(places), None)) if 0 <= places < 31:
                 return self.parts(combined("*", left, number(1 << places)))
             case ir.Convert(operand) if is_integer(operand.type) and isinstance(operand.type, Scalar):
@@ -97,6 +98,17 @@ class Splitter:
                 return row, column
         return None, expr
 
+    def _scaled(self, factor: Expr, scale: Expr) -> Parts | None:
+        """In rows of 12, `(3 * i + k) * 4` is in row `i`."""
+        form, length = local_form(scale), self.length
+        value = form.substituted(constant_value).constant or 0
+        if isinstance(length, ir.Read) or length.name or value < 2 or length.value % value:
+            return None
+        inner = Splitter(number(int(length.value) // value), self.known)
+        row, column = inner.parts(factor)
+        self.constants |= inner.constants | form.atoms if row else set()
+        return (row, column and times(column, scale)) if row else None
+
 
 def _signed(part: Expr) -> Expr:
     inner = part.operand if isinstance(part, ir.Convert) else part
@@ -113,7 +125,15 @@ def bounds_of_column(column: Access, length: Length) -> tuple[set[Atom] | None, 
     for atom in column.index.atoms:
         if atom.kind == "operation" and atom.detail.op == "%" and all(map(_is_natural, atom.detail.operands)):
             facts.append(atom.detail.operands[1] - ONE - Polynomial.of(atom))
+    if _may_wrap(column.index):
+        return None, None
+    facts = [fact for fact in facts if not _may_wrap(fact)]
     return _proof(column.index, facts), _proof(limit - ONE - column.index, facts)
+
+
+def _may_wrap(value: Polynomial) -> bool:
+    """An unsigned number this large may stand for a negative one."""
+    return any(abs(factor) > INT.limits[1] for _, factor in value.substituted(constant_value).terms)
 
 
 def _facts(condition: Condition) -> Iterator[Polynomial]:
