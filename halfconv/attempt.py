@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from halfconv.analysis.launches import launches_of
 from halfconv.architectures import Alternative, alternatives_of, for_every_gpu, gpu_tests, narrowable
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
-from halfconv.emit.kernel import Emitted, emit_kernel, launcher_name, scalar_name
+from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
 from halfconv.emit.templates import constants_in_arithmetic
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
@@ -108,7 +108,9 @@ def _files_of(record: Record) -> set[str]:
 def _check_convertible(
     program: Program, kernel: Kernel, options: Options, read_only: Collection[str]
 ) -> None:
-    if kernel.scope + launcher_name(kernel) in program.declared_names:
+    twins = (one for one in program.kernels if one.name == scalar_name(kernel))
+    has_twin = program.language == "opencl" and any(is_generated(program, one) for one in twins)
+    if has_twin or kernel.scope + launcher_name(kernel) in program.declared_names:
         advice = f"delete {scalar_name(kernel)} and what follows it to convert again"
         raise Unsupported(f"it is already converted; {advice}", kernel.span, "already-converted")
     if kernel.refusal:

@@ -104,6 +104,12 @@ CASES = {
         " y[i] = s[i & 7];",
     ),
     "exchanges": ("float", "add(y + 1, v.x);"),
+    "offset_sums": (
+        "float",
+        "for (int k = 0; k < 3; k++) { y[get_global_id(0) * 8] += 1;"
+        " y[get_global_id(0) * 8 + 1] += y[(get_group_id(0) * get_local_size(0) + get_local_id(0) + 3) * 8]"
+        " * (get_global_offset(0) == 3); }",
+    ),
     "offsets": (
         "float",
         "size_t j = get_group_id(0) * get_local_size(0) + get_local_id(0); y[i] = x[i] + 2 * x[j] + x[j + 1];"

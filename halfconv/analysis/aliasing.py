@@ -6,7 +6,7 @@ from functools import cached_property
 from itertools import product
 
 from halfconv.analysis.buffers import Buffers, holds_pointers
-from halfconv.analysis.polynomial import Atom, Polynomial, local_form
+from halfconv.analysis.polynomial import Atom, Polynomial, launched_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import Tree, assigned, contains, find, operands, reads, rewrite, substitution
@@ -35,7 +35,7 @@ class Place:
 
     @staticmethod
     def at(base: Expr, index: Expr) -> "Place":
-        offset = local_form(index) * _scalars_in(element_of(base.type))
+        offset = launched_form(index) * _scalars_in(element_of(base.type))
         match base:
             case ir.Binary("+", start, step) | ir.Row(start, step):
                 inner = Place.at(start, step)

@@ -8,7 +8,7 @@ import islpy as isl
 
 from halfconv.analysis.aliasing import Place, Site, is_arithmetic
 from halfconv.analysis.inductions import step_of
-from halfconv.analysis.polynomial import Monomial, Polynomial, constant_value, local_form, variable_atom
+from halfconv.analysis.polynomial import Monomial, Polynomial, constant_value, launched_form, variable_atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import (
@@ -37,7 +37,7 @@ class Counter:
 
     @property
     def stride(self) -> int | None:
-        return local_form(self.step).constant
+        return launched_form(self.step).constant
 
     @property
     def ends(self) -> tuple[Expr, Expr]:
@@ -55,12 +55,12 @@ def counter_of(loop: ir.Loop) -> Counter | None:
             step, rises = step_of(update), op[0] == "<"
         case _:
             return None
-    if step is None or local_form(left) != Polynomial.of(variable_atom(symbol)):
+    if step is None or launched_form(left) != Polynomial.of(variable_atom(symbol)):
         return None
     if (
         reads((step, bound)) & defined(loop)
         or symbol in reads(first)
-        or _sign(local_form(step)) != (1 if rises else -1)
+        or _sign(launched_form(step)) != (1 if rises else -1)
     ):
         return None
     last = ir.converted(bound, symbol.type)
@@ -195,7 +195,7 @@ def range_of(site: Site, changing: set[Symbol]) -> Range | None:
                 doubts += negative
             ends[side] = simplified(rewrite(end, substitution({counter.symbol: value})))
         if _is_unsigned(counter.symbol):  # A negative step would take it round, and not to overflow.
-            if (negative := _negative(local_form(counter.step), counter.step, changing)) is None:
+            if (negative := _negative(launched_form(counter.step), counter.step, changing)) is None:
                 return None
             doubts += negative
     return Range(ends[0], ends[1], tuple(doubts))
@@ -263,14 +263,14 @@ class _Affine:
     def bounds(self) -> Iterator[str]:
         for counter in self.counters:
             itself = self.text(Polynomial.of(variable_atom(counter.symbol)))
-            first = self.text(local_form(counter.first))
+            first = self.text(launched_form(counter.first))
             if first and counter.stride and not _is_unsigned(counter.symbol):
                 yield f"({itself} - ({first})) mod {abs(counter.stride)} = 0"
             for end, op in zip(counter.ends, (">=", "<="), strict=True):
                 may_wrap = any(
                     getattr(getattr(node, "type", None), "kind", "") == "unsigned" for node in walk(end)
                 )
-                if not may_wrap and (bound := self.text(local_form(end))):
+                if not may_wrap and (bound := self.text(launched_form(end))):
                     yield f"{itself} {op} {bound}"
 
 

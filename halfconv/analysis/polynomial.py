@@ -99,7 +99,7 @@ class Polynomial:
         return re.sub(r"^- ", "-", " ".join(parts).removeprefix("+ ")) or "0"
 
 
-def expand(expr: ir.Expr, leaf: Callable[[ir.Expr], Polynomial]) -> Polynomial:
+def expand(expr: ir.Expr, leaf: Callable[[ir.Expr], Polynomial], offsets: bool = False) -> Polynomial:
     """Multiplies out sums and products; `leaf` stands for everything else. Wrap-around is not modelled."""
     match expr:
         case ir.Literal(int(value), None):
@@ -107,21 +107,28 @@ def expand(expr: ir.Expr, leaf: Callable[[ir.Expr], Polynomial]) -> Polynomial:
         case ir.Literal(int(value), str(name)):
             return Polynomial.of(Atom(name, "constant", value))
         case ir.Coordinate(name, axis) if axis != ir.ALL_AXES:
-            return Polynomial.of(Atom(f"{name}.{axis}", "coordinate"))
+            own = Polynomial.of(Atom(f"{name}.{axis}", "coordinate"))
+            return (
+                own + Polynomial.of(Atom(f"offset.{axis}", "coordinate"))
+                if offsets and expr.has_offset
+                else own
+            )
         case ir.Convert(operand) if (
             is_integer(operand.type) and is_integer(expr.type) and bits_of(expr.type) >= 32
         ):
-            return expand(operand, leaf)
+            return expand(operand, leaf, offsets)
         case ir.Unary("-", operand):
-            return -expand(operand, leaf)
+            return -expand(operand, leaf, offsets)
         case ir.Binary("+" | "-" as op, left, right) if is_integer(left.type):
-            return expand(left, leaf) + (expand(right, leaf) if op == "+" else -expand(right, leaf))
+            return expand(left, leaf, offsets) + (
+                expand(right, leaf, offsets) if op == "+" else -expand(right, leaf, offsets)
+            )
         case ir.Binary("*", left, right) | ir.Call(_, (left, right), "mul") if not _is_hash(right):
-            a, b = expand(left, leaf), expand(right, leaf)
+            a, b = expand(left, leaf, offsets), expand(right, leaf, offsets)
             if len(a.terms) * len(b.terms) <= MAX_TERMS:
                 return a * b
-        case ir.Binary("<<", left, right) if (places := expand(right, leaf).constant) in range(32):
-            return expand(left, leaf) * Polynomial.of(1 << (places or 0))
+        case ir.Binary("<<", left, right) if (places := expand(right, leaf, offsets).constant) in range(32):
+            return expand(left, leaf, offsets) * Polynomial.of(1 << (places or 0))
     return leaf(expr)
 
 
@@ -130,7 +137,7 @@ def _is_hash(factor: ir.Expr) -> bool:
     return isinstance(factor, ir.Literal) and bits_of(factor.type) == 32 and factor.value > 1 << 28
 
 
-def local_form(expr: ir.Expr) -> Polynomial:
+def local_form(expr: ir.Expr, offsets: bool = False) -> Polynomial:
     """`expr` over the variables that it reads, for comparing indices at one point in a function."""
 
     def leaf(inner: ir.Expr) -> Polynomial:
@@ -139,7 +146,12 @@ def local_form(expr: ir.Expr) -> Polynomial:
         symbols = [id(node.symbol) for node in walk(inner) if isinstance(node, ir.Read)]
         return Polynomial.of(Atom(f"{inner!r}{symbols}", inputs=frozenset(map(variable_atom, reads(inner)))))
 
-    return expand(expr, leaf)
+    return expand(expr, leaf, offsets)
+
+
+def launched_form(expr: ir.Expr) -> Polynomial:
+    """The same under any launch: OpenCL's offset moves `get_global_id`, and not a group's start."""
+    return local_form(expr, offsets=True)
 
 
 def variable_atom(symbol: ir.Symbol) -> Atom:

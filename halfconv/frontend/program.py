@@ -5,7 +5,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from halfconv.frontend.instances import groups_of
 from halfconv.frontend.kernels import Kernel, as_written, tell_apart
 from halfconv.frontend.lowering import symbol_for
 from halfconv.frontend.macros import Macros
+from halfconv.frontend.opencl.supplied import types_relied_on
 from halfconv.frontend.parameters import flattened, record_held
 from halfconv.frontend.parsing import DEFINITIONS, check_is_text, parse, read_source
 from halfconv.frontend.problems import check_compiles, is_declared_by_user, warnings_for
@@ -206,7 +207,11 @@ class Program:
         with budget(definition.span):
             check_extent(definition, 0)
             check_compiles(self, definition)
-            return check_expanded_size(self._lowered(definition, constants))
+            function = check_expanded_size(self._lowered(definition, constants))
+            if self.language == "cuda":
+                return function
+            types = types_relied_on(self, self.dependencies(definition))
+            return replace(function, assumes=(*function.assumes, *types))
 
     def _lowered(self, definition: Cursor, constants: Constants | None) -> Function:
         shared, self._constants = self._functions, constants

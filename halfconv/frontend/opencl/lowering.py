@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import replace
 
 from halfconv.diagnostics import Error, Unsupported
@@ -16,7 +15,7 @@ from halfconv.frontend.shapes import shape_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Node, Symbol
 from halfconv.ir.traverse import operands, rewrite_body, walk
-from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar, innermost, is_floating
+from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar
 
 _REQUIRED = re.compile(r"\breqd_work_group_size\((.*?), (.*?), (.*?)\)\)\)(?: |$)")
 _DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)[ \t]+")
@@ -29,8 +28,7 @@ class OpenCL(Unions):
         function = replace(function, body=with_floats_exchanged(rewrite_body(function.body, _respelled)))
         if not self.is_kernel:
             return function
-        assumes = (*function.assumes, *_types_assumed(function.parameters))
-        return replace(function, assumes=assumes, required_block=self._required_block())
+        return replace(function, required_block=self._required_block())
 
     def _function(self) -> ir.Function:
         for attribute in (one for one in self.definition.children if one.kind == "UNEXPOSED_ATTR"):
@@ -136,16 +134,6 @@ def _is_only_read(variable: Cursor, function: Cursor) -> bool:
                 if any(one.referenced == variable for one in inner):
                     return False
     return True
-
-
-def _types_assumed(parameters: Iterable[Symbol]) -> list[str]:
-    """Hosts choose a type with `-D`, and converted code is made for this one."""
-    named = {one.spelling: innermost(one.type) for one in parameters if one.spelling}
-    return [
-        f"sizeof({name}) == sizeof({type_.name})"
-        for name, type_ in named.items()
-        if isinstance(type_, Scalar) and is_floating(type_) and name != type_.name and name.isidentifier()
-    ]
 
 
 def _check_no_half_arithmetic(function: ir.Function) -> None:

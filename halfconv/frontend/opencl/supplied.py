@@ -1,13 +1,15 @@
 """The macros that an OpenCL host supplies when it builds a program, and which of them are missing."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import astuple
 from itertools import groupby
 
 from halfconv.diagnostics import Diagnostic, listed
-from halfconv.frontend.clang import Place
+from halfconv.frontend.clang import Cursor, Place
 from halfconv.frontend.conditionals import Conditional, evaluated_tests
 from halfconv.frontend.constants import Source
+from halfconv.frontend.parsing import DEFINITIONS
 from halfconv.frontend.text import Text, encode
 from halfconv.frontend.translation_unit import Problem
 
@@ -17,6 +19,7 @@ _OF_LATER_STANDARD = re.compile(
     r"'((get_)?(work|sub)_group_\w+|get_\w+_linear_id|get_enqueued_local_size|memory_(order|scope)\w*"
     r"|atomic_(fetch_\w+|load\w*|store\w*|u?int|u?long|float))'"
 )
+_NUMBERS = re.compile(r"((?P<real>float|double)|(unsigned |u)?(char|short|int|long))(?P<length>\d*)")
 _KERNEL = re.compile(rb"\b(__)?kernel\b[^;{]*\bvoid\b")
 
 
@@ -78,6 +81,37 @@ def warnings_for(source: Source, has_kernels: bool) -> Iterator[Diagnostic]:
     if not has_kernels and not said and (switches := _switches_for(source, _KERNEL)):
         message = f"every kernel is in a branch that is skipped; pass {' or '.join(switches)}"
         yield Diagnostic("warning", "missing-macro", _texts(source)[0].span(0), message)
+
+
+def types_relied_on(source: Source, used: Iterable[Cursor]) -> list[str]:
+    """What must hold of the types that a host chooses, in the declarations `used`."""
+    macros, chosen = source.macros, dict[str, str]()
+    for declaration in sorted(used, key=lambda one: astuple(one.place)):
+        at = declaration.place
+        named = macros.used_by(source.text_of(at.file).snippet(at.start, at.end))
+        chosen |= {
+            one.name: one.body
+            for one in named
+            if not one.takes_arguments and macros.is_stable(one.name) and _may_differ(source, one.place)
+        }
+        is_plain_typedef = declaration.kind == "TYPEDEF_DECL" and not declaration.scopes
+        if is_plain_typedef and _may_differ(source, at):
+            chosen[declaration.name] = declaration.canonical_spelling
+    conditions = []
+    for name, type_ in chosen.items():
+        if found := _NUMBERS.fullmatch(type_):
+            conditions.append(f"sizeof({name}) == sizeof({type_})")
+            if found["length"]:
+                conditions.append(f"vec_step({name}) == vec_step({type_})")
+            else:
+                conditions.append(f"({name})0.5f {'!=' if found['real'] else '=='} 0")
+    return conditions
+
+
+def _may_differ(source: Source, place: Place) -> bool:
+    """Whether a definition is an option, or is in a conditional that an option could change."""
+    tests = _tests(source, source.text_of(place.file))
+    return place.file == DEFINITIONS or any(place in test.governs for test in tests)
 
 
 def _texts(source: Source) -> list[Text]:

@@ -176,6 +176,9 @@ class Vectors(Statements):
         values = [_binary(op, *pair, element) for pair in zip(before, given, strict=True)]
         places = self.leaves(target, shape, cursor)
         self.assign_all(places, values, [member_name(place) for place in places], cursor)
+        for position, stmt in enumerate(self.pending[-count:], len(self.pending) - count):
+            if isinstance(stmt, ir.Assign) and getattr(stmt.value, "left", None) == ir.read(stmt.symbol):
+                self.pending[position] = replace(stmt, sugar="op=")
         return vector(shape, [copied(one) for one in before], cursor) if is_late else target
 
     def initialised(self, target: Expr, type_: Type, shape: Shape | None, cursor: Cursor) -> Expr:
