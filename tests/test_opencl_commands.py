@@ -67,8 +67,10 @@ def test_an_optional_macro_is_not_missed():
 
 def test_a_supplied_macro_keeps_its_name_and_another_type_stops_the_build(opencl):
     source = """typedef V vector;
-    __kernel void k(__global T *y, __global const vector *x) { int i = get_global_id(0); y[STEP * i] = x[i].y; }
-    """
+    __kernel void k(__global T *y, __global const vector *x) {
+        int i = get_global_id(0);
+        y[STEP * i] = x[i].y;
+    }"""
     text = convert(source, language="opencl", defines={"T": "float", "V": "float4", "STEP": 3}).source
     assert "STEP * i" in text.partition("void k_half")[2]
     assert "k_half" in opencl.build(OpenClSource(text, ("-DT=float", "-DV=float4", "-DSTEP=5")))

@@ -71,7 +71,8 @@ CASES = {
     "transfers": ("float", "vstore3(vload3(i, x + 1).zyx, i, y + 2); vstore2(v.hi, 200 + i, y);"),
     "structs": (
         "Body",
-        "Body a = x[i], b; a.position.xyz += a.velocity.zyx; b = a; Body c = {b.velocity, b.position}; y[i] = c;",
+        "Body a = x[i], b; a.position.xyz += a.velocity.zyx; b = a;"
+        " Body c = {b.velocity, b.position}; y[i] = c;",
     ),
     "padded": (
         "float",
@@ -113,7 +114,8 @@ CASES = {
     "offsets": (
         "float",
         "size_t j = get_group_id(0) * get_local_size(0) + get_local_id(0); y[i] = x[i] + 2 * x[j] + x[j + 1];"
-        " y[100 + j] = x[i + 1] + x[(uint)get_group_id(0) * (uint)get_local_size(0) + (uint)get_local_id(0)];",
+        " uint k = (uint)get_group_id(0) * (uint)get_local_size(0) + (uint)get_local_id(0);"
+        " y[100 + j] = x[i + 1] + x[k];",
     ),
 }
 
@@ -122,7 +124,8 @@ CASES = {
 def converted():
     kernels = (
         f"__kernel void {name}(__global const {type_} *x, __global {type_} *y) {{\n"
-        f"    int i = get_global_id(0);\n    float4 v = vload4(i, (__global const float *)x);\n    {body}\n}}\n"
+        "    int i = get_global_id(0);\n"
+        f"    float4 v = vload4(i, (__global const float *)x);\n    {body}\n}}\n"
         for name, (type_, body) in CASES.items()
     )
     result = convert(ABOVE + "".join(kernels), language="opencl", arith="float")
