@@ -149,7 +149,7 @@ class ScalarPrinter(ExpressionPrinter):
             case ir.Call(name, arguments, _, None) if arguments and is_narrow(arguments[0].type):
                 return self.operation(name, arguments)
             case ir.Aggregate(items):
-                name = f"({self.type(expr.type)})" * isinstance(expr.type, Opaque)
+                name = f"({self.type(expr.type)})" if isinstance(expr.type, Opaque) else ""
                 return name + "{" + (", ".join(map(self.assigned, items)) or "0") + "}", POSTFIX
             case ir.Collective():
                 raise Unsupported("OpenCL C 1.2 has no warp operations", expr.span)
