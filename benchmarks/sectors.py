@@ -42,6 +42,11 @@ class Comparison:
     def error(self) -> float:
         return (self.cost.sectors - self.counted) / max(self.counted, 1)
 
+    def __str__(self) -> str:
+        figures = f"{self.cost.sectors:12,}{self.counted:12,}{self.error:9.1%}"
+        note = " MISSED" * (abs(self.error) > TOLERANCE) if self.cost.exact else " (a guess)"
+        return f"{self.name:26}{figures}  {self.launch.grid} by {self.launch.block}{note}"
+
 
 def launches(attempt: Attempt, most: int) -> Iterator[Setting]:
     """The typical launch, with its sizes cut down until the device can count it."""
@@ -100,25 +105,21 @@ def main() -> int:
     options = {"storage": "float", "arith": "float"} if given.converted == "float" else {}
     options |= {"defines": given.defines, "include_dirs": given.include_dirs}
     options |= {} if given.converted else {"memory": "never", "pack": "never"}
-    errors = []
-    print(f"{'kernel':26}{'estimated':>12}{'counted':>12}{'error':>8}  launch")
+    errors: list[float] = []
+    print(f"{'kernel':26}{'estimated':>12}{'counted':>12}{'error':>9}  launch")
     for path in given.files:
-        result = halfconv.convert(path.read_text(errors="replace"), path=path, check=False, **options)
-        for attempt in result._conversion.attempts:
+        conversion = halfconv.convert(
+            path.read_text("latin-1"), path=path, check=False, **options
+        )._conversion
+        for attempt in conversion.attempts:
             try:
-                for one in comparisons(result._conversion, attempt, bool(given.converted)):
+                for one in comparisons(conversion, attempt, bool(given.converted)):
                     errors += [abs(one.error)] * one.cost.exact
-                    note = " (guessed)" if not one.cost.exact else " MISSED" * (abs(one.error) > TOLERANCE)
-                    launch = f"{one.launch.grid} by {one.launch.block}"
-                    print(
-                        f"{one.name:26}{one.cost.sectors:12,}{one.counted:12,}{one.error:8.1%}  {launch}{note}"
-                    )
+                    print(one)
             except (Error, TypeError, ValueError) as error:
                 print(f"{attempt.kernel.name:26}not run: {error}")
     worst, within = max(errors, default=0), sum(error <= TOLERANCE for error in errors)
-    print(
-        f"{within} of {len(errors)} estimates with no guess are within {TOLERANCE:.0%}; the worst is {worst:.1%} off"
-    )
+    print(f"Of {len(errors)} estimates with no guess, {within} are within 5%. The worst is {worst:.1%} off.")
     return int(worst > TOLERANCE)
 
 

@@ -22,7 +22,7 @@ from halfconv.analysis.traffic.sampling import Grid, Value, iterations_of, unrol
 from halfconv.analysis.traffic.unrolling import label, partial_unrolling
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Stmt, Symbol
-from halfconv.ir.traverse import assigned, contains, find, operands, reads
+from halfconv.ir.traverse import assigned, contains, defined, find, operands, reads
 from halfconv.ir.types import Array, Pointer
 
 GUESSED_TRIPS = 16
@@ -136,7 +136,9 @@ class Interpreter(Evaluator):
         outer, left = self.sample, self._left
         updates = list(find(loop.body + loop.step, ir.Assign))
         irregular = {one.symbol for one in updates if step_of(one) is None}
-        irregular |= assigned(list(find(loop.body, ir.If))) | moves.keys()
+        changing = defined(loop.body + loop.step)
+        irregular |= assigned(one for one in find(loop.body, ir.If) if reads(one.condition) & changing)
+        irregular |= moves.keys()
         growing = [
             one.symbol for one in updates if one.symbol not in irregular and outer.values.get(one.symbol)
         ]
