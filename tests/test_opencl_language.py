@@ -23,6 +23,7 @@ __constant float gain = 2;
 float4 twice(float4 v) { return v + v; }
 float2 ordered(float2 v) { if (v.x < v.y) return v; return v.yx; }
 void bump(float4 *v, __global const float *p) { v->x += *p; (*v).zw = v->wz; }
+Body made(float4 v) { Body b = {v, v.wzyx}; return b; }
 int along(uint dimension) { return get_global_id(dimension); }
 void add(volatile __global float *sum, float term) {
     union { uint bits; float real; } old, next = {0};
@@ -62,8 +63,11 @@ CASES = {
         "y[i] = v + convert_float4(convert_uchar4_sat_rtp(bias * 70.5f)) + convert_float4(as_uchar4(i * 259))"
         " + as_float4(as_uint4(bias) ^ 0x80000000u);",
     ),
-    "helpers": ("float4", "bump(&v, (__global const float *)x); y[i] = twice(v); y[i].lo = ordered(v.hi);"),
-    "indexed": ("float4", "float4 a[2] = {v, (float4)(1)}; y[i] = a[i & 1] + ((float *)&v)[i & 3];"),
+    "helpers": (
+        "float4",
+        "bump(&v, (__global const float *)x); y[i] = twice(v) + made(v).velocity + (x + 1)->wzyx; y[i].lo = ordered(v.hi);",
+    ),
+    "indexed": ("float4", "float4 a[2] = {v, 3}; y[i] = a[i & 1] + ((float *)&v)[i & 3];"),
     "unions": (
         "float4",
         "union { float4 all; float each[4]; } u; u.all = v; u.each[i & 3] += u.all.y; y[i] = u.all;",

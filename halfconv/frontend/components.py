@@ -6,6 +6,8 @@ CUDA's `float4`. `raw` is always a type or a cursor of libclang.
 
 from typing import Any
 
+from clang import cindex
+
 from halfconv.ir.types import Scalar
 
 LENGTHS = (2, 3, 4, 8, 16)
@@ -71,6 +73,16 @@ def _is_swizzle(raw: Any, child: Any) -> bool:
         return bool(part.get_address_space())
     if raw.extent != child.extent:  # Within a macro they are always equal.
         return True
+    if "OPERATOR" in child.kind.name or not _is_in_macro(raw):
+        return False
     while child.kind.name in ("PAREN_EXPR", "UNEXPOSED_EXPR", "MEMBER_REF_EXPR"):
         child = next(child.get_children())
-    return child.kind.name != "COMPOUND_LITERAL_EXPR" and not child.type.get_canonical().get_address_space()
+    root = child.type.get_canonical()
+    return not (
+        child.kind.name == "COMPOUND_LITERAL_EXPR" or root.kind.name == "POINTER" or root.get_address_space()
+    )
+
+
+def _is_in_macro(raw: Any) -> bool:
+    at = raw.location
+    return bool(at != cindex.SourceLocation.from_offset(raw.translation_unit, at.file, at.offset))

@@ -6,6 +6,7 @@ Expressions have no effects in the IR, so the order of the components does not m
 and they are assigned as if all at once.
 """
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -21,7 +22,18 @@ from halfconv.frontend.values import NeedsMemory, Parts, Stored, element_at, pin
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import contains, copied, find
-from halfconv.ir.types import BOOL, INT, Opaque, Pointer, Scalar, Type, bits_of, common_type
+from halfconv.ir.types import (
+    BOOL,
+    INT,
+    Array,
+    Opaque,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    common_type,
+    is_floating,
+)
 
 _OPERATORS = ("BINARY_OPERATOR", "UNARY_OPERATOR", "CONDITIONAL_OPERATOR")
 
@@ -107,9 +119,17 @@ class Vectors(Statements):
             members.append(self.held(ir.number(0, members[0].type), "padding"))
         for position in {one for one in positions if positions.count(one) > 1}:
             members[position] = self.settled(members[position], "each")
-        chosen = [replace(copied(members[position]), span=cursor.span) for position in positions]
+        chosen = [
+            replace(self._unfused(copied(members[position])), span=cursor.span) for position in positions
+        ]
         result = vector_shape(cursor)
         return vector(result, chosen, cursor) if result else chosen[0]
+
+    def _unfused(self, value: Expr) -> Expr:
+        """A compiler does not fuse a product with a sum across a vector literal or a swizzle."""
+        inner = value.operand if isinstance(value, ir.Unary) else value
+        is_product = isinstance(inner, ir.Binary) and inner.op == "*" and is_floating(inner.type)
+        return self.held(value, "product") if is_product else value
 
     def _in_place(self, whole: Expr) -> Expr:
         """A store to one component must not move the others."""
@@ -132,7 +152,9 @@ class Vectors(Statements):
         element, lowered = shape.fields[0].type, []
         for part in cursor.expressions:
             values = self.components(self.value(part), part)
-            lowered += [(ir.converted(value, element), len(self.pending)) for value in values]
+            lowered += [
+                (ir.converted(value, element), len(self.pending)) for value in map(self._unfused, values)
+            ]
         values = [self.as_it_was(value, start) for value, start in reversed(lowered)][::-1]
         zeros = [ir.number(0, element) for _ in shape.fields[len(values) :]]
         return vector(shape, [*values, *zeros], cursor)
@@ -182,10 +204,20 @@ class Vectors(Statements):
         return vector(shape, [copied(one) for one in before], cursor) if is_late else target
 
     def initialised(self, target: Expr, type_: Type, shape: Shape | None, cursor: Cursor) -> Expr:
-        if shape is None or not shape.is_vector or not vector_shape(cursor):
+        if shape is None or not _is_one_vector(type_, shape):
             return super().initialised(target, type_, shape, cursor)
-        self.assign_struct(target, self.value(cursor), shape, cursor)
+        values = self.operands([cursor], len(shape.fields))[0]
+        values = [ir.converted(one, shape.fields[0].type) for one in values]
+        self.assign_struct(target, vector(shape, values, cursor), shape, cursor)
         return target
+
+    def _next(
+        self, target: Expr, type_: Type, shape: Shape | None, items: deque[Cursor], whole: Cursor
+    ) -> Expr:
+        """A scalar in the place of a vector fills it, where in that of a struct it would be the first member."""
+        if shape and _is_one_vector(type_, shape) and items and isinstance(items[0].type, Scalar):
+            return self.initialised(target, type_, shape, items.popleft())
+        return super()._next(target, type_, shape, items, whole)
 
     def whole(self, value: Expr, cursor: Cursor) -> Expr:
         """A vector as one value again."""
@@ -219,6 +251,11 @@ class Vectors(Statements):
 def vector_shape(cursor: Cursor) -> Shape | None:
     shape = shape_of(cursor)
     return shape if shape and shape.is_vector else None
+
+
+def _is_one_vector(type_: Type, shape: Shape) -> bool:
+    """`shape` may be that of an array's elements."""
+    return shape.is_vector and (not isinstance(type_, Array) or type_.vector is not None)
 
 
 def vector(shape: Shape, values: Sequence[Expr], cursor: Cursor) -> Parts:
