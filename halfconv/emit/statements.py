@@ -58,7 +58,13 @@ class Printer:
         return result
 
     def definition(self, head: str) -> str:
-        lines = [*wrapped(f"{head}({', '.join(self.parameters)}) {{"), *self.body(self.function.body, 1), "}"]
+        *above, last = head.split("\n")
+        lines = [
+            *above,
+            *wrapped(f"{last}({', '.join(self.parameters)}) {{"),
+            *self.body(self.function.body, 1),
+            "}",
+        ]
         return "\n".join(lines)
 
     def declarator(self, symbol: Symbol, extents: tuple[Expr, ...] = (), inferred: bool = False) -> str:

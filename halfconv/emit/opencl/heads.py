@@ -21,7 +21,7 @@ def opencl_head(program: Program, signature: str, keeps_block: bool, block: Dim3
         for found in _SIZES.finditer(text)
     }
     attributes = [f"reqd_work_group_size{block}"] if block else list(sizes.values()) * keeps_block
-    return " ".join(["__kernel", *(f"__attribute__(({one}))" for one in attributes), "void "])
+    return "__kernel " + "".join(f"__attribute__(({one}))\n" for one in attributes) + "void "
 
 
 def opencl_assertions(kernel: Kernel, assumptions: Sequence[str]) -> list[str]:

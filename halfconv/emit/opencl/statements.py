@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from halfconv.analysis.rounding import MATHS
+from halfconv.diagnostics import Unsupported
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.opencl.formats import is_native
 from halfconv.emit.opencl.packs import PackPrinter
 from halfconv.emit.statements import Printer
+from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
@@ -19,7 +21,18 @@ from halfconv.ir.traverse import (
     rewrite_body,
     substitution,
 )
-from halfconv.ir.types import UNSIGNED, Array, Pack, Pointer, Scalar, Type, bits_of, is_integer, is_narrow
+from halfconv.ir.types import (
+    UNSIGNED,
+    Array,
+    Pack,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    innermost,
+    is_integer,
+    is_narrow,
+)
 
 _WIDTHS = ("", "2", "3", "4", "8", "16")
 _TYPES = "bool char uchar short ushort int uint long ulong half float double quad ulonglong"
@@ -51,7 +64,10 @@ class OpenCLPrinter(Printer):
         # C has no `::` with which to reach past a variable.
         needed = RESERVED | {node.name for node in find(function.body, ir.Call)}
         needed |= {symbol.name for symbol in module_variables(function)}
-        own = (one for one in (*function.parameters, *declared(function.body)) if one.authored)
+        own = [one for one in (*function.parameters, *declared(function.body)) if one.authored]
+        constants = {word for one in find(function.body, ir.Literal) for word in identifiers(one.name or "")}
+        for one in (one for one in own if one.name in constants & reserved):
+            raise Unsupported(f"the variable {one.name} hides a constant; rename it", one.span, "name-taken")
         renamed = {
             one: replace(one, authored=False) for one in own if one.name in needed and "." not in one.name
         }
@@ -84,6 +100,11 @@ class OpenCLPrinter(Printer):
         match stmt:
             case ir.Barrier(fences):
                 return f"barrier({fences})"
+            case ir.Declare(Symbol(type=Array()) as array, Expr() as value) if is_narrow(
+                innermost(array.type)
+            ):
+                if value != ir.Aggregate((), type=value.type):  # The array is declared as its bits.
+                    raise Unsupported(f"the array {array.name} of halves has an initialiser", stmt.span)
             case ir.Store(base, index, value) if is_native(base.type):
                 return f"{printer.element(base, index)} = {printer.lane_value(value)}"
             case ir.Store(base, index, value) if is_narrow(value.type):
