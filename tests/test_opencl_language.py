@@ -20,6 +20,7 @@ enum Side { LEFT, RIGHT };
 __constant float taps[3] = {1, 2, 3};
 __constant float4 bias = (float4)(1, 2, 3, 4);
 __constant float gain = 2;
+float total(float2 v) { return dot(v, (float2)(1)); }
 float4 twice(float4 v) { return v + v; }
 float2 ordered(float2 v) { if (v.x < v.y) return v; return v.yx; }
 void bump(float4 *v, __global const float *p) { v->x += *p; (*v).zw = v->wz; }
@@ -65,7 +66,8 @@ CASES = {
     ),
     "helpers": (
         "float4",
-        "bump(&v, (__global const float *)x); y[i] = twice(v) + made(v).velocity + (x + 1)->wzyx; y[i].lo = ordered(v.hi);",
+        "bump(&v, (__global const float *)x); y[i] = twice(v) + made(v).velocity + (x + 1)->wzyx;"
+        " y[i].lo = ordered(v.hi);",
     ),
     "indexed": ("float4", "float4 a[2] = {v, 3}; y[i] = a[i & 1] + ((float *)&v)[i & 3];"),
     "unions": (
@@ -93,7 +95,8 @@ CASES = {
     ),
     "geometry": (
         "float",
-        "y[i] = dot(v, bias) + length((float2)(3, 4)) + mad24(i, 2, 1) + shuffle(v, (uint2)3).x;",
+        "y[i] = dot(v, bias) + length((float2)(3, 4)); float dot = total(v.xy);"
+        " y[i] += dot + mad24(i, 2, 1) + shuffle(v, (uint2)3).x;",
     ),
     "dimensions": ("float", "for (uint d = 0; d < 4; d++) y[i] += along(d) + get_local_size(d) + v.x;"),
     "kernels": ("float", "__constant float own[2] = {5, 6}; called(x, y); y[i] += own[i & 1];"),
@@ -168,6 +171,12 @@ def test_the_authors_own_halves_are_loaded_and_stored(opencl):
     )
     assert y.tolist() == (h[2::4] + h[:8]).tolist()
     assert g.tolist() == h.reshape(8, 4)[:, 1::-1].ravel().tolist()
+
+
+def test_the_padding_of_a_vector_of_three_is_not_compared(opencl):
+    source = "kernel void k(global float3 *y) { y[get_global_id(0)] = y[get_global_id(0)] + 1; }"
+    kernel = entry(convert(source, language="opencl", check=True))
+    assert (kernel["narrowed"], kernel["validation"]["status"]) == (["y"], "passed")
 
 
 def test_a_local_parameter_is_shared_memory_even_if_it_moves():

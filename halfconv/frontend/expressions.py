@@ -394,6 +394,7 @@ def combined(op: str, target: Expr, operand: Expr) -> Expr:
 def _named(value: Expr, macro: str, cursor: Cursor) -> Expr:
     """Records that the text `macro` stands for `value`."""
     loose = not value.parenthesised and isinstance(value, ir.Binary | ir.Select | ir.Unary | ir.Convert)
+    loose = loose and not (isinstance(value, ir.Convert) and value.macro)  # It is written as a call.
     if isinstance(value.type, Scalar) and not contains(value, ir.Read, ir.Coordinate, ir.Foreign):
         constant = cursor.constant
         if constant is not None and value.type != BOOL:

@@ -13,7 +13,7 @@ from halfconv.devices.interface import Address, Argument, Code, Dim3, Launch, Lo
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, FLOAT, Pointer, Scalar, Type, count_of, is_floating, is_integer
+from halfconv.ir.types import BOOL, FLOAT, Pointer, Scalar, Type, count_of, is_floating, is_integer, vector_of
 from halfconv.validate.arrays import Array, as_argument, dtype_of, holds_floats, stored_as
 from halfconv.validate.fields import Fields, struct_size
 from halfconv.validate.sizing import Sizer, Sizes
@@ -91,7 +91,8 @@ class Generator:
     def scalars_of(self, buffers: Mapping[str, Array]) -> dict[str, Array]:
         """The same buffers, with those of structs taken apart."""
         symbols = self.sizer.function.buffers
-        return dict(part for symbol in symbols for part in self.fields.split(symbol, buffers[symbol.name]))
+        whole = {symbol: _without_padding(symbol, buffers[symbol.name]) for symbol in symbols}
+        return dict(part for symbol in symbols for part in self.fields.split(symbol, whole[symbol]))
 
     def generate(self, sizes: Sizes, scheme: Scheme, widened: Sequence[str] = ()) -> Workload:
         """The buffers named in `widened` get the WIDE scheme."""
@@ -182,3 +183,13 @@ def _delicate_buffers(function: Function) -> set[Symbol]:
             risky.append(parts[0])
     loads = (node for node in flow.closure(risky, flow.float_inputs) if isinstance(node, ir.Load))
     return {buffer for load in loads for buffer in flow.buffers.of(load.base)}
+
+
+def _without_padding(buffer: Symbol, values: Array) -> Array:
+    """A store to one of OpenCL's vectors of three may leave anything in the fourth place."""
+    vector = vector_of(buffer.type)
+    if vector is None or (len(vector.members), vector.alignment) != (3, 4):
+        return values
+    values = values.copy()
+    values[3::4] = 0
+    return values

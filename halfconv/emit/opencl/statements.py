@@ -1,5 +1,6 @@
 """Prints a function in OpenCL C."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -63,6 +64,9 @@ class OpenCLPrinter(Printer):
     ) -> None:
         # C has no `::` with which to reach past a variable.
         needed = RESERVED | {node.name for node in find(function.body, ir.Call)}
+        needed |= {
+            name for one in find(function.body, ir.Foreign) for name in re.findall(r"(\w+)\(", one.text)
+        }
         needed |= {symbol.name for symbol in module_variables(function)}
         own = [one for one in (*function.parameters, *declared(function.body)) if one.authored]
         constants = {word for one in find(function.body, ir.Literal) for word in identifiers(one.name or "")}

@@ -214,7 +214,7 @@ class Vectors(Statements):
     def _next(
         self, target: Expr, type_: Type, shape: Shape | None, items: deque[Cursor], whole: Cursor
     ) -> Expr:
-        """A scalar in the place of a vector fills it, where in that of a struct it would be the first member."""
+        """A scalar in the place of a vector fills it. In that of a struct, it is the first member."""
         if shape and _is_one_vector(type_, shape) and items and isinstance(items[0].type, Scalar):
             return self.initialised(target, type_, shape, items.popleft())
         return super()._next(target, type_, shape, items, whole)
