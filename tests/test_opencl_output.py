@@ -69,6 +69,13 @@ SHAPES = {
       if (l == 0) first = x[i];
       barrier(CLK_LOCAL_MEM_FENCE);
       if (i < n) y[i] = tile[0][31 - l] * a + row[l] + first;"""),
+    "flags": kernel("""
+      __local bool is_set[32];
+      const int l = get_local_id(0);
+      is_set[l] = x[i] > 0;
+      if (y[i] > 1) is_set[l] = !is_set[l];
+      barrier(CLK_LOCAL_MEM_FENCE);
+      y[i] = is_set[l] != is_set[31 - l] ? x[i] : a;"""),
     "vectors": guarded(
         """
       float4 v = x[i], w = y[i].wzyx;

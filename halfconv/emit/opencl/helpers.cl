@@ -131,13 +131,24 @@ static inline uint $name(void) {
 //@ block_size:
 static inline uint $name(void) { return get_local_size(0) * get_local_size(1) * get_local_size(2); }
 
+//@ active_lanes:
+// Each lane's number, or an active lane's in place of an inactive one's. A CPU would mispredict a test of each.
+static inline int$width $name(int$width mask) {
+  const int$width lanes = (int$width)($lanes), active = lanes & mask;
+  return select((int$width)($last), lanes, mask);
+}
+
 //@ load_masked:
+// Never reads an inactive lane's element, which need not exist.
 static inline $pack $name(${pointer}from, int$width mask) {
   if (all(mask)) return $whole;
-  $pack values = 0;
+  if (!any(mask)) return 0;
+  const int$width lanes = $active(mask);
+  $bits bits;
+  #pragma unroll
   for (int lane = 0; lane < $width; ++lane)
-    if (((int *)&mask)[lane]) (($lane *)&values)[lane] = $single;
-  return values;
+    (($unit *)&bits)[lane] = ((${space}const $unit *)from)[((const int *)&lanes)[lane]];
+  return $own;
 }
 
 //@ store_masked:
@@ -145,10 +156,29 @@ static inline $pack $name(${pointer}from, int$width mask) {
 static inline void $name(${pointer}to, $pack values, int$width mask) {
   if (all(mask)) {
     $whole;
-  } else {
-    for (int lane = 0; lane < $width; ++lane)
-      if (((int *)&mask)[lane]) $single;
+  } else if (any(mask)) {
+    const int$width lanes = $active(mask);
+    $bits bits;
+    $own;
+    #pragma unroll
+    for (int lane = 0; lane < $width; ++lane) {
+      const int at = ((const int *)&lanes)[lane];
+      (($space$unit *)to)[at] = (($unit *)&bits)[at];
+    }
   }
+}
+
+//@ load_flags:
+static inline int$width $name(${pointer}from, int$width mask) {
+  for (int lane = 0; lane < $width; ++lane)
+    if (((int *)&mask)[lane]) ((int *)&mask)[lane] = from[lane] ? -1 : 0;
+  return mask;
+}
+
+//@ store_flags:
+static inline void $name(${pointer}to, int$width values, int$width mask) {
+  for (int lane = 0; lane < $width; ++lane)
+    if (((int *)&mask)[lane]) to[lane] = ((int *)&values)[lane];
 }
 
 //@ members:

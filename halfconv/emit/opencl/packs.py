@@ -1,15 +1,17 @@
 """Prints packs as OpenCL's vectors, and the helpers that packing calls as operations on them."""
 
 from dataclasses import replace
+from functools import reduce
 
 from halfconv.analysis.patterns import ACCESS_BYTES
+from halfconv.diagnostics import Unsupported
 from halfconv.emit.expressions import CONDITIONAL, POSTFIX, PREFIX
 from halfconv.emit.opencl.expressions import Printed, ScalarPrinter, qualifier
 from halfconv.emit.opencl.formats import is_native, plain_name, stored_name
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
 from halfconv.ir.traverse import operands
-from halfconv.ir.types import BOOL, FLOAT, HALF, Pack, Pointer, Type, element_of, is_narrow, lane_type
+from halfconv.ir.types import BOOL, FLOAT, HALF, Array, Pack, Pointer, Type, element_of, is_narrow, lane_type
 
 
 class PackPrinter(ScalarPrinter):
@@ -50,6 +52,11 @@ class PackPrinter(ScalarPrinter):
     def _on_packs(self, call: ir.Helper) -> Printed:
         type_, arguments = call.type, call.arguments
         width = next(one.type.width for one in (call, *arguments) if isinstance(one.type, Pack))
+        if any(isinstance(one.type, Pointer | Array) and one.type.element == BOOL for one in arguments):
+            if call.name.endswith("members"):
+                raise Unsupported("it reads a struct of bools as a vector", call.span)
+            if call.name != "broadcast":
+                return self._flags(call, width), POSTFIX
         match call.name:
             case "broadcast":
                 return self._printed(ir.Aggregate(arguments * (1 if is_native(type_) else width), type=type_))
@@ -70,9 +77,14 @@ class PackPrinter(ScalarPrinter):
                     arguments[1].type, values, to, "0", self._aligned_in(call)
                 ), CONDITIONAL
             case "load_masked":
-                return self.held(type_, (self._load_masked(type_, *arguments), POSTFIX))
+                name = self._masked(call.name, type_, arguments[0])
+                return self.held(type_, (f"{name}({', '.join(map(self.text, arguments))})", POSTFIX))
             case "store_masked":
-                return self._store_masked(*arguments), POSTFIX
+                to, values, mask = self.text(arguments[0]), self.stored(arguments[1]), self.text(arguments[2])
+                return (
+                    f"{self._masked(call.name, arguments[1].type, arguments[0])}({to}, {values}, {mask})",
+                    POSTFIX,
+                )
             case "load_members":
                 return self._load_members(type_, *arguments), POSTFIX
             case "store_members":
@@ -129,36 +141,39 @@ class PackPrinter(ScalarPrinter):
         element, space = element_of(pointer.type), self.spaces.of(pointer)
         name = getattr(element, "name", "") if is_narrow(element) else stored_name(element)
         type_ = self.type(Pointer(element, section.startswith("load"), space=space))
-        return self.formats.helpers.use(section, name, *shape.split(), space, pointer=type_, **words)
-
-    def _load_masked(self, type_: Type, pointer: Expr, mask: Expr) -> str:
-        assert isinstance(type_, Pack)
-        name = self._transfer(
-            "load_masked",
-            pointer,
-            str(type_.width),
-            width=type_.width,
-            pack=plain_name(type_),
-            lane=plain_name(type_.element),
-            whole=self.formats.load(type_, "from"),
-            single=self.formats.load(type_.element, "from", "lane"),
+        return self.formats.helpers.use(
+            section, name, *shape.split(), space, pointer=type_, space=qualifier(space), **words
         )
-        return f"{name}({self.text(pointer)}, {self.text(mask)})"
 
-    def _store_masked(self, pointer: Expr, values: Expr, mask: Expr) -> str:
-        type_ = values.type
+    def _masked(self, section: str, type_: Type, pointer: Expr) -> str:
+        """The helper that moves the active lanes' bits through a private vector."""
         assert isinstance(type_, Pack)
-        lane = f"(({plain_name(type_.element)} *)&values)[lane]"
-        name = self._transfer(
-            "store_masked",
-            pointer,
-            str(type_.width),
-            width=type_.width,
-            pack=plain_name(type_),
-            whole=self.formats.store(type_, "values", "to"),
-            single=self.formats.store(type_.element, lane, "to", "lane"),
+        width, stored, formats = type_.width, stored_name(type_.element), self.formats
+        whole, own = (
+            formats.load(type_, at) if section == "load_masked" else formats.store(type_, "values", at)
+            for at in ("from" if section == "load_masked" else "to", f"({stored} *)&bits")
         )
-        return f"{name}({self.text(pointer)}, {self.stored(values)}, {self.text(mask)})"
+        last = reduce(lambda one, other: f"max({one}, {other})", (f"active.s{k:x}" for k in range(width)))
+        lanes = ", ".join(map(str, range(width)))
+        return self._transfer(
+            section,
+            pointer,
+            str(width),
+            width=width,
+            pack=plain_name(type_),
+            whole=whole,
+            own=own,
+            active=formats.helpers.use("active_lanes", width, width=width, lanes=lanes, last=last),
+            bits=f"{'ushort' if is_narrow(type_) else stored}{width}",
+            unit="uchar2" if type_.element == HALF else stored,  # Only characters may stand for a half.
+        )
+
+    def _flags(self, call: ir.Helper, width: int) -> str:
+        """A bool has no vector, and no set size."""
+        verb, arguments = "store" if call.name.startswith("store") else "load", call.arguments
+        pointer, *rest = arguments[-1:] if call.name == "shifted" else arguments
+        texts = [*map(self.text, (pointer, *rest)), *[f"(int{width})(-1)"] * ("masked" not in call.name)]
+        return f"{self._transfer(f'{verb}_flags', pointer, str(width), width=width)}({', '.join(texts)})"
 
     def _load_members(self, type_: Type, pointer: Expr) -> str:
         pack, count, part, parts = _layout(type_)
