@@ -33,8 +33,6 @@ from halfconv.ir.types import BOOL, LONG, Array, Pointer, Type, count_of, elemen
 
 GUESSED_RANGE = 4096  # Of an integer that data decides.
 _BUFFER_BITS = 44  # Each buffer has its own range of addresses.
-# A launch is taken to have the buffers and values that the generated code hopes for.
-_HOPED = {"fits": YES, "apart": YES, "apart_or_same": YES, "between": NO, "overlap": NO}
 
 
 class Evaluator:
@@ -167,8 +165,10 @@ class Evaluator:
                     if np.any(truth == MAYBE)
                     else found
                 )
-            case ir.Helper(name) if name in _HOPED:
-                return Value(_HOPED[name])
+            case ir.Helper("fits"):  # A launch is taken to have values that the format can hold.
+                return Value(YES)
+            case ir.Helper("between" | "overlap" | "apart" | "apart_or_same"):
+                return Value(self.aliasing(expr).astype(np.int8) * YES)
             case ir.Helper("whenever" | "refreshed", (first_argument, *_)):
                 return self.value(first_argument)
             case ir.Call(_, arguments, _, ir.Function() as function) if _is_worth_following(function):
@@ -176,6 +176,16 @@ class Evaluator:
                 self.body(work)
                 return result and self.value(result)
         return self.computed(expr, [self.value(operand) for operand in operands(expr)])
+
+    def aliasing(self, test: ir.Helper) -> Grid:
+        """The outcome of a test in generated code. Two buffers are never taken to overlap."""
+        first, *others = (self.number(argument).data for argument in test.arguments)
+        if test.name in ("between", "overlap"):
+            end, *ends = (first, *others) if test.name == "between" else others
+            starts_before = np.minimum(first, end) <= np.maximum(*ends)
+            return starts_before & (np.minimum(*ends) <= np.maximum(first, end))
+        gap = abs(others[0] - others[1])
+        return (gap >= first * self.stride(test.arguments[1])) | ((gap == 0) & (test.name != "apart"))
 
     def computed(self, expr: Expr, inputs: list[Value | None]) -> Value | None:
         known, found = [one for one in inputs if one], None

@@ -18,8 +18,8 @@ from halfconv.analysis.traffic.unrolling import label, partial_unrolling, unroll
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import always_exits
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
-from halfconv.ir.traverse import assigned, contains, operands, reads, surely_loaded, walk
-from halfconv.ir.types import Pack, Type, vector_of
+from halfconv.ir.traverse import assigned, children, contains, operands, reads, surely_loaded, walk
+from halfconv.ir.types import Pack, Type, element_of, is_narrow, vector_of
 
 WIDEST_ACCESS = 16  # In bytes.
 
@@ -124,7 +124,7 @@ class _Compiler:
         if isinstance(expr, ir.Load) and (place := self.places.get(id(expr))):
             is_volatile = place.buffer.volatile or getattr(expr.base.type, "volatile", False)
             self.fates[id(expr)] = fate = Fate() if is_volatile else self.held.get(place, Fate())
-            if fate == Fate() and not is_volatile:
+            if fate == Fate() and not is_volatile and not is_narrow(expr.type):
                 earlier, self.guarded[place] = self.guarded.get(place), expr
                 if earlier and earlier is not expr and self.conditions(expr) <= self.conditions(earlier):
                     self.fates[id(earlier)] = REMOVED
@@ -189,7 +189,12 @@ class _Compiler:
         after = self.iteration(loop, dict(before))
         fixed = {place: fate for place, fate in after.items() if counter not in place.index.all_atoms}
         start = {place: _once(before.get(place, Fate()), loop) for place in fixed}
-        if (factor := partial_unrolling(loop)[0]) > 1:
+        factor = partial_unrolling(loop)[0]
+        pinned = (self.places.get(id(load)) for load in _after_assembly(loop))
+        start |= {
+            place: Fate(1 / factor) for place in pinned if place and place in fixed and place not in before
+        }
+        if factor > 1:
             start |= dict.fromkeys(_carried(after, counter), Fate(1 / factor))
         self.iteration(loop, start)
         self.sink(loop, inside, counter)
@@ -216,8 +221,27 @@ def _guarded_body(loop: ir.Loop) -> Body:
     """A bound on the counter around the whole body becomes part of the loop's own test."""
     match loop.body:
         case (ir.If(ir.Binary("<" | "<=", ir.Read(counter), bound), then, ()),) if counter in steps_of(loop):
-            return loop.body if contains(bound, ir.Load) or reads(bound) & assigned(loop) else then
+            is_fixed = not contains(bound, ir.Load) and not reads(bound) & assigned(loop)
+            return then if is_fixed and not any(map(_is_assembly, walk(then))) else loop.body
     return loop.body
+
+
+def _after_assembly(loop: ir.Loop) -> list[ir.Load]:
+    """Conversions of 16-bit floats are inline assembly, and no load is hoisted from behind that."""
+
+    def in_order(node: Node) -> Iterator[Node]:
+        for child in children(node):
+            yield from in_order(child)
+        yield node
+
+    nodes = [node for stmt in loop.body for node in in_order(stmt)]
+    first = next((position for position, node in enumerate(nodes) if _is_assembly(node)), len(nodes))
+    early = {node for node in nodes[:first] if isinstance(node, ir.Load)}
+    return [node for node in nodes[first:] if isinstance(node, ir.Load) and node not in early]
+
+
+def _is_assembly(node: Node) -> bool:
+    return isinstance(node, ir.Convert) and is_narrow(node.type) != is_narrow(node.operand.type)
 
 
 def _once(fate: Fate, loop: ir.Loop) -> Fate:
@@ -245,7 +269,7 @@ def _groups(node: ir.Load | ir.Store, place: _Place) -> Iterator[list[_Place]]:
     """The sets of a vector's members that include this one, and that one aligned access can cover."""
     yield [place]
     vector = vector_of(node.base.base.type) if isinstance(node.base, ir.Row) else None
-    if vector and isinstance(node.index, ir.Literal):
+    if vector and isinstance(node.index, ir.Literal) and not is_narrow(element_of(node.base.type)):
         member, most = int(node.index.value), WIDEST_ACCESS // element_bytes(node.base.type)
         for size in (size for size in (2, 4, 8, 16) if size <= min(vector.alignment, most)):
             yield [place.moved(Polynomial.of((k - member % size) * place.reach)) for k in range(size)]
