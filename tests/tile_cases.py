@@ -159,6 +159,35 @@ CASES = {
     "tail": rows(
         "float sum = 0;\n  for (int j = i + 1; j < n; j++) sum += A[i * n + j];\n  C[i] = sum;", gain=2
     ),
+    "sliding": rows(
+        "float sum = 0;\n  for (int k = 0; k < n; k++) sum += A[i + k] * B[k];\n  C[i] = sum;",
+        "(m + n - 1) * (m * n > 0), n, m",
+    ),
+    "sliding_inside": rows(
+        """if (i < p || i >= m - p) return;
+  float sum = 0;
+  for (int k = -p; k <= p; k++) sum += (A + i)[k] * B[k + p];
+  C[i] = sum;""",
+        "m, 2 * p + 1, m",
+    ),
+    "sliding_back": rows(
+        """float sum = 0;
+  for (int k = -n; k <= n; k++) {
+    int at = i - k;
+    if (at >= 0 && at < m) sum += A[at] * k;
+  }
+  C[i] = sum;""",
+        "m, 0, m",
+    ),
+    "blur": Case(
+        f"""{CELLS}
+  float sum = 0;
+  for (int dy = 0; dy < 3; dy++)
+    for (int dx = p - 1; dx >= 0; dx--) sum += A[min(i + dy, m - 1) * n + max(j - dx, 0)] * B[dy * p + dx];
+  C[i * n + j] = sum;""",
+        "m * n, 3 * p, m * n",
+        "n, m",
+    ),
     "transpose": Case(f"{CELLS}\n  C[j * m + i] = A[i * n + j];", "m * n, 0, m * n", "n, m"),
     "add_turned": Case(
         f"{CELLS}\n  float a = A[j * m + i];\n  C[i * n + j] += i == j ? a : a * B[j];",

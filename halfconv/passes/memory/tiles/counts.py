@@ -8,36 +8,43 @@ The count never wraps, so a test that has failed stays failed, and a thread may 
 
 from dataclasses import dataclass
 
+from halfconv.analysis.buffers import is_address
 from halfconv.analysis.inductions import steps_of
 from halfconv.analysis.polynomial import local_form, variable_atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol, binary, converted, number, read
-from halfconv.ir.traverse import contains, defined, map_operands, reads, walk
-from halfconv.ir.types import INT, Pointer, Scalar, bits_of, is_integer
+from halfconv.ir.traverse import contains, defined, find, map_operands, reads, walk
+from halfconv.ir.types import INT, Pointer, Scalar, bits_of, element_of, is_integer
 from halfconv.passes.memory.geometry import WIDE, Declined, wide
 from halfconv.passes.memory.tiles.forms import (
     Forms,
     Values,
+    all_of,
+    bound,
+    conjuncts,
+    is_total,
     is_wide,
     plain_value,
     simplified,
     unconverted,
     without,
 )
-from halfconv.passes.memory.tiles.needs import LARGEST_TERM, Needs, is_unsigned
+from halfconv.passes.memory.tiles.needs import LARGEST_TERM, MIRRORED, Needs, is_unsigned
 
-LARGEST_END = (1 << 30) - 1  # Between such ends, a count in an int has room to look ahead.
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "!=": "!="}
+LEAST_END, LARGEST_END = -100_000_000, 1_000_000_000  # Between these, an int has room to look ahead.
+_TOWARDS = {"+": "<", "-": ">"}
+_UNSTEADY = "its loop does not count steadily towards a bound that can be told beforehand"
 
 
 @dataclass(frozen=True)
 class Count:
     counter: Symbol  # The author's.
-    now: Symbol  # It goes from `start` by `op` and `stride`, while `test` holds.
+    now: Symbol  # It goes from `start` by `op` and `stride`, while `tests` hold.
     start: Expr
     op: str
     stride: Expr
-    test: ir.Binary
+    tests: tuple[ir.Binary, ...]
+    is_direct: bool  # Whether `now` is the counter's value, and not how far that has moved.
     values: Values  # As an iteration begins.
     launch_tests: tuple[Expr, ...]
 
@@ -46,10 +53,19 @@ class Count:
         return simplified(binary(self.op, origin, distance))
 
     @property
-    def end(self) -> Expr | None:
-        """The `n` of a count that goes up by ones while it is below `n`."""
-        is_plain = self.test.op == "<" and self.test.left == read(self.now) and plain_value(self.stride) == 1
-        return self.test.right if is_plain and self.op == "+" else None
+    def test(self) -> Expr:
+        return all_of(self.tests)
+
+    def left(self, now: Expr) -> list[Expr]:
+        """How many more iterations each test allows from `now`. It may be less than none."""
+
+        def allowed(test: ir.Binary) -> Expr:
+            ends = test.right, bound(test.left, {self.now: now})
+            gap = binary("-", *(ends if self.op == "+" else ends[::-1]))
+            spare = self.stride if "=" in test.op else binary("-", self.stride, number(1, self.now.type))
+            return simplified(binary("/", binary("+", gap, spare), self.stride))
+
+        return list(map(allowed, self.tests))
 
 
 def count_of_loop(loop: ir.Loop, values: Values, forms: Forms, needs: Needs, given: set[Symbol]) -> Count:
@@ -62,34 +78,49 @@ def count_of_loop(loop: ir.Loop, values: Values, forms: Forms, needs: Needs, giv
         for symbol, amount in steps_of(loop).items()
         if symbol in values and (step := _step(symbol, amount, steady, forms))
     }
-    counter, left, op, right = _comparison(loop, steps)
-    sign, stride = steps[counter]
-    entry, end = forms.closed(left, values), forms.closed(right, steady)
-    if op == "!=" and plain_value(stride) == 1:
-        op = "<" if sign == "+" else ">"
-    if entry and end and isinstance(counter.type, Pointer):
-        entry, end = _pointer_ends(entry, end)
-    if not entry or not end or op[0] != {"+": "<", "-": ">"}[sign] or not needs.is_uniform(stride):
-        raise Declined(f"the number of times round the loop over {counter.name} cannot be told beforehand")
+    comparisons = [_comparison(test, steps) for test in conjuncts(loop.condition)]
+    if not loop.tests_first or len({one[:2] for one in comparisons}) != 1:
+        raise Declined(_UNSTEADY)
+    counter, left = comparisons[0][:2]
+    (sign, stride), entry = steps[counter], forms.closed(left, values)
+    ends: list[tuple[str, Expr]] = []
+    for _, _, op, right in comparisons:
+        end = forms.closed(right, steady)
+        if entry and end and isinstance(counter.type, Pointer):
+            entry, end = _pointer_ends(entry, end)
+        if op == "!=" and plain_value(stride) == 1 and len(comparisons) == 1:
+            op = _TOWARDS[sign]
+        if not end or op[0] != _TOWARDS[sign]:
+            raise Declined(_UNSTEADY)
+        ends += [(op, one) for one in _nearest_of(end, sign)]
+    if not entry or not needs.is_uniform(stride):
+        raise Declined(_UNSTEADY)
 
-    may_wrap = any(is_unsigned(one) for one in (read(counter), left, entry, end))
+    may_wrap = any(map(is_unsigned, (read(counter), left, entry, ends[0][1])))
     is_direct = is_integer(counter.type) and unconverted(left) == read(counter) and needs.is_uniform(entry)
-    tests = _launch_tests(entry, end, stride, sign, may_wrap, given)
-    if tests is None and may_wrap and not _cannot_wrap(counter, entry, stride, sign, needs, is_direct):
+    limits = [one for _, end in ends for one in _limits(entry, end, stride, sign, may_wrap)]
+    launch_tests = _launch_tests(limits, given, needs)
+    if launch_tests is None and may_wrap and not _cannot_wrap(counter, entry, stride, sign, needs, is_direct):
         raise Declined(f"the unsigned counter {counter.name} may wrap")
-    type_ = WIDE if tests is None else INT
+    type_ = WIDE if launch_tests is None else INT
     now = Symbol(counter.name, type_, const=True)
-    entry, end, stride = (simplified(converted(one, type_)) for one in (entry, end, stride))
-    start = entry if is_direct else number(0, type_)
-    test = binary(op, read(now) if is_direct else simplified(binary("+", entry, read(now))), end)
+    entry, stride = (simplified(converted(one, type_)) for one in (entry, stride))
+    start, moving = (entry, read(now)) if is_direct else (number(0, type_), binary("+", entry, read(now)))
+    tests = tuple(binary(op, simplified(moving), simplified(converted(end, type_))) for op, end in ends)
     gone = binary("-", read(now), start) if sign == "+" else binary("-", start, read(now))
     iteration = simplified(binary("/", gone, stride))
     inside = steady | {symbol: _induced(values[symbol], *step, iteration) for symbol, step in steps.items()}
-    if is_direct:
-        inside[counter] = converted(read(now), counter.type)
-    elif is_integer(counter.type):
-        inside[counter] = simplified(binary("+", values[counter], converted(read(now), counter.type)))
-    return Count(counter, now, start, sign, stride, test, inside, tests or ())
+    if is_integer(counter.type):
+        value = converted(read(now), counter.type)
+        inside[counter] = value if is_direct else simplified(binary("+", values[counter], value))
+    return Count(counter, now, start, sign, stride, tests, is_direct, inside, launch_tests or ())
+
+
+def _nearest_of(end: Expr, sign: str) -> list[Expr]:
+    """A counter is below `min(a, b)` while it is below both."""
+    if isinstance(end, ir.Call) and end.op == ("min" if sign == "+" else "max") and is_total(end):
+        return [one for argument in end.arguments for one in _nearest_of(converted(argument, end.type), sign)]
+    return [end]
 
 
 def _step(symbol: Symbol, amount: Expr, steady: Values, forms: Forms) -> tuple[str, Expr] | None:
@@ -102,31 +133,42 @@ def _step(symbol: Symbol, amount: Expr, steady: Values, forms: Forms) -> tuple[s
     return (sign, simplified(closed)) if closed and (is_whole or isinstance(symbol.type, Pointer)) else None
 
 
-def _comparison(loop: ir.Loop, steps: dict[Symbol, tuple[str, Expr]]) -> tuple[Symbol, Expr, str, Expr]:
-    """The counter, and the loop's test with that on the left."""
-    test = loop.condition
-    if loop.tests_first and isinstance(test, ir.Binary) and test.op in _MIRRORED:
-        for left, op, right in (test.left, test.op, test.right), (test.right, _MIRRORED[test.op], test.left):
+def _comparison(test: Expr, steps: dict[Symbol, tuple[str, Expr]]) -> tuple[Symbol, Expr, str, Expr]:
+    """The counter, and the test with that on the left."""
+    if isinstance(test, ir.Binary) and test.op in MIRRORED:
+        for left, op, right in (test.left, test.op, test.right), (test.right, MIRRORED[test.op], test.left):
             counters = [symbol for symbol in steps if symbol in reads(left)]
-            if len(counters) == 1 and (is_wide(left) or isinstance(left.type, Pointer)):
-                slope = local_form(left).slope(variable_atom(counters[0]))
-                is_narrowed = any(
-                    bits_of(one.type) < bits_of(counters[0].type)
-                    for one in walk(left)
-                    if isinstance(one, ir.Convert) and counters[0] in reads(one)
-                )
-                if slope and slope.constant == 1 and not is_narrowed:
-                    return counters[0], left, op, right
-    raise Declined("its loop does not count steadily towards one bound")
+            if len(counters) == 1 and _moves_with(left, counters[0]):
+                return counters[0], left, op, right
+    raise Declined(_UNSTEADY)
+
+
+def _moves_with(expr: Expr, counter: Symbol) -> bool:
+    if isinstance(counter.type, Pointer):
+        return expr == read(counter) or (isinstance(expr, ir.Convert) and _moves_with(expr.operand, counter))
+    slope = local_form(expr).slope(variable_atom(counter))
+    casts = (one for one in find(expr, ir.Convert) if counter in reads(one))
+    is_narrowed = any(bits_of(one.type) < bits_of(counter.type) for one in casts)
+    return is_wide(expr) and slope is not None and slope.constant == 1 and not is_narrowed
 
 
 def _pointer_ends(entry: Expr, end: Expr) -> tuple[Expr | None, Expr | None]:
     """For `p < start + n`."""
-    base, length = ir.subscript(end)
-    while isinstance(entry, ir.Convert) and base != entry:
-        entry = entry.operand
-    is_from_entry = entry in (base, getattr(base, "operand", None)) and getattr(end, "op", "") == "+"
-    return (number(0, length.type), length) if is_from_entry else (None, None)
+
+    def bare(pointer: Expr) -> Expr:
+        is_alike = isinstance(pointer, ir.Convert) and is_address(pointer.operand)
+        if (
+            isinstance(pointer, ir.Convert)
+            and is_alike
+            and element_of(pointer.type) == element_of(pointer.operand.type)
+        ):
+            return bare(pointer.operand)
+        return pointer
+
+    match bare(end):
+        case ir.Binary("+", start, length) if bare(start) == bare(entry):
+            return number(0, length.type), length
+    return None, None
 
 
 def _induced(entry: Expr, sign: str, size: Expr, iteration: Expr) -> Expr:
@@ -146,22 +188,40 @@ def _cannot_wrap(
     return needs.is_natural(stride) and (is_small or (sign == "+" and needs.is_natural(entry)))
 
 
-def _launch_tests(
-    entry: Expr, end: Expr, stride: Expr, sign: str, may_wrap: bool, given: set[Symbol]
-) -> tuple[Expr, ...] | None:
-    """What lets an int do the counting. None if a launcher cannot tell."""
+def _limits(entry: Expr, end: Expr, stride: Expr, sign: str, may_wrap: bool) -> list[tuple[Expr, str, int]]:
+    """What lets an int do the counting."""
     low, high = (entry, end) if sign == "+" else (end, entry)
-    least = 0 if may_wrap else -LARGEST_END
-    limits = [(low, ">=", least), (high, "<=", LARGEST_END), (stride, ">=", 1), (stride, "<=", LARGEST_TERM)]
+    limits = [(low, ">=", 0 if may_wrap else LEAST_END), (high, "<=", LARGEST_END)]
     limits += [(high, ">=", 0), (low, "<=", LARGEST_END)] * may_wrap
+    return [*limits, (stride, ">=", 1), (stride, "<=", LARGEST_TERM)]
+
+
+def _launch_tests(
+    limits: list[tuple[Expr, str, int]], given: set[Symbol], needs: Needs
+) -> tuple[Expr, ...] | None:
+    """None if a launcher cannot tell."""
     tests = []
     for value, op, limit in limits:
         known, exact = plain_value(unconverted(value)), at_launcher(value, given)
+        if limit in (0, LEAST_END, LARGEST_END) and _is_position(value, needs):
+            continue  # The launcher already bounds those, by little more.
         if exact is None or (known is not None and not (known >= limit if op == ">=" else known <= limit)):
             return None
         if known is None:
             tests.append(binary(op, exact, wide(limit)))
     return tuple(tests)
+
+
+def _is_position(value: Expr, needs: Needs) -> bool:
+    """Or one a little further on."""
+    inner = unconverted(value)
+    if (
+        isinstance(inner, ir.Binary)
+        and inner.op == "+"
+        and plain_value(unconverted(inner.right)) in range(LARGEST_TERM)
+    ):
+        inner = unconverted(inner.left)
+    return isinstance(inner, ir.Read) and inner.symbol in needs.ranges
 
 
 def at_launcher(expr: Expr, given: set[Symbol]) -> Expr | None:

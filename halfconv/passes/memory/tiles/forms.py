@@ -6,17 +6,20 @@ They are the author's own expressions, with her types, so that another thread th
 the very same value, wrapped or not.
 """
 
-from collections.abc import Iterator, Mapping, Set
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
+from functools import reduce
 
 from halfconv.analysis.buffers import Buffers, holds_pointers, is_address
 from halfconv.analysis.polynomial import Polynomial, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
-from halfconv.ir.traverse import Tree, defined, map_operands, operands, rewrite, substitution, walk
-from halfconv.ir.types import Array, Scalar, bits_of, count_of, element_of, is_floating, is_integer
+from halfconv.ir.traverse import Tree, copied, defined, map_operands, operands, rewrite, substitution, walk
+from halfconv.ir.types import Array, Scalar, Type, bits_of, count_of, element_of, is_floating, is_integer
 
 MOST_NODES = 200  # In one closed form.
+_FOLDED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 Values = Mapping[Symbol, Expr]
 Path = tuple[Expr, ...]  # The tests that a thread passes, in order, on its way to an access.
@@ -161,39 +164,52 @@ def conjuncts(test: Expr) -> Path:
     return () if test == ir.TRUE else (test,)
 
 
+def all_of(tests: Iterable[Expr]) -> Expr:
+    return reduce(ir.conjunction, (part for test in tests for part in conjuncts(test)), ir.TRUE)
+
+
 def bound(expr: Expr, values: Values) -> Expr:
     """`expr` with `values` in place of their symbols."""
     return simplified(rewrite(expr, substitution(values)))
 
 
 def simplified(expr: Expr) -> Expr:
-    """Less the terms and conversions that a substitution has made idle."""
-
-    def rule(node: Expr) -> Expr:
-        match node:
-            case ir.Convert(ir.Literal(int(value), None, assumes=None)) if _holds(node.type, value):
-                return ir.number(value, node.type)
-            case ir.Convert(ir.Convert(inner) as middle) if all(map(is_wide, (node, middle, inner))):
-                is_kept = bits_of(middle.type) >= bits_of(node.type)
-                return ir.converted(inner, node.type) if is_kept else node
-            case ir.Binary(op, left, right) if is_integer(right.type) and not is_address(node):
-                if plain_value(right) == {"+": 0, "-": 0, "*": 1, "/": 1}.get(op, ""):
-                    return left
-                if plain_value(left) == {"+": 0, "*": 1}.get(op, ""):
-                    return right
-        return node
-
-    return rewrite(expr, rule)
+    return rewrite(expr, simpler)
 
 
-def _holds(type_: object, value: int) -> bool:
-    return isinstance(type_, Scalar) and is_integer(type_) and type_.limits[0] <= value <= type_.limits[1]
+def simpler(node: Node) -> Node:
+    """A rule that drops the terms and conversions which a substitution has made idle."""
+    match node:
+        case ir.Convert(ir.Literal(value) as operand) if _holds(node.type, plain_value(operand)):
+            return ir.number(value, node.type)
+        case ir.Convert(ir.Convert(inner) as middle) if all(map(is_wide, (node, middle, inner))):
+            return ir.converted(inner, node.type) if bits_of(middle.type) >= bits_of(node.type) else node
+        case ir.Binary(op, left, right) if is_integer(node.type):
+            a, b = plain_value(left), plain_value(right)
+            if a is not None and b is not None and op in _FOLDED and _holds(node.type, _FOLDED[op](a, b)):
+                return ir.number(_FOLDED[op](a, b), node.type)
+            if b is not None and b == {"+": 0, "-": 0, "*": 1, "/": 1}.get(op):
+                return left
+            if a is not None and a == {"+": 0, "*": 1}.get(op):
+                return right
+    return node
+
+
+def lesser(one: Expr, other: Expr) -> Expr:
+    return ir.Select(ir.binary("<", one, other), copied(one), copied(other), type=one.type)
+
+
+def _holds(type_: Type, value: int | None) -> bool:
+    if value is None or not isinstance(type_, Scalar) or not is_integer(type_):
+        return False
+    return type_.limits[0] <= value <= type_.limits[1]
 
 
 def plain_value(expr: Expr) -> int | None:
     """The value of an integer that is the same in every build."""
-    is_plain = isinstance(expr, ir.Literal) and not expr.name and not expr.assumes and is_integer(expr.type)
-    return int(expr.value) if isinstance(expr, ir.Literal) and is_plain else None
+    if not isinstance(expr, ir.Literal) or expr.name or expr.assumes or expr.macro:
+        return None
+    return int(expr.value) if is_integer(expr.type) else None
 
 
 def is_wide(expr: Expr) -> bool:

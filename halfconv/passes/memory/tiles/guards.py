@@ -93,7 +93,12 @@ def with_own_counters(body: Body) -> Body:
     return in_body(body)
 
 
-def without_idle_indices(body: Body) -> Body:
+def tidied(body: Body) -> Body:
+    body = _without_idle_statements(_without_idle_indices(body))
+    return body[:-1] if isinstance(body[-1], ir.Barrier) else body
+
+
+def _without_idle_indices(body: Body) -> Body:
     """Less the indices and pointers that only staged accesses used. Compilers warn of those."""
     updates: dict[Symbol, set[Symbol]] = {}
     needed = set[Symbol]()
@@ -110,12 +115,14 @@ def without_idle_indices(body: Body) -> Body:
             needed |= uses | (defined(stmt) if not isinstance(stmt, ir.If | ir.Loop | ir.Block) else set())
     while more := set[Symbol]().union(*(updates.get(symbol, ()) for symbol in needed)) - needed:
         needed |= more
-    return _without_empty_branches(without_variables(body, updates.keys() - needed))
+    return without_variables(body, updates.keys() - needed)
 
 
-def _without_empty_branches(body: Body) -> Body:
+def _without_idle_statements(body: Body) -> Body:
     result: list[Stmt] = []
-    for stmt in (map_bodies(stmt, _without_empty_branches) for stmt in body):
-        is_empty = isinstance(stmt, ir.If) and not code_of(stmt.then + stmt.otherwise)
-        result += stmt.then + stmt.otherwise if isinstance(stmt, ir.If) and is_empty else (stmt,)
+    for stmt in (map_bodies(stmt, _without_idle_statements) for stmt in body):
+        if isinstance(stmt, ir.If) and not code_of(stmt.then + stmt.otherwise):
+            result += stmt.then + stmt.otherwise
+        elif not (isinstance(stmt, ir.Barrier) and code_of(tuple(result))[-1:] == (stmt,)):
+            result.append(stmt)
     return tuple(result)

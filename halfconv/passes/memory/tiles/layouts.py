@@ -6,7 +6,6 @@ from functools import cached_property
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Symbol, binary, converted, coordinate, number, read
-from halfconv.ir.traverse import copied
 from halfconv.ir.types import INT, UNSIGNED
 from halfconv.passes.memory.tiles.needs import Range
 from halfconv.passes.memory.tiles.spaces import Space
@@ -24,9 +23,9 @@ class Layout:
         """`axes` are those of `space`, in the order of the new grid's."""
         self.space, self.shape, self.axes = space, shape, axes
         self.tx, self.ty = (Symbol(name, INT, const=True) for name in ("tx", "ty"))
-        self.turn = Symbol("row", INT)  # Where a thread takes several positions down, one after another.
+        self.turn = Symbol("down", INT)  # Where a thread takes several positions down, one after another.
         self.ranges = {
-            space.at[axis]: Range(Symbol(f"first_{axis}", UNSIGNED, const=True), count, space.threads[axis])
+            space.at[axis]: Range(Symbol(f"first_{axis}", INT, const=True), count, space.threads[axis])
             for axis, count in zip(axes, shape.counts, strict=False)
         }
 
@@ -54,9 +53,8 @@ class Layout:
     def offsets(self) -> Mapping[Symbol, Expr]:
         """Of a thread's own position, from the block's first."""
         across = self.rank if self.shape.counts[0] > self.shape.block[0] else read(self.tx)
-        return dict(
-            zip(self.ranges, (across, read(self.turn if self.takes_turns else self.ty)), strict=False)
-        )
+        down = binary("+", read(self.ty), read(self.turn)) if self.takes_turns else read(self.ty)
+        return dict(zip(self.ranges, (across, down), strict=False))
 
     def among_first(self, count: int) -> Expr:
         if count >= self.threads:
@@ -66,7 +64,7 @@ class Layout:
         return binary("<", self.rank, number(count))
 
     def position(self, at: Symbol, offset: Expr) -> Expr:
-        return binary("+", read(self.ranges[at].first), converted(copied(offset), UNSIGNED))
+        return self.ranges[at].at(offset)
 
     def prologue(self) -> Body:
         """It leaves out the position down, if that is taken in turns."""
@@ -77,21 +75,16 @@ class Layout:
         for new, old in zip("xyz", self.axes, strict=False):
             at, block = self.space.at[old], coordinate("blockIdx", new)
             if span := self.ranges.get(at):
-                body.append(
-                    ir.Declare(span.first, binary("*", block, converted(number(span.count), UNSIGNED)))
-                )
+                first = binary("*", block, converted(number(span.count), UNSIGNED))
+                body.append(ir.Declare(span.first, converted(first, INT)))
             if not (self.takes_turns and new == "y"):
                 body.append(ir.Declare(at, self.position(at, self.offsets[at]) if span else block))
         return tuple(body)
 
 
-def counting(
-    counter: Symbol, start: Expr, end: Expr, step: int, body: Body, pragma: str | None = None
-) -> ir.Loop:
+def counting(counter: Symbol, start: Expr, end: Expr, step: int, body: Body) -> ir.Loop:
     update = ir.Assign(counter, binary("+", read(counter), number(step)), sugar="++x" if step == 1 else "op=")
-    return ir.Loop(
-        (ir.Declare(counter, start),), binary("<", read(counter), end), body, (update,), pragma=pragma
-    )
+    return ir.Loop((ir.Declare(counter, start),), binary("<", read(counter), end), body, (update,))
 
 
 def when(test: Expr, body: Body) -> Body:

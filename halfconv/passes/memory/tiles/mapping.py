@@ -64,7 +64,7 @@ def _cheapest(positions: Positions, shapes: Sequence[Shape]) -> Mapped:
         (*layout.shape.block, 1), dict(zip("xyz", zip(layout.axes, counts, strict=False), strict=False))
     )
     geometry = replace(geometry, tests=(*geometry.tests, *stager.launch_tests))
-    return Mapped(replace(stager.function, body=body), geometry, stager.storage.summary())
+    return Mapped(replace(stager.function, body=body), geometry, stager.rounds.storage.summary())
 
 
 def _stagers(positions: Positions, shapes: Sequence[Shape]) -> Iterator[Stager]:
@@ -95,7 +95,7 @@ def _sectors(stager: Stager) -> float:
     for stmt in find(function.body, ir.Declare):  # Any value will do, if it has the right slopes.
         closed = stmt.value and stager.forms.closed(stmt.value, values)
         values[stmt.symbol] = closed or ir.read(stmt.symbol)
-    staged = {id(site.node): tile for tile in stager.storage.tiles for site in tile.sites}
+    staged = {id(site.node): tile for tile in stager.rounds.storage.tiles for site in tile.sites}
     total = 0.0
     for site in stager.forms.sites(function.body, stager.start.values, ()):
         node = site.node

@@ -8,55 +8,66 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Symbol
 from halfconv.ir.types import Array, Type, bits_of, count_of, innermost, vector_of
 from halfconv.passes.memory.geometry import Declined
-from halfconv.passes.memory.tiles.choice import Chooser, Tile
+from halfconv.passes.memory.tiles.choice import Tile
 from halfconv.passes.memory.tiles.layouts import Layout
 
 MOST_BYTES = 24 << 10  # OpenCL promises 32 KB, and a multiprocessor should hold a few blocks.
 LEAST_DEPTH = 16
+BANK_BITS = 32
 
 
 class Storage:
-    def __init__(self, layout: Layout, chooser: Chooser) -> None:
-        self.layout, self.chooser = layout, chooser
-        self.arrays: list[Symbol] = []
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.arrays: dict[Symbol, bool] = {}  # And whether each is padded.
         self.tiles: dict[Tile, tuple[int, ...]] = {}  # With their sizes.
 
-    def hold(self, tiles: Sequence[Tile], now: Symbol | None) -> tuple[int, dict[Tile, Symbol]]:
+    def hold(self, tiles: Sequence[Tile]) -> tuple[int, dict[Tile, Symbol]]:
         """How many iterations fit, and the arrays. Those of earlier loops are used again."""
         depth = self.layout.shape.depth
         while True:
-            counts = {at: span.count for at, span in self.layout.ranges.items()} | (
-                {now: depth} if now else {}
-            )
-            free, arrays = list(self.arrays), dict[Tile, Symbol]()
+            arrays: dict[Tile, Symbol] = {}
             for tile in tiles:
-                type_: Type = reduce(Array, self.chooser.lengths(tile, counts)[::-1], tile.element.type)
-                new = Symbol(_name(tile), type_, "shared")
+                *rows, length = self._size(tile, depth)
+                type_: Type = reduce(Array, [length + self._padding(tile, length), *rows], tile.element.type)
+                new, free = (
+                    Symbol(_name(tile), type_, "shared"),
+                    (old for old in self.arrays if old not in arrays.values()),
+                )
                 arrays[tile] = next((old for old in free if (old.name, old.type) == (new.name, type_)), new)
-                free = [old for old in free if old is not arrays[tile]]
-            everything = list(dict.fromkeys([*self.arrays, *arrays.values()]))
-            if (
-                sum(count_of(one.type) * bits_of(innermost(one.type)) // 8 for one in everything)
-                <= MOST_BYTES
-            ):
-                self.arrays = everything
-                self.tiles |= {tile: tuple(counts[axis] for axis in tile.axes) for tile in tiles}
+            bits = sum(
+                count_of(one.type) * bits_of(innermost(one.type)) for one in {*self.arrays, *arrays.values()}
+            )
+            if bits <= MOST_BYTES * 8:
+                self.tiles |= {tile: self._size(tile, depth) for tile in tiles}
+                self.arrays |= {
+                    arrays[tile]: bool(self._padding(tile, self.tiles[tile][-1])) for tile in tiles
+                }
                 return depth, arrays
             if depth <= LEAST_DEPTH:
                 raise Declined(f"its tiles would take more than {MOST_BYTES >> 10} KB of shared memory")
             depth //= 2
 
+    def _size(self, tile: Tile, depth: int) -> tuple[int, ...]:
+        counts = {at: span.count for at, span in self.layout.ranges.items()}
+        if tile.window:
+            counts[tile.window.at] += depth - 1
+        return tuple(counts.get(axis, depth) for axis in tile.axes)
+
+    def _padding(self, tile: Tile, length: int) -> int:
+        """Where a warp goes down a column, an odd number of words in a row spreads it over all the banks."""
+        is_down = tile.axes[:-1] == (next(iter(self.layout.ranges)),)
+        word = max(BANK_BITS // bits_of(tile.element.type), 1)
+        return (word - length) % (2 * word) if is_down else 0
+
     def declarations(self) -> Body:
         """OpenCL takes them only in a kernel's outermost scope."""
-        body: list[ir.Stmt] = []
-        for array in self.arrays:
-            row = array.type.element if isinstance(array.type, Array) else None
-            is_padded = isinstance(row, Array) and row.length % LEAST_DEPTH
-            body += [
-                ir.Declare(array),
-                *[ir.Comment("// Padded against bank conflicts.", True)] * bool(is_padded),
-            ]
-        return tuple(body)
+        remark = ir.Comment("// Padded against bank conflicts.", trailing=True)
+        return tuple(
+            stmt
+            for array, is_padded in self.arrays.items()
+            for stmt in (ir.Declare(array), *[remark] * is_padded)
+        )
 
     def summary(self) -> str:
         by_size: dict[tuple[int, ...], dict[str, None]] = {}
