@@ -96,6 +96,34 @@ def test_an_entry_whose_block_the_device_refuses_is_said_to_be_untested(opencl):
     assert "saxpy_half_x8, because the device does not take its block" in verdict.untested[0]
 
 
+def test_a_file_that_needs_the_extension_is_not_built_without_it(opencl):
+    needs = "#if !defined(cl_khr_fp16)\n#error it is needed\n#endif\n"
+    found = validation(needs + OPENCL_SAXPY, arith="half")
+    assert found["status"] == ("passed" if opencl.has_half else "skipped")
+
+
+class Unsteady:
+    """A device on which the original has a race that does not show at first."""
+
+    def __init__(self, device):
+        self.device, self.has_run_conversion = device, False
+
+    def __getattr__(self, name):
+        return getattr(self.device, name)
+
+    def run(self, launch):
+        outcome = self.device.run(launch)
+        self.has_run_conversion |= launch.entry != "saxpy"
+        x, y = outcome.buffers
+        return replace(outcome, buffers=(x, y[::-1].copy())) if self.has_run_conversion else outcome
+
+
+def test_a_failure_is_not_believed_if_the_original_does_not_repeat(opencl):
+    verdict = verdict_after(Unsteady(opencl), lambda text: text + "\n")
+    assert verdict.status == "skipped"
+    assert "depends on the order of threads" in verdict.reason
+
+
 def test_local_parameters_are_sized(each_opencl):
     assert validation(SUMS)["status"] == "passed"
 

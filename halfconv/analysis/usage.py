@@ -110,12 +110,14 @@ class Usage:
             rising = [atom for monomial, sign in test.terms if sign > 0 for atom in monomial]
             falling = [atom for monomial, sign in test.terms if sign < 0 for atom in monomial]
             note(falling, "margin")
+            are_two_parameters = [[atom.kind for atom in side] for side in (rising, falling)] == [
+                ["parameter"]
+            ] * 2
             if not all(map(is_fixed_at_launch, falling)):
                 note(rising, "bound")
-            elif len(falling) == 1 and [atom.kind for atom in (*rising, *falling)] == ["parameter"] * 2:
-                if roles[falling[0].name] & {"offset", "row"}:
-                    note(falling, "position")
-                    note(rising, "bound")
+            elif are_two_parameters and roles[falling[0].name] & {"offset", "row"}:
+                note(falling, "position")
+                note(rising, "bound")
             if (
                 self.cooperates
                 and (Atom("threadIdx.x"),) in dict(test.terms)

@@ -30,7 +30,7 @@ from halfconv.devices.interface import (
     Outcome,
     Struct,
 )
-from halfconv.devices.opencl.platforms import SETTINGS
+from halfconv.devices.opencl.platforms import SETTINGS, cache_settings
 from halfconv.devices.requests import Identity, Plain, Reply, Request
 
 _BOOTSTRAP = """
@@ -154,6 +154,7 @@ class _Worker:
         self._code: Code | None = None
         variables = {**os.environ, **dict(settings), "OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": ""}
         try:
+            variables |= cache_settings(os.environ) if language == "opencl" else {}
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - lives as long as the worker.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _BOOTSTRAP, language, kind, str(self._owner), *import_path()],

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from halfconv.devices.interface import Device, Entry, OpenClSource
+from halfconv.devices.interface import CompileError, Device, Entry, OpenClSource
 from halfconv.emit.edits import Edit, inserting
 from halfconv.emit.kernel import Emitted
 from halfconv.emit.records import definitions
@@ -43,7 +43,14 @@ class ProgramSource:
         has_branches = self.code.text.count(EXTENSION) > self.original.text.count(EXTENSION)
         if not (every_branch and has_branches and device.has_half):
             return built
-        hidden = replace(self.code, text=f"#undef {EXTENSION}\n{self.code.text}")
+        hidden, original = (
+            replace(one, text=f"#undef {EXTENSION}\n{one.text}") for one in (self.code, self.original)
+        )
+        if EXTENSION in self.original.text:
+            try:
+                device.build(original)
+            except CompileError:  # The author's own code needs it.
+                return built
         return replace(built, without_half=Built(hidden, device.build(hidden), self.original))
 
 

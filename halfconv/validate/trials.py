@@ -227,7 +227,7 @@ class Trials:
             try:
                 self._repeated(trial, is_contrary)
             except _Unordered:
-                if not self.takes_tickets:
+                if not (self.takes_tickets and is_contrary):
                     raise
 
     def _ordered(self, trial: Trial) -> Trial:

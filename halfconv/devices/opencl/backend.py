@@ -1,6 +1,7 @@
 """An OpenCL device in a worker."""
 
 import functools
+import os
 import re
 import statistics
 import time
@@ -28,6 +29,7 @@ from halfconv.files import cache_path
 
 SECONDS_PER_LAUNCH = 60.0
 _SECONDS_TO_START = 120.0  # pocl compiles a kernel when it is first launched.
+_BUILD_SETTINGS = ("PYOPENCL_BUILD_OPTIONS", "CL_CONFIG_", "AMD_OCL_BUILD_OPTIONS")  # In the environment.
 _FILLING, _CONTRARY_FILLING = 0xFF, 0x47  # A NaN in every format, and a number in every format.
 
 # No runtime takes work-items backwards, but they can be numbered backwards.
@@ -86,7 +88,10 @@ class OpenClBackend:
         cl, device = self._cl, self._device
         # pocl keeps a cache of its own.
         is_cached = not _INCLUDE.search(source.text) and "Portable" not in device.platform.name
-        path = cache_path("opencl", name_of(device), device.version, device.driver_version, repr(source))
+        told = sorted(one for one in os.environ.items() if one[0].startswith(_BUILD_SETTINGS))
+        path = cache_path(
+            "opencl", name_of(device), device.version, device.driver_version, repr((source, told))
+        )
         if is_cached and (binary := cache.read(path)):
             with suppress(cl.Error):
                 return self._by_name(cl.Program(self._context, [device], [binary]).build())

@@ -1,10 +1,13 @@
 """Finds the OpenCL device to run on."""
 
+import functools
 import os
 import platform
+import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from halfconv.devices.interface import DeviceError
@@ -26,6 +29,21 @@ def loader_settings(environment: Mapping[str, str]) -> dict[str, str]:
             if file.name == "libintelocl.so":
                 return {"OCL_ICD_FILENAMES": os.path.normpath(str(file.locate()))}
     return {}
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="halfconv-", ignore_cleanup_errors=True)
+
+
+def cache_settings(environment: Mapping[str, str]) -> dict[str, str]:
+    """pocl offers no device unless it can write to its cache."""
+    root = environment.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(environment.get("POCL_CACHE_DIR") or Path(root, "pocl"))
+    nearest = next(one for one in (folder, *folder.absolute().parents) if os.path.exists(one))
+    with suppress(OSError), tempfile.TemporaryFile(dir=nearest):
+        return {}
+    return {"POCL_CACHE_DIR": _scratch().name}
 
 
 def import_pyopencl() -> Any:
