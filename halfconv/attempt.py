@@ -54,10 +54,11 @@ class Attempt:
         """To memory access, as they stand after any backing off."""
         if not self.planner or not self.plan or not self.emitted:
             return []
-        mapping = self.plan.mapping
+        mapping, is_packed = self.plan.mapping, self.plan.width > 1
         return [
             replace(one, made=False, text="a safer plan was needed")
-            if one.made and one.kind in MAPPINGS and one.kind != mapping
+            if one.made
+            and ((one.kind in MAPPINGS and one.kind != mapping) or (one.kind == "constant" and not is_packed))
             else one
             for one in self.planner.changes
         ]

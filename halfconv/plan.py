@@ -83,6 +83,8 @@ class Plan:
     tunes_accesses: bool = False  # Whether each thread's own accesses are grouped and held.
     language: str = "cuda"
     tunings: tuple[str, ...] = ()  # Which of those changes pay.
+    uniform: tuple[str, ...] = ()  # The buffers that warps read alike. They are read-only where that is safe.
+    constants: tuple[str, ...] = ()  # Those of them that a packed entry takes as `__constant`.
 
     @property
     def has_second_entry(self) -> bool:
@@ -96,7 +98,9 @@ class Plan:
     @property
     def plain(self) -> "Plan":
         """With the scalar entry alone."""
-        return replace(self, width=1, least_threads=0, lanes="threads", multiples=(), mapping="")
+        return replace(
+            self, width=1, least_threads=0, lanes="threads", multiples=(), mapping="", constants=()
+        )
 
     @property
     def narrow(self) -> Scalar:

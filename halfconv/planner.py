@@ -24,10 +24,10 @@ from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.memory.changes import Change
-from halfconv.passes.memory.tunings import choose, offered
-from halfconv.passes.pipeline import Stated, scalar_form
+from halfconv.passes.pipeline import Stated
 from halfconv.plan import Options, Plan
 from halfconv.remapping import Remapper, may_gain
+from halfconv.tuning import Tuner
 from halfconv.widths import with_packing
 
 
@@ -107,23 +107,17 @@ class Planner:
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, tunes_accesses=options.memory != "never", language=options.language)
-        plan = self._tuned(plan) if plan.tunes_accesses else plan
+        tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
+        plan = tuner.with_tunings(plan) if plan.tunes_accesses else plan
         plan, obstacle = with_packing(plan, self.function, self.hints, options)
         if options.memory == "always" or (options.memory == "auto" and may_gain(self.accesses)):
             remapper = Remapper(self.function, self.hints, self.stated, options, lambda: self.launch)
             plan, changes = remapper.choose(plan)
             self.changes += changes
+        plan = tuner.with_placements(plan, self.accesses) if plan.tunes_accesses else plan
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
-
-    def _tuned(self, plan: Plan) -> Plan:
-        if not (names := offered(self.function)):
-            return plan
-        function = scalar_form(self.function, plan, self.stated)
-        tunings, changes = choose(function, names, lambda: self.launch, self.options.memory == "always")
-        self.changes += changes
-        return replace(plan, tunings=tunings)
 
     def unmapped(self, plan: Plan) -> Plan:
         return with_packing(plan.plain, self.function, self.hints, self.options)[0]

@@ -16,7 +16,8 @@ from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.geometry import Declined, Mapped
 from halfconv.passes.memory.mappings import MAPPINGS
-from halfconv.passes.pipeline import Mapper, Stated, scalar_form
+from halfconv.passes.memory.tunings import tuned
+from halfconv.passes.pipeline import Stated, mapper_for, scalar_form
 from halfconv.plan import Options, Plan
 from halfconv.widths import with_packing
 
@@ -50,14 +51,16 @@ class Remapper:
         """The cheapest plan, which may be `plan`, and what became of each mapping."""
         try:
             self._check_allowed()
-            mapper = Mapper(self.function, plan, self.stated)
+            mapper = mapper_for(self.function, plan, self.stated)
         except Declined as reason:
             return plan, [Change("mapping", False, str(reason), span=self.function.span)]
         launch = self.launch()
         is_packed = prod(launch.grid or ()) * prod(launch.block) >= plan.least_threads
-        before = _cost(
-            scalar_form(self.function, plan, self.stated), launch, plan if is_packed else plan.plain
-        )
+        own = scalar_form(self.function, plan, self.stated)
+        if is_packed and plan.width > 1:
+            before = _cost(own, launch, plan)
+        else:
+            before = _cost(tuned(own, plan, "grouped", "repeats"), launch, plan.plain)
         changes, gains = dict[str, Change](), list[tuple[Cost, Plan, str]]()
         for name in MAPPINGS:
             change = Change(name, False, "", span=self.function.span)

@@ -128,6 +128,19 @@ static inline bool halfconv_apart(halfconv_range one, halfconv_range other) {
   return one.whole != other.whole || one.end <= other.first || other.end <= one.first;
 }
 
+//@ size_of:
+static inline long long halfconv_size_of(cl_mem buffer) {
+  size_t size = 0;
+  if (buffer) clGetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL);
+  return (long long)size;
+}
+
+//@ are_separate: apart size_of
+static inline bool halfconv_are_separate(cl_mem one, cl_mem other) {
+  return halfconv_apart(halfconv_range_of(one, 1, 0, halfconv_size_of(one)),
+                        halfconv_range_of(other, 1, 0, halfconv_size_of(other)));
+}
+
 //@ fits:
 // Whether rounding to half costs no more than the last digit.
 static inline bool halfconv_fits(double value) {

@@ -20,6 +20,7 @@ from halfconv.ir.traverse import contains, declared, meets, rewrite, rewrite_bod
 from halfconv.ir.types import HALF, INT, Array, Pointer, Scalar, Type, innermost
 from halfconv.passes.memory.geometry import Extent, Geometry, threads_along
 from halfconv.passes.memory.positions import position_along
+from halfconv.passes.memory.readonly import CONSTANT_BYTES
 
 _GEOMETRY = (
     "cl_command_queue queue, cl_program program, cl_uint work_dim, const size_t *offset, "
@@ -158,6 +159,10 @@ class HostLauncher:
             yield from self._geometry_tests(launcher.geometry)
         for buffer in launcher.aligned:
             yield f"halfconv_aligned({self._memory(buffer)}, {launcher.alignment(buffer)})"
+        for buffer in launcher.constants:
+            yield f"halfconv_size_of({self._memory(buffer)}) <= {CONSTANT_BYTES}"
+            for other in launcher.written:
+                yield f"halfconv_are_separate({self._memory(buffer)}, {self._memory(other)})"
         yield from (f"halfconv_fits({self._value(guard)})" for guard in launcher.guards)
 
     def _geometry_tests(self, geometry: Geometry) -> Iterator[str]:

@@ -16,6 +16,7 @@ from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.types import HALF, bits_of, innermost
 from halfconv.passes.coordinates import Shrunk
 from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
+from halfconv.passes.memory.readonly import CONSTANT_BYTES, written_by
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
 
@@ -33,6 +34,8 @@ class Launcher:
     guards: tuple[Expr, ...]
     divisors: tuple[Symbol, ...]  # Parameters that must be multiples of the width.
     geometry: Geometry | None = None  # It says the whole of the launch, and `shrinks` is "nothing".
+    constants: tuple[Symbol, ...] = ()  # Each must be small, and share no byte with any of `written`.
+    written: tuple[Symbol, ...] = ()
 
     @property
     def least_block(self) -> int:
@@ -48,6 +51,8 @@ class Launcher:
     ) -> bool:
         """`arguments` has each scalar's value, and each pointer's address. Registers are not looked at."""
         if self.geometry and not _suits(self.geometry, grid, block, arguments):
+            return False
+        if not all(_is_constant(buffer, self.written, arguments) for buffer in self.constants):
             return False
         threads = grid[0] * block[0]
         enough = any_size or (
@@ -79,6 +84,7 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
     macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
     divisors = tuple(symbol for symbol in entries.scalar.parameters if symbol.name in plan.multiples)
+    written = written_by(entries.scalar) if plan.constants else set()
     return Launcher(
         plan.width,
         packed.block_multiple,
@@ -89,7 +95,20 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         entries.guards,
         divisors,
         packed.mapped.geometry if packed.mapped else None,
+        tuple(buffer for buffer in entries.scalar.buffers if buffer.name in plan.constants),
+        tuple(buffer for buffer in entries.scalar.buffers if buffer in written),
     )
+
+
+def size_key(name: str) -> str:
+    """Where a launch's arguments have the bytes of that buffer, if they are known."""
+    return f"sizeof {name}"
+
+
+def _is_constant(buffer: Symbol, written: Sequence[Symbol], arguments: Mapping[str, float]) -> bool:
+    starts = ((arguments[one.name], arguments.get(size_key(one.name), 0)) for one in (buffer, *written))
+    (start, size), *others = starts
+    return size <= CONSTANT_BYTES and all(start + size <= at or at + count <= start for at, count in others)
 
 
 def _suits(geometry: Geometry, grid: Dim3, block: Dim3, arguments: Mapping[str, float]) -> bool:

@@ -221,6 +221,8 @@ def surely_reaches(stmt: Stmt, place: Place, by_load: bool = False) -> Expr | No
     inner = stmt.body if isinstance(stmt, ir.Loop | ir.Block) else ()
     if not inner or contains(inner, ir.Break, ir.Continue, into_loops=False):
         return None
+    if isinstance(stmt, ir.Loop) and place.is_in((*stmt.start, stmt.condition)):
+        return None  # Its header would read the variable even if the loop is not entered.
     tests = [surely_reaches(part, place, by_load) for part in inner if place.is_in(part)]
     test = ir.TRUE if ir.TRUE in tests else tests[0] if len(tests) == 1 else None
     if test is None or reads(test) & defined(stmt) or contains(test, ir.Load):

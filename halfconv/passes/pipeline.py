@@ -21,10 +21,12 @@ from halfconv.passes.memory.groups import merge_members
 from halfconv.passes.memory.interleaved import as_vectors, without_views
 from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
 from halfconv.passes.memory.positions import Positions, positions_of
+from halfconv.passes.memory.readonly import in_constant_memory, restrict_marks, with_parameters
 from halfconv.passes.memory.tunings import tuned, with_sums_held
 from halfconv.passes.memory.unswitch import unswitch
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
+from halfconv.passes.stores import round_stores
 from halfconv.plan import Plan
 
 REMEMBERED = 4  # Planning tries the passes that conversion then runs.
@@ -61,7 +63,7 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
         guards = narrowed.guards
     if packed:
         packed = replace(packed, function=verify(_merged(packed.function, plan), "packing"))
-    return Entries(_merged(_in_registers(narrowed.safe, plan), plan), packed, guards)
+    return _with_read_only(Entries(_merged(_in_registers(narrowed.safe, plan), plan), packed, guards), plan)
 
 
 def scalar_form(function: Function, plan: Plan, stated: Stated) -> Function:
@@ -155,12 +157,25 @@ def _merged(function: Function, plan: Plan) -> Function:
     return join_members(function) if plan.language == "opencl" else function
 
 
+def _with_read_only(entries: Entries, plan: Plan) -> Entries:
+    marks, packed = restrict_marks(entries.scalar, plan.uniform), entries.packed
+    if packed and not plan.mapping:  # A mapped entry has parameters of its own, which are marked already.
+        premises = frozenset(
+            marks.get(one, one) if isinstance(one, Symbol) else one for one in packed.premises
+        )
+        function = in_constant_memory(with_parameters(packed.function, marks), plan.constants)
+        packed = replace(packed, function=function, premises=premises)
+    return replace(entries, scalar=with_parameters(entries.scalar, marks), packed=packed)
+
+
 def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     # Sums leave memory before precision is chosen, which then finds them as variables and pins them.
     buffers = {buffer for buffer in function.buffers if buffer.name in plan.narrowed}
     function = verify(hold_accumulators(function, buffers), "holding accumulators")
     narrowed = narrow_precision(function, plan, stated.ranges, stated.keep)
     verify(narrowed.safe, "narrowing precision")
+    if plan.language == "opencl":
+        return replace(narrowed, fast=round_stores(narrowed.fast), safe=round_stores(narrowed.safe))
     return narrowed
 
 

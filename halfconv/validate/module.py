@@ -10,6 +10,7 @@ from halfconv.devices.interface import Address, Argument, Launch, Struct
 from halfconv.devices.nvrtc import Compiled, compile_ptx
 from halfconv.emit.homes import home_of, inside, namespaces_of
 from halfconv.emit.kernel import Emitted
+from halfconv.emit.launcher import size_key
 from halfconv.emit.records import definition, needed
 from halfconv.emit.source import preamble
 from halfconv.frontend.clang import Cursor
@@ -126,7 +127,9 @@ def by_name(launch: Launch, inputs: Sequence[Symbol]) -> dict[str, float]:
     """The arguments as a launcher tests them. Each buffer has an address of its own."""
     pairs = list(zip((symbol.name for symbol in inputs), launch.arguments, strict=True))
     values: dict[str, float] = {name: at.item() for name, at in pairs if isinstance(at, np.generic)}
-    return values | {name: address_of(at) for name, at in pairs if isinstance(at, Address)}
+    pointers = {name: at for name, at in pairs if isinstance(at, Address)}
+    values |= {size_key(name): launch.buffers[at.buffer].nbytes - at.offset for name, at in pointers.items()}
+    return values | {name: address_of(at) for name, at in pointers.items()}
 
 
 def address_of(pointer: Address) -> int:

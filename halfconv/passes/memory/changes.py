@@ -8,7 +8,7 @@ from halfconv.diagnostics import Span
 
 @dataclass(frozen=True)
 class Change:
-    kind: str  # A mapping's name, "grouped", "registers", "read-only" or "layout".
+    kind: str  # A mapping's name, "grouped", "registers", "read-only", "constant" or "layout".
     made: bool
     text: str  # What it does. If it is declined, why, in words that follow "because".
     before: Cost | None = None  # Both at one launch. None for a change that is not legal.

@@ -136,7 +136,7 @@ class _Registers(Holder):
     def hold(self, region: Region, others: list[Site], saved: list[Site], defers: bool) -> Hold | None:
         place, rivals = Place.of(region.access), region.rivals(others)
         is_present = any(surely_reaches(stmt, place, by_load=True) == ir.TRUE for stmt in region.body)
-        used = _is_used(region, defers)
+        used = _is_used(region, defers, is_present)
         tests = meeting_tests(rivals, region.changing)
         in_loop = any(site.loops for site in region.own)
         if used is None:
@@ -152,14 +152,16 @@ class _Registers(Holder):
         return None
 
 
-def _is_used(region: Region, by_store: bool) -> Expr | None:
+def _is_used(region: Region, by_store: bool, is_present: bool) -> Expr | None:
     """A condition, tested before the region, that says whether it reaches the element."""
     place = Place.of(region.access)
     users = [k for k, stmt in enumerate(region.body) if place.is_in(stmt, ir.Store if by_store else Node)]
     conditions = [surely_reaches(region.body[k], place, by_load=not by_store) for k in users]
     if ir.TRUE in conditions:
         return ir.TRUE
-    if len(users) != 1 or conditions[0] is None:
+    # Where the condition fails the variable holds nothing, unless the element is surely loaded.
+    is_covered = is_present or all(site.position in users for site in region.own)
+    if len(users) != 1 or conditions[0] is None or not is_covered:
         return None
     is_known = not users[0] or (is_arithmetic(conditions[0]) and not reads(conditions[0]) & region.changing)
     return conditions[0] if is_known else None
