@@ -11,6 +11,7 @@ from fuzzing.kernels import Case, source_of
 from halfconv.devices.interface import Address, CompileError, DeviceError, KernelFault, Launch, Local
 from halfconv.devices.select import open_device
 from halfconv.ir.types import BFLOAT16, FLOAT, HALF, INT, Pointer, count_of, innermost
+from halfconv.passes.memory.tunings import TUNINGS
 from halfconv.plan import narrow_format
 from halfconv.validate.module import as_packed, by_name, module_source, takes
 from halfconv.validate.opencl import program_source
@@ -63,7 +64,7 @@ def compare(cases, format_):
     findings = []
     for case, attempt, entry in zip(cases, attempts, result.report["kernels"], strict=True):
         if attempt.emitted:
-            made = {change["kind"] for change in entry.get("memory", ()) if change["made"]}
+            made = {_name_of(change) for change in entry["memory"] if change["made"]}
             runs = [_run(case, attempt, module, format_, made) for module in modules]
             findings.append(max(runs, key=lambda finding: bool(finding.kind)))
         elif not format_.is_float and "every buffer must stay float" in attempt.refusal.reason:
@@ -71,6 +72,12 @@ def compare(cases, format_):
         else:
             findings.append(Finding(case, kind="kept", detail=attempt.refusal.reason))
     return findings
+
+
+def _name_of(change):
+    """Several tunings are of one kind."""
+    names = (name for name, tuning in TUNINGS.items() if tuning.done.format("") in change["text"])
+    return next(names, change["kind"])
 
 
 def _modules(attempts, format_, language):

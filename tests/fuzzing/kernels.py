@@ -1,5 +1,6 @@
 """The strategy for a kernel with its launches."""
 
+import random
 import re
 from dataclasses import dataclass, replace
 
@@ -255,7 +256,7 @@ def _nest_case(writer, kind, language):
 
 KINDS = ("independent", "independent", "independent", "barriers", "barriers", "warps", "warps", "both")
 OPENCL_KINDS = ("independent", "independent", "barriers")
-NEST_KINDS = ("rows", "rows", "products", "products", "moves", "records")  # For the memory optimiser.
+NEST_KINDS = ("rows", "products", "moves", "records", "windows")  # For the memory optimiser.
 
 
 @st.composite
@@ -266,3 +267,13 @@ def cases(draw, kinds=KINDS, language="cuda"):
         writer = Nests(draw, is_exact)
         return _nest_case(writer, writer.choose(*kinds), language)
     return (_OpenClWriter if language == "opencl" else _Writer)(draw, is_exact).case(kinds)
+
+
+class _SeededNests(Nests):
+    def below(self, count):
+        return self.draw.randrange(count)
+
+
+def fixed_nest(kind, seed, language):
+    """The same under every version of Hypothesis, so that a test can count on what it exercises."""
+    return _nest_case(_SeededNests(random.Random(seed), is_exact=seed % 2 == 1), kind, language)

@@ -31,7 +31,7 @@ class Nests(Chooser):
         self.is_exact, self.accesses, self.tests, self.serial = is_exact, [], (), 0
         self.type = self.choose("int", "int", "int", "unsigned", "size_t")
         self.record = self.choose(*RECORDS)
-        self.is_guarded, self.batch = not self.one_in(10), ""
+        self.is_guarded, self.batch, self.openings = not self.one_in(10), "", []
 
     @contextmanager
     def where(self, *tests):
@@ -60,6 +60,12 @@ class Nests(Chooser):
         """An element that is read. Its column need not stay in its row."""
         pitch = self.choose(pitch, pitch, pitch, "ld", f"({pitch} + 1)")
         index = self.choose(*[f"{row} * {pitch} + {column}"] * 3, f"{column} + {pitch} * {row}")
+        if row != "k" and self.one_in(6):  # Through a pointer to its row.
+            self.at(buffer, index)
+            self.openings.append(
+                f"const float *{(name := self.fresh('row'))} = {buffer} + {self.batch}{row} * {pitch};"
+            )
+            return f"{name}[{column}]"
         return self.at(buffer, index + self.choose(*[""] * 8, " + 1", " + lo"))
 
     def own(self, is_store=True):
@@ -78,7 +84,8 @@ class Nests(Chooser):
                 ("for (int k = l - 1; k >= 0; --k)", ("k < l",)), ("for (int k = 0; k != l; ++k)", ("k < l",))
             )
         with self.where(*tests):
-            return f"{self.choose(*[''] * 9, '#pragma unroll 4')}\n{header} {{\n{write()}\n}}"
+            text = f"{self.choose(*[''] * 9, '#pragma unroll 4')}\n{header} {{\n{write()}\n}}"
+        return f"for (int e = 0; e < 2; ++e) {{\n{text}\n}}" if self.one_in(12) else text
 
     def addition(self, total, term, operand):
         """One iteration's work. `total` writes the place that is added to."""
@@ -167,6 +174,33 @@ class Nests(Chooser):
             lambda: f"{summed()}\n{summed()}",
         )()
 
+    def windows(self):
+        """Each thread slides along a line of its own, and loads what it or an earlier iteration has."""
+        self.cell = "i"
+        line = self.choose("i * ld + {}", "i * ld + {}", "({}) * ld + i")
+
+        def element(buffer, is_store=False):
+            return self.at(buffer, line.format(self.choose("k", "k + 1", "k + 2", "k + 1")), is_store)
+
+        def source():
+            return self.choose(
+                *[lambda: element("a")] * 3,
+                *[lambda: element("z")] * 2,
+                lambda: self.at("x", self.choose("i", "0", "k", "k + 1")),
+                lambda: self.at("z", line.format("lo")),
+                lambda: self.own(False),
+            )()
+
+        def statement():
+            target = self.choose(*[lambda: element("z", True)] * 3, self.own)
+            guard = self.choose(
+                *[lambda: ""] * 6, lambda: "if (k % 2 == 0) ", lambda: f"if ({source()} > 0.0f) "
+            )
+            value = self.choose("{} - {}", "fmaxf({}, -{})", "fminf({}, 2.0f) * fminf(fabsf({}), 1.0f)")
+            return f"{guard()}{target()} = {value.format(source(), source())};"
+
+        return self.loop(lambda: "\n".join(statement() for _ in range(self.choose(1, 1, 2, 3))))
+
     def products(self):
         self.cell = self.choose("i * m + j", "i * m + j", "i * ld + j + lo", "j * n + i")
 
@@ -196,6 +230,7 @@ class Nests(Chooser):
     def moves(self):
         """Transposes and stencils."""
         self.cell = self.choose("i * m + j", "j * n + i", "j * n + i", "j * ld + i + lo", "i * ld + j")
+        self.cell = "i * m + j" if self.is_swapped and not self.one_in(3) else self.cell
         is_turned, pitch = self.one_in(4), self.choose("m", "m", "ld", "n")
 
         def near(row, column, buffer="a"):
@@ -203,6 +238,8 @@ class Nests(Chooser):
             return self.at(buffer, f"{row} * {pitch} + {column}")
 
         def neighbour():
+            if self.one_in(6):
+                return near("i", "min(j + 1, m - 1)").replace("min(j", "min((int)j")
             row, column, test = self.choose(
                 ("i", "j", ""),
                 ("i", "j + 1", ""),
@@ -293,8 +330,9 @@ class Nests(Chooser):
 
     def kernel(self, kind):
         """Its body; and for each axis of the grid, the thread's variable and what it starts from."""
-        is_flat = kind in ("rows", "records")
+        is_flat = kind in ("rows", "records", "windows")
         variables = "i" if is_flat else self.choose("ji", "ij", "ji", "ij", "jih")
+        self.is_swapped = variables == "ij"  # Neighbouring threads then have rows, and not columns.
         self.batch = "h * ld * ld + " * ("h" in variables)
         starts = {name: self.choose(*["0"] * 7, "1", "lo") if self.is_guarded else "0" for name in variables}
         guards = [] if not self.is_guarded else ["i < n"] if is_flat else ["i < n", "j < m"]
@@ -309,6 +347,7 @@ class Nests(Chooser):
         is_strided = is_flat and self.is_guarded and self.one_in(8)
         with self.where(*guards):
             work = getattr(self, kind)()
+        work = "\n".join([*self.openings, work])
         work = f"float v = 0.0f;\n{work}" if re.search(r"\bv\b", work) else work
         lines = [
             f"{self.type} {name} = {self.position(axis)}{f' + {start}' * (start != '0')};"

@@ -85,7 +85,9 @@ class Nest:
             happens = True
             for test in access.tests:
                 happens = happens & eval(test, {}, values)
-            happens, index, owner = np.broadcast_arrays(happens, eval(access.index, {}, values), thread)
+            happens, index, owner = np.broadcast_arrays(
+                happens, eval(access.index, {"min": np.minimum}, values), thread
+            )
             yield access, index[happens], owner[happens]
 
 
