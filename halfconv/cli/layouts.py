@@ -27,11 +27,9 @@ def layout_lines(buffers: Sequence["Buffer"]) -> Iterator[str]:
         yield f"  layout of {names}: {outcome}" + (
             f" ({change.span})" if change.span and not change.before else ""
         )
-        if change.before and change.after and decision.rearranging:
-            yield (
-                f"    estimated for all launches: {_said(change.before)} -> {_said(change.after)}, "
-                f"and {_said(decision.rearranging)} to rearrange"
-            )
+        if change.before and decision.rearranging:
+            costs = " -> ".join(_said(cost) for cost in (change.before, change.after) if cost)
+            yield f"    estimated launches: {costs}; rearranging: {_said(decision.rearranging)}"
 
 
 def _said(cost: "Cost") -> str:

@@ -20,14 +20,11 @@ from halfconv.passes.memory.layouts import Layout, suggested
 from halfconv.plan import Options
 from halfconv.rearranging.costs import Costs, keys_of, layouts_in
 from halfconv.rearranging.variants import Variants, total
-from halfconv.remapping import LEAST_GAIN
+from halfconv.remapping import LEAST_GAIN, TIE
 
 MOST_GROWTH = 2  # Of an allocation, by rounding up.
 _MOST_TRIED = 3  # Layouts for one group.
-_NO_FEWER, _TOO_DEAR = (
-    "its kernels would touch no fewer sectors",
-    "rearranging it at each copy would cost more than its launches gain",
-)
+_NO_FEWER = "its kernels would touch no fewer sectors"
 Validate = Callable[[Sequence[Attempt]], None]  # Gives each its verdict.
 
 
@@ -117,7 +114,7 @@ class Rearranger:
         if after.sectors >= plain.sectors:
             self._record(group, _NO_FEWER, before=plain, after=after)
         elif rearranging.seconds >= before.seconds and not self.is_forced:
-            self._record(group, _TOO_DEAR, before=before, after=after)
+            self._record(group, "rearranging it would take longer than all its launches do", before=before)
         else:
             return best
         return None
@@ -168,7 +165,9 @@ class Rearranger:
         if after.seconds >= before.seconds:
             return _NO_FEWER if after.sectors >= before.sectors else "its kernels would take no less time"
         if whole.seconds >= before.seconds:
-            return _TOO_DEAR
+            return "rearranging it at each copy would cost more than its launches gain"
+        if whole.sectors > before.sectors * TIE:
+            return "with the rearranging, it would touch more sectors"
         if whole.sectors * LEAST_GAIN > before.sectors and whole.seconds * LEAST_GAIN > before.seconds:
             return "it would gain too little"
         return None

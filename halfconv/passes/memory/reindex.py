@@ -15,7 +15,7 @@ from typing import Any
 
 from halfconv.analysis.accesses import find_accesses
 from halfconv.analysis.buffers import Buffers
-from halfconv.analysis.polynomial import Atom, local_form
+from halfconv.analysis.polynomial import local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol, number
 from halfconv.ir.traverse import (
@@ -38,7 +38,16 @@ from halfconv.ir.verify import verify
 from halfconv.passes.memory.geometry import WIDE, Declined
 from halfconv.passes.memory.layouts import PANEL_ROWS, PITCH_MULTIPLE, Layout, Places
 from halfconv.passes.memory.offsets import Touch, with_offsets
-from halfconv.passes.memory.rows import Splitter, bounds_of_column, combined, plus, times
+from halfconv.passes.memory.rows import (
+    Premise,
+    Proof,
+    Splitter,
+    assertions,
+    bounds_of_column,
+    combined,
+    plus,
+    times,
+)
 
 Known = Mapping[Symbol, Expr]
 
@@ -57,7 +66,7 @@ class _Index:
     whole: Expr
     row: Expr | None
     column: Expr
-    constants: set[Atom]
+    premises: set[Premise]
 
 
 class _Reindexer:
@@ -66,7 +75,7 @@ class _Reindexer:
         self.buffers = Buffers(function)
         self.indices: dict[Symbol, _Index] = {}  # By the stand-in for the buffer that each access gets.
         self.opening: dict[str, ir.Declare] = {}
-        self.constants: set[Atom] = set()
+        self.premises: set[Premise] = set()
         self.stem = buffer.name.replace(".", "_").removesuffix("_scalars")
         in_headers = (one for loop in find(function.body, ir.Loop) for one in declared(loop.start))
         valued = {one.symbol for one in find(function.body, ir.Declare) if one.value}
@@ -77,7 +86,7 @@ class _Reindexer:
         # Tracing a kernel that subscripts by its columns gives each of them, with the guards around it.
         marked = self.marked(self.function.body, {})
         probe = replace(self.function, parameters=(*self.function.parameters, *self.indices), body=marked)
-        proofs: dict[Symbol, list[tuple[set[Atom] | None, set[Atom] | None]]] = {}
+        proofs: dict[Symbol, list[tuple[Proof, Proof]]] = {}
         for access in (access for access in find_accesses(probe) if access.buffer in self.indices):
             proofs.setdefault(access.buffer, []).append(bounds_of_column(access, self.layout.length))
         parts = {
@@ -93,8 +102,7 @@ class _Reindexer:
             return changed(node, base=ir.read(self.buffer), index=self.place(*parts[node.base.symbol]))
 
         body = self.with_starts(rewrite_body(marked, placed))
-        assumed = (f"({atom.name}) == {atom.detail}" for atom in sorted(self.constants))
-        assumes = tuple(dict.fromkeys((*self.function.assumes, *assumed)))
+        assumes = tuple(dict.fromkeys((*self.function.assumes, *assertions(self.premises))))
         return replace(self.function, body=(*self.opening.values(), *body), assumes=assumes)
 
     def marked(self, body: Body, outer: Known) -> Body:
@@ -119,24 +127,21 @@ class _Reindexer:
             raise Declined(f"in {self.function.name}, the elements of {self.buffer.name} index it")
         splitter, stand_in = Splitter(self.layout.length, known), Symbol("", Pointer(FLOAT), "parameter")
         row, column = splitter.parts(node.index)
-        index = self.indices[stand_in] = _Index(node.index, row, column or number(0), splitter.constants)
+        index = self.indices[stand_in] = _Index(node.index, row, column or number(0), {*splitter.constants})
         rest = map_operands(changed(node, index=number(0)), partial(self.mark, known=known))
         return changed(rest, base=ir.read(stand_in), index=index.column)
 
-    def row_and_column(
-        self, index: _Index, is_natural: set[Atom] | None, is_within: set[Atom] | None
-    ) -> tuple[Expr, Expr]:
-        """Each proof is the constants that it rests on, or None."""
+    def row_and_column(self, index: _Index, is_natural: Proof, is_within: Proof) -> tuple[Expr, Expr]:
         length = self.layout.length
         if is_natural is not None and is_within is not None:
-            self.constants |= index.constants | is_natural | is_within
+            self.premises |= index.premises | is_natural | is_within
             return index.row or number(0), index.column
         if isinstance(length, ir.Read):  # As on the host, a length below one counts as one.
             is_positive = combined(">", copied(length), number(0))
             least = ir.Select(is_positive, copied(length), number(1, length.type), type=length.type)
             row, rest, divisor = None, index.whole, self.variable("length", least)
         elif is_natural is not None:
-            self.constants |= index.constants | is_natural
+            self.premises |= index.premises | is_natural
             row, rest, divisor = index.row, index.column, copied(length)
         else:
             row, rest, divisor = None, index.whole, copied(length)

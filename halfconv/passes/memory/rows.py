@@ -6,7 +6,7 @@
 The parts always add up to the index, so only a use of them as quotient and remainder needs the proof.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.conditions import ONE, Condition
@@ -18,6 +18,8 @@ from halfconv.ir.types import INT, Scalar, bits_of, common_type, is_integer
 from halfconv.passes.memory.layouts import Length
 
 Parts = tuple[Expr | None, Expr | None]  # The row and the column. None stands for zero.
+Premise = Atom | Polynomial  # A constant that keeps its value, or a sum of them that is not negative.
+Proof = set[Premise] | None  # None if there is none.
 
 
 def combined(op: str, left: Expr, right: Expr) -> Expr:
@@ -25,6 +27,18 @@ def combined(op: str, left: Expr, right: Expr) -> Expr:
     assert isinstance(left.type, Scalar) and isinstance(right.type, Scalar)
     type_ = common_type(left.type, right.type)
     return binary(op, converted(left, type_), converted(right, type_))
+
+
+def assertions(premises: Iterable[Premise]) -> list[str]:
+    found, least = set[str](), dict[Polynomial, int]()
+    for one in premises:
+        if isinstance(one, Atom) and one.kind == "constant":
+            found.add(f"({one.name}) == {one.detail}")
+        elif isinstance(one, Polynomial) and one.atoms:
+            named = one - Polynomial.of(one.offset)
+            least[named] = max(least.get(named, -one.offset), -one.offset)
+    found |= {f"{one.text(lambda atom: f'(long long)({atom.name})')} >= {end}" for one, end in least.items()}
+    return sorted(found)
 
 
 def _is_number(expr: Expr | None, value: int) -> bool:
@@ -115,11 +129,8 @@ def _signed(part: Expr) -> Expr:
     return inner if inner.type == INT else ir.Convert(part, "int", type=INT)
 
 
-def bounds_of_column(column: Access, length: Length) -> tuple[set[Atom] | None, set[Atom] | None]:
-    """`column.index` is at least 0, and it is below the length, given the values of these constants.
-
-    None where that is not proved.
-    """
+def bounds_of_column(column: Access, length: Length) -> tuple[Proof, Proof]:
+    """`column.index` is at least 0, and it is below the length."""
     limit = expand(length, lambda read: Polynomial.of(Atom(reads(read).pop().name, "parameter")))
     facts = [fact for condition in column.conditions for fact in _facts(condition)]
     for atom in column.index.atoms:
@@ -145,14 +156,15 @@ def _facts(condition: Condition) -> Iterator[Polynomial]:
         yield from (condition.value, -condition.value)[: 1 + (condition.op == "=")]
 
 
-def _proof(value: Polynomial, facts: list[Polynomial]) -> set[Atom] | None:
+def _proof(value: Polynomial, facts: list[Polynomial]) -> Proof:
     """That it is not negative, because it is at least one of the facts."""
     gaps = [value, *(value - fact for fact in facts)]
     if any(map(_is_natural, gaps)):
         return set()
     for gap in gaps:
         if _is_natural(gap.substituted(constant_value)):
-            return {atom for atom in gap.atoms if atom.kind == "constant"}
+            fixed = Polynomial.summing(term for term in gap.terms if all(map(constant_value, term[0])))
+            return {fixed, *(gap - fixed).atoms}
     return None
 
 
