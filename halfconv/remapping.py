@@ -23,6 +23,7 @@ from halfconv.widths import with_packing
 
 TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
+MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
 
 def may_gain(accesses: Sequence[Access]) -> bool:
@@ -93,6 +94,11 @@ class Remapper:
             with_packing(plan.plain, mapped.function, self.hints, self.options)[0], least_threads=0
         )
         is_packed = packed.width > 1 and geometry.block[0] % packed.width == 0
+        if prod(geometry.block) > MOST_IN_BLOCK:
+            if not is_packed or prod(geometry.block) > MOST_IN_BLOCK * packed.width:
+                raise Declined(f"its blocks would have more than {MOST_IN_BLOCK} threads")
+            yield _cost(mapped.function, launch, packed), packed
+            return
         if is_packed:
             yield _cost(mapped.function, launch, packed), packed
         if not is_packed or not (self.options.pack == "always" or self.hints.width):

@@ -6,7 +6,7 @@ from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.spread import spread
-from halfconv.passes.memory.tiles.mapping import tiled, tiled_tall
+from halfconv.passes.memory.tiles.mapping import tiled, tiled_large
 from halfconv.plan import Plan
 
 # By `Plan.mapping`. Each may assume that a buffer marked `restrict` shares no memory with another that is
@@ -14,7 +14,7 @@ from halfconv.plan import Plan
 MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {
     "exchanged": exchange,
     "tiled": tiled,
-    "tiled_tall": tiled_tall,
+    "tiled_large": tiled_large,
     "spread": spread,
 }
 

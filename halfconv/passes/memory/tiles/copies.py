@@ -61,7 +61,7 @@ class Held:
 
     def cell(self, offsets: Iterable[Expr]) -> ir.Load:
         *rows, last = map(copied, offsets)
-        return ir.load(reduce(row_of, rows, read(self.array)), last)
+        return ir.load(row_of(read(self.array), *rows) if rows else read(self.array), last)
 
 
 def named(expr: Expr, names: Names) -> Expr:
@@ -107,6 +107,7 @@ class Copier:
     def _sweep(self, group: list[Held], inwards: bool) -> Body:
         """Loops that take the block over tiles of one size. Compilers unroll them, so loads overlap."""
         layout, sides = self.layout, group[0].sides
+        walks: list[tuple[str, Expr, int]]
         if len(sides) == 2:
             walks = [
                 ("down", read(layout.ty), layout.shape.block[1]),

@@ -165,7 +165,8 @@ def conjuncts(test: Expr) -> Path:
 
 
 def all_of(tests: Iterable[Expr]) -> Expr:
-    return reduce(ir.conjunction, (part for test in tests for part in conjuncts(test)), ir.TRUE)
+    parts: list[Expr] = [ir.TRUE, *(part for test in tests for part in conjuncts(test))]
+    return reduce(ir.conjunction, parts)
 
 
 def bound(expr: Expr, values: Values) -> Expr:
@@ -225,15 +226,16 @@ def unconverted(expr: Expr) -> Expr:
 def is_total(tree: Tree) -> bool:
     """Whether any thread may work it out, whatever its variables hold."""
 
-    def is_safe(node: Node) -> bool:
-        match node:
-            case ir.Binary("/" | "%", _, divisor) if is_integer(node.type):
-                return (plain_value(unconverted(divisor)) or 0) > 0
-            case ir.Call(function=None) | ir.Read() | ir.Literal() | ir.Convert() | ir.Row() | ir.Member():
-                return True
-        return isinstance(node, ir.Unary | ir.Binary | ir.Select | ir.Aggregate)
+    return all(map(is_safe_alone, walk(tree)))
 
-    return all(map(is_safe, walk(tree)))
+
+def is_safe_alone(node: Node) -> bool:
+    match node:
+        case ir.Binary("/" | "%", _, divisor) if is_integer(node.type):
+            return (plain_value(unconverted(divisor)) or 0) > 0
+        case ir.Call(function=None) | ir.Read() | ir.Literal() | ir.Convert() | ir.Row() | ir.Member():
+            return True
+    return isinstance(node, ir.Unary | ir.Binary | ir.Select | ir.Aggregate)
 
 
 def offset_form(address: Expr) -> Polynomial:

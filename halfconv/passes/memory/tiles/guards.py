@@ -12,7 +12,7 @@ from dataclasses import replace
 from halfconv.analysis.liveness import Liveness
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
-from halfconv.ir.nodes import Body, Expr, Stmt, Symbol
+from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, converted, number
 from halfconv.ir.traverse import (
     changed,
     copied,
@@ -26,7 +26,7 @@ from halfconv.ir.traverse import (
     walk,
     without_variables,
 )
-from halfconv.ir.types import BOOL, Pointer, Scalar, is_index
+from halfconv.ir.types import BOOL, FLOAT, Pointer, Scalar, is_index, is_narrow
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.tiles.forms import is_total
 from halfconv.passes.memory.tiles.layouts import when
@@ -47,7 +47,8 @@ def guarded(run: Body, guard: Expr, used_later: Set[Symbol], mutable: dict[Symbo
         if isinstance(stmt, ir.Comment):
             (last if stmt.trailing or not inside else inside).append(stmt)
         elif isinstance(stmt, ir.Declare) and is_total(operands(stmt)) and not reads(stmt) & defined(inside):
-            (last := ahead if stmt.symbol in needed or not inside else inside).append(stmt)
+            last = ahead if stmt.symbol in needed or not inside else inside
+            last.append(stmt if stmt.value or stmt.symbol not in needed else _cleared(stmt))
         elif isinstance(stmt, ir.Declare) and stmt.symbol in used_later:
             ahead.append(_without_value(stmt, mutable))
             (last := inside).append(ir.Assign(stmt.symbol, _unhinted(stmt.value), span=stmt.span))
@@ -64,7 +65,14 @@ def _without_value(stmt: ir.Declare, mutable: dict[Symbol, Symbol]) -> ir.Declar
     if not isinstance(symbol.type, Scalar | Pointer):
         raise Declined(f"{symbol.name} would have to be declared before its value is known")
     mutable[symbol] = replace(symbol, const=False)
-    return replace(stmt, value=None)
+    return _cleared(stmt)
+
+
+def _cleared(stmt: ir.Declare) -> ir.Declare:
+    """Threads outside the guard may come to read it."""
+    type_ = stmt.symbol.type
+    zero = converted(number(0.0, FLOAT), type_) if is_narrow(type_) else converted(number(0), type_)
+    return replace(stmt, value=zero if isinstance(type_, Scalar) else None)
 
 
 def _unhinted(value: Expr | None) -> Expr:

@@ -27,6 +27,7 @@ from halfconv.passes.versions import with_versions
 from halfconv.plan import Plan
 
 SQUARE = Shape((16, 16), (16, 16), 16)
+LARGE_SQUARE = Shape((32, 32), (32, 32), 32)
 ROWS = Shape((32, 8), (32,), 64)  # Eight threads load for each that computes, since rows are seldom many.
 MANY_ROWS = Shape((32, 4), (128,), 32)
 LINE = Shape((256, 1), (256,), 256)
@@ -38,9 +39,9 @@ def tiled(positions: Positions, plan: Plan) -> Mapped:
     return _cheapest(positions, (SQUARE, ROWS, LINE, TURNED))
 
 
-def tiled_tall(positions: Positions, plan: Plan) -> Mapped:
-    """For a launch with so many rows that every thread can have one."""
-    return _cheapest(positions, (MANY_ROWS,))
+def tiled_large(positions: Positions, plan: Plan) -> Mapped:
+    """For a launch with so many rows that every thread can have one, or for threads that will be packed."""
+    return _cheapest(positions, (MANY_ROWS, LARGE_SQUARE))
 
 
 def _cheapest(positions: Positions, shapes: Sequence[Shape]) -> Mapped:

@@ -73,7 +73,10 @@ class Rounds:
 
         copier, barrier = Copier(self.layout, place.names, place.known), self._barrier(tiles)
         loads, stores = copier.copies(held, inwards=True), copier.copies(held, inwards=False)
-        work = *limit, *loads, barrier, *when(copied(place.guard), (inner,)), barrier, *stores
+        guard = (
+            copied(place.guard) if self.layout.has_helpers else place.guard_of(inner, set(arrays.values()))
+        )
+        work = *limit, *loads, barrier, *when(guard, (inner,)), barrier, *stores
         outer = place.counting(first, count, depth, bound(goes_on, {count.now: read(first)}), work)
         # A thread's own stores must be in memory before another thread copies them, and the other way round.
         is_stale = self.forms.may_overlap({tile.buffer for tile in tiles}, place.written)

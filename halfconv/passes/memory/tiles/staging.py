@@ -132,6 +132,7 @@ class Stager:
             staged, rest = self.as_written(loop, count, place), None
         else:
             staged, rest = None, self.by_count(loop, count, place)
+        place = replace(place, private=place.private.union(declared(loop.start)))
         if not staged and (rest := rest or self.rounds.of_loop(loop, count, goes_on[0], place)):
             staged = *guarded(loop.start, place.guard, set(declared(loop.start)), self.renamed), *rest
         self.launch_tests |= dict.fromkeys(count.launch_tests if staged else ())
