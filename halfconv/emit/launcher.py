@@ -81,7 +81,9 @@ class Launcher:
 def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     packed = entries.packed
     assert packed
-    aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer in packed.premises)
+    # A mapped entry has symbols of its own for the buffers that it marks `restrict`.
+    names = {one.name for one in packed.premises if isinstance(one, Symbol)}
+    aligned = tuple(buffer for buffer in entries.scalar.buffers if buffer.name in names)
     macros = sorted((one for one in packed.premises if isinstance(one, ir.Literal)), key=repr)
     divisors = tuple(symbol for symbol in entries.scalar.parameters if symbol.name in plan.multiples)
     written = written_by(entries.scalar) if plan.constants else set()
