@@ -25,8 +25,9 @@ from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.coordinates import coordinate_shapes
 from halfconv.passes.loops import walked_accesses
 from halfconv.passes.memory.interleaved import as_judged
-from halfconv.passes.packing import multiples_of, structured
+from halfconv.passes.packing import multiples_of
 from halfconv.passes.placement import LOOP_TRIPS
+from halfconv.passes.structure import structured
 from halfconv.plan import Options, Plan
 
 LEAST_PACKED_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.

@@ -141,12 +141,13 @@ def test_packing_changes_no_bits(each_opencl, arith):
     "source",
     [
         guarded("y[i] = a * (a + 1) + x[i]; y[i + 128] = x[i] - -(a * a);"),
+        kernel("{\n#pragma OPENCL FP_CONTRACT OFF\n  y[i] = a * x[i] + y[i]; }"),
         guarded(
             "float4 v = x[i]; y[i] = a * (a + 1) + v * v; y[i + n] = (float4)(v.x * v.y, (v * a).yzw) + v;",
             VECTORS.format(4),
         ),
     ],
-    ids=["scalars", "vectors"],
+    ids=["scalars", "contraction off", "vectors"],
 )
 def test_float_storage_keeps_the_compilers_fused_products(opencl, source):
     result = opencl_of(source, storage="float", arith="float")
@@ -189,6 +190,14 @@ def test_a_double_literal_needs_no_doubles():
         2
     ]
     assert "halfconv_double8" in source and not re.search(r"\bdouble\d*\b", source)
+
+
+def test_a_file_may_disable_extensions(opencl):
+    result = opencl_of(
+        guarded("y[i] = a * x[i];", above="#pragma OPENCL EXTENSION all : disable"), arith="half"
+    )
+    assert entry(result)["half_arithmetic"]
+    assert entry(result)["entry"] in opencl.build(OpenClSource(result.source, ()))
 
 
 def test_a_build_with_other_macros_fails(each_opencl):

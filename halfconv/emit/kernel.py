@@ -14,7 +14,7 @@ from halfconv.emit.host_macros import under_macros
 from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, bracketed, comment
 from halfconv.emit.names import namespace_members
-from halfconv.emit.opencl.heads import opencl_assertions, opencl_head
+from halfconv.emit.opencl.heads import half_enabled, opencl_assertions, opencl_head, with_contraction
 from halfconv.emit.opencl.packs import PackPrinter
 from halfconv.emit.opencl.statements import OpenCLPrinter, declared_type
 from halfconv.emit.records import Variant, taken_name
@@ -107,6 +107,7 @@ def emit_kernel(
         types[entry_name] = tuple(printer.expressions.type(printer.type_of(one)) for one in printer.signature)
         head = _head(program, kernel, plan, launcher)
         definition = template.with_assertions(printer.definition(head + entry_name), indent)
+        definition = with_contraction(program, kernel, definition) if is_opencl else definition
         return f"{comment(f'{MARK} {description}')}\n{template.entry_head()}{definition}"
 
     packed: str | None = None
@@ -141,6 +142,7 @@ def emit_kernel(
     def checks(of_gpu: bool) -> str:
         if is_opencl:
             assertions = opencl_assertions(kernel, list(dict.fromkeys(assumptions)))
+            assertions += half_enabled(program, kernel) if is_narrowed else []
             return "\n".join([*assertions, *branch_checks(program, kernel)])
         return checks_text(program, kernel, assumptions, of_gpu)
 

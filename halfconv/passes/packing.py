@@ -19,16 +19,14 @@ from dataclasses import dataclass, replace
 from halfconv.analysis.aliasing import alias_flags, needs_flag
 from halfconv.analysis.lanes import Lanes, Premise, Shape
 from halfconv.analysis.overlap import deciding_variables, simplified
-from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir import nodes as ir
-from halfconv.ir.exits import code_of, without_breaks, without_continues, without_returns
+from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import (
     assigned,
     contains,
     declared,
-    map_bodies,
     map_operands,
     meets,
     reads,
@@ -44,9 +42,6 @@ from halfconv.ir.types import (
     Array,
     Pack,
     Pointer,
-    Scalar,
-    count_of,
-    innermost,
     is_floating,
     is_narrow,
 )
@@ -56,9 +51,8 @@ from halfconv.passes.coordinates import Shrunk, map_coordinates
 from halfconv.passes.elementwise import only_selects
 from halfconv.passes.fusion import fused
 from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.structure import structured
 from halfconv.passes.vectors import row_of, stores_of_vector
-from halfconv.passes.versions import with_versions
-from halfconv.passes.warps import without_groups
 from halfconv.passes.widen import can_be_wide
 from halfconv.plan import Plan
 
@@ -84,39 +78,8 @@ def pack_threads(function: Function, plan: Plan) -> Packed:
     return Packed(packed, mapping.shrinks, mapping.block_multiple, premises, tuple(packer.remarks))
 
 
-def structured(function: Function) -> Function:
-    """In the form that `Lanes` reads, and with shared memory aligned for wide accesses."""
-    body = _without_breaks_from_meetings(without_continues(without_returns(without_groups(function).body)))
-    shared = {symbol: _aligned(symbol) for symbol in declared(body) if symbol.space == "shared"}
-    return with_versions(replace(function, body=rewrite_body(body, substitution(shared)) if shared else body))
-
-
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
     return {symbol: Shape(0, plan.width) for symbol in function.parameters if symbol.name in plan.multiples}
-
-
-def _without_breaks_from_meetings(body: Body) -> Body:
-    inner = (map_bodies(stmt, _without_breaks_from_meetings) for stmt in body)
-    return tuple(
-        new
-        for stmt in inner
-        for new in (without_breaks(stmt) if isinstance(stmt, ir.Loop) and meets(stmt) else (stmt,))
-    )
-
-
-def _aligned(shared: Symbol) -> Symbol:
-    assert isinstance(shared.type, Array)
-    element = innermost(shared.type)
-    if shared.type.is_bare or shared.alignment >= ACCESS_BYTES or not isinstance(element, Scalar):
-        return shared
-    if shared.type.length >= 0:
-        return replace(shared, alignment=ACCESS_BYTES)
-    # Every `extern` declaration of one name in a file must have one type and alignment.
-    kind = "".join(filter(str.isalnum, element.name)) + "s"
-    row = count_of(shared.type.element)
-    words = [shared.name.strip("_"), "aligned", "volatile" * shared.volatile, kind, f"by_{row}" * (row > 1)]
-    name = "_".join(filter(None, words))
-    return replace(shared, name=name, alignment=ACCESS_BYTES, authored=False)
 
 
 def _sets_float(node: Node) -> bool:

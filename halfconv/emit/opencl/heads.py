@@ -1,4 +1,4 @@
-"""What stands before an OpenCL entry: its attributes, and the checks of the macros that it relies on."""
+"""What opens an OpenCL entry: its attributes and pragmas, and the checks of the macros that it relies on."""
 
 import re
 from collections.abc import Sequence
@@ -9,6 +9,8 @@ from halfconv.emit.opencl.helpers import PREFIX
 from halfconv.frontend.program import Kernel, Program
 
 _SIZES = re.compile(r"\b(?:__)?(reqd_work_group_size|work_group_size_hint)(?:__)?\s*")
+_DISABLES = re.compile(r"OPENCL EXTENSION (all|cl_khr_fp16) ?: ?disable")
+_NO_CONTRACTION = "OPENCL FP_CONTRACT OFF"
 
 
 def opencl_head(program: Program, signature: str, keeps_block: bool, block: Dim3 | None) -> str:
@@ -22,6 +24,22 @@ def opencl_head(program: Program, signature: str, keeps_block: bool, block: Dim3
     }
     attributes = [f"reqd_work_group_size{block}"] if block else list(sizes.values()) * keeps_block
     return "__kernel " + "".join(f"__attribute__(({one}))\n" for one in attributes) + "void "
+
+
+def with_contraction(program: Program, kernel: Kernel, definition: str) -> str:
+    """Off in the whole entry if it is off anywhere inside the original or what that calls."""
+    places = (one.place for one in program.dependencies(kernel.cursor))
+    lines = (line for at in places for line in program.text_of(at.file).directives_in(at.start, at.end))
+    is_off = any(line.rest == _NO_CONTRACTION for line in lines)
+    return definition.replace(") {\n", f") {{\n#pragma {_NO_CONTRACTION}\n", 1) if is_off else definition
+
+
+def half_enabled(program: Program, kernel: Kernel) -> list[str]:
+    """The helpers enable it at the top, and the user's text may have disabled it since."""
+    texts = program.text, program.text_of(kernel.place.file)
+    if not any(_DISABLES.fullmatch(line.rest) for text in texts for line in text.directives):
+        return []
+    return ["#ifdef cl_khr_fp16", "#pragma OPENCL EXTENSION cl_khr_fp16 : enable", "#endif"]
 
 
 def opencl_assertions(kernel: Kernel, assumptions: Sequence[str]) -> list[str]:

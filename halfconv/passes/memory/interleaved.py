@@ -36,7 +36,7 @@ from halfconv.passes.memory.groups import Grouper
 from halfconv.passes.memory.registers import is_movable
 from halfconv.passes.memory.tunings import is_small
 from halfconv.passes.memory.unswitch import usual_path
-from halfconv.passes.packing import structured
+from halfconv.passes.structure import structured
 from halfconv.passes.vectors import row_of
 from halfconv.passes.versions import without_newly_unread
 from halfconv.plan import Plan
