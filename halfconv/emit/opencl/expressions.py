@@ -269,8 +269,8 @@ class ScalarPrinter(ExpressionPrinter):
                 value if expr.type == FLOAT else (f"({self.type(expr.type)}){within(value, PREFIX)}", PREFIX)
             )
         if isinstance(expr.type, Scalar) and is_narrow(expr.type):
-            if (value := _plain_value(operand)) is not None and LIMITS[expr.type].holds_exactly(value):
-                return self.held(expr.type, self._printed(ir.number(value, FLOAT)))
+            if (plain := _plain_value(operand)) is not None and LIMITS[expr.type].holds_exactly(plain):
+                return self.held(expr.type, self._printed(ir.number(plain, FLOAT)))
             return self.formats.rounded(expr.type, self.assigned(operand)), POSTFIX
         if isinstance(expr.type, Pointer) and not expr.cast:
             return super()._conversion(replace(expr, type=self.spaces.placed(expr)))
