@@ -135,7 +135,7 @@ def converted():
         f"    float4 v = vload4(i, (__global const float *)x);\n    {body}\n}}\n"
         for name, (type_, body) in CASES.items()
     )
-    result = convert(ABOVE + "".join(kernels), language="opencl", arith="float")
+    result = convert(ABOVE + "".join(kernels), language="opencl", arith="float", pack="never")
     return result, original(result)
 
 

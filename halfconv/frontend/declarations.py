@@ -55,7 +55,11 @@ def module_symbol(declaration: Cursor, declarations: list[Cursor]) -> Symbol:
     ):
         type_ = Array(declaration.element_type, 1, is_bare=True)
     const, volatile = declaration.holds_const or declaration.space == "constant", declaration.holds_volatile
-    return Symbol(name, type_, "module", const=const, span=declaration.span, volatile=volatile)
+    is_constant = declaration.has("CUDACONSTANT_ATTR") and not declaration.has("CUDADEVICE_ATTR")
+    is_constant = is_constant or declaration.space == "constant"
+    return Symbol(
+        name, type_, "module", const, span=declaration.span, volatile=volatile, is_constant=is_constant
+    )
 
 
 class Declarations(Calls):

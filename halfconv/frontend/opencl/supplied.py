@@ -30,6 +30,8 @@ def advice_for(source: Source, problems: Sequence[Problem]) -> str | None:
     for problem in problems:
         code, at = source.text_of(problem.place.file).code, problem.place.start
         found = _UNKNOWN.search(problem.message)
+        if "'__global__'" in problem.message:
+            return "this looks like CUDA; give it a name that ends in .cu"
         if _OF_LATER_STANDARD.search(problem.message):
             return "if the host builds it as OpenCL C 2.0, pass --extra-arg -cl-std=CL2.0"
         if code[code.rfind(b"\n", 0, at) + 1 : at].strip() == b"#":  # An `#error`.
