@@ -104,6 +104,30 @@ __global__ void kernel(const float A[][N], const float4 *B, float *C, int m) {{
     assert gain(result, *arguments) > 3
 
 
+IN_TURNS = """#define TILE 32
+#define BLOCK_ROWS 8
+__global__ void kernel(float *out, const float *in, int width, int height) {
+  int x = blockIdx.x * TILE + threadIdx.x, y = blockIdx.y * TILE + threadIdx.y;
+  int from = x + width * y;
+  for (int j = 0; j < TILE; j += BLOCK_ROWS)
+    if (x < width && y + j < height) out[x * height + y + j] = in[from + j * width];
+}
+"""
+
+
+@pytest.mark.parametrize("block_rows", [8, 4])
+def test_a_transpose_whose_threads_take_rows_in_turns(tiled, block_rows):
+    result = tiled(IN_TURNS)
+    arguments = (3, 2), (32, block_rows), uniform(70 * 45), uniform(70 * 45, seed=1), 70, 45
+    assert_same(result, original(result), *arguments)
+    assert (gain(result, *arguments) > 3) == (block_rows == 8)
+
+
+def test_turns_that_differ_by_more_than_their_row_stay_turns(tiled):
+    result = tiled(IN_TURNS.replace("j * width]", "j * width] * j"))
+    assert_same(result, original(result), (3, 2), (32, 8), uniform(70 * 45), uniform(70 * 45, seed=1), 70, 45)
+
+
 DECLINED = {
     "leave its loop early": "for (int j = 0; j < n; j++) { if (A[i * n + j] > 0) break; C[i] += 1; }",
     "count steadily": "for (int j = 1; j < n; j *= 2) C[i] += A[i * n + j];",

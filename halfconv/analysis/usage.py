@@ -227,9 +227,12 @@ class Usage:
         values = list(map(with_unit_parameters, self.polynomials))
         counters = sorted({atom for value in values for atom in value.atoms if atom.kind == "counter"})
         for outer in (*counters, Atom(f"blockIdx.{axis}")):
-            for value in values:
-                jump = (value.slope(outer) or Polynomial()).constant
-                step = (value.slope(Atom(f"threadIdx.{axis}")) or Polynomial()).constant
+            for value in self.polynomials:
+                slopes = [value.slope(atom) or Polynomial() for atom in (outer, Atom(f"threadIdx.{axis}"))]
+                sizes = [{atom for atom in one.atoms if atom.kind == "parameter"} for one in slopes]
+                if outer.kind == "counter" and sizes[0] != sizes[1]:  # The loop runs along another axis.
+                    continue
+                jump, step = (with_unit_parameters(slope).constant for slope in slopes)
                 if jump and step and 1 < jump // step <= 1024:
                     return jump // step
         return None

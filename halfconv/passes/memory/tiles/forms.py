@@ -189,6 +189,8 @@ def simpler(node: Node) -> Node:
             a, b = plain_value(left), plain_value(right)
             if a is not None and b is not None and op in _FOLDED and _holds(node.type, _FOLDED[op](a, b)):
                 return ir.number(_FOLDED[op](a, b), node.type)
+            if op == "*" and 0 in (a, b) and is_total(node):
+                return ir.number(0, node.type)
             if b is not None and b == {"+": 0, "-": 0, "*": 1, "/": 1}.get(op):
                 return left
             if a is not None and a == {"+": 0, "*": 1}.get(op):
