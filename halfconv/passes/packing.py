@@ -208,6 +208,8 @@ class _Packer(Collectives):
 
         def stores(base: Expr, value: Expr) -> Iterator[Stmt]:
             for position, item in enumerate(value.items if isinstance(value, ir.Aggregate) else [value]):
+                if isinstance(item.type, Array) and item.type.is_bare:  # The value of its one element.
+                    item = replace(item, type=item.type.element)
                 if isinstance(item.type, Array):
                     yield from stores(row_of(base, ir.number(position)), item)
                 else:
@@ -333,6 +335,9 @@ class _Packer(Collectives):
         def rule(node: Node) -> Node:
             if isinstance(node, ir.Assign) and node.symbol in outer and node.symbol in self.packs:
                 return self.set_element(self.packs[node.symbol], node.value, node)
+            if isinstance(node, ir.Loop) and self.lane in reads(node.condition) and not node.pragma:
+                # NVRTC 13.0 unrolls `k <= i + lane` by four, and gives the last iterations a wrong address.
+                return node if contains(node.condition, ir.Load) else replace(node, pragma="unroll 1")
             return rename(node)
 
         (single,) = rewrite_body((stmt,), rule)
