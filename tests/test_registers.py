@@ -185,6 +185,16 @@ def test_a_packed_thread_moves_the_interleaved_elements_of_all_its_lanes():
         assert len({memory_after(kernel, starts, 27, 0) for kernel in kernels}) == 1
 
 
+def test_a_loop_whose_length_is_a_macro_is_right_for_another_value():
+    body = "for (int k = 0; k < COUNT; k++) c[COUNT * i + k] = a[COUNT * i + k] + k;"
+    source = "#ifndef COUNT\n#define COUNT 4\n#endif\n" + source_of({"k": body})
+    result = exactly(source)
+    assert "moved as vectors" in changes(result)
+    rebuilt = exactly(result.source, defines=("COUNT=3",), kernels=("k", "k_half"))
+    kernels = [halfconv.load(original(rebuilt), name, device="cpu") for name in ("k", "k_half")]
+    assert len({memory_after(kernel, (0, SPACING, 2 * SPACING), 27, 0) for kernel in kernels}) == 1
+
+
 def test_a_uniform_read_takes_the_read_only_path_only_if_nothing_can_write_it():
     bodies = {"apart": "atomicAdd(c, a[i] * b[m]);", "unknown": "c[i] = a[i] * b[m];"}
     result = convert(source_of(bodies), pack="never")

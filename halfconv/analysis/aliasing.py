@@ -235,7 +235,7 @@ class Aliases:
     def is_plain(self, access: Transfer) -> bool:
         """Whether it moves one number in global memory, with no hint and nothing that others wait on."""
         buffers = self.buffers.of(access.base)
-        is_global = bool(buffers) and all(buffer.space in ("parameter", "module") for buffer in buffers)
+        is_global = bool(buffers) and all(map(_is_global, buffers))
         is_number = isinstance(element_of(access.base.type), Scalar)
         return is_global and is_number and not access.intrinsic and not buffers & self.buffers.volatile.keys()
 
@@ -260,6 +260,13 @@ class Aliases:
         elif not ours or not theirs or any(holds_pointers(buffer.type) for buffer in ours | theirs):
             return True
         return any(_may_share(a, b) for a, b in product(ours, theirs))
+
+
+def _is_global(buffer: Symbol) -> bool:
+    """Constant memory has its own cache, and compilers know that no store reaches it."""
+    if buffer.space == "module":
+        return not buffer.const and not buffer.is_constant
+    return buffer.space == "parameter" and getattr(buffer.type, "space", "") != "constant"
 
 
 def _may_share(one: Symbol, other: Symbol) -> bool:

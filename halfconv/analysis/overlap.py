@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from math import prod
 
 import islpy as isl
 
@@ -82,7 +83,9 @@ def plus(value: Expr, amount: int) -> Expr:
 
 def _sign(form: Polynomial) -> int | None:
     """Its sign, if none of its variables is negative."""
-    values = (coefficient for _, coefficient in form.substituted(constant_value).terms)
+    values = (
+        coefficient * prod(constant_value(atom) or 1 for atom in atoms) for atoms, coefficient in form.terms
+    )
     signs = {1 if value > 0 else -1 for value in values}
     return signs.pop() if len(signs) == 1 else None
 
@@ -119,6 +122,8 @@ def deciding_variables(test: Expr) -> set[Symbol] | None:
         case ir.Binary("||", left, right):
             ours, theirs = deciding_variables(left), deciding_variables(right)
             return None if ours is None or theirs is None else ours | theirs
+        case ir.Binary() if is_arithmetic(test) and not contains(test, ir.Coordinate):
+            return reads(test)
         case ir.Unary("!", operand):
             return deciding_variables(operand)
         case ir.Helper(_, arguments) if is_arithmetic(arguments):

@@ -195,11 +195,9 @@ def variable_for(access: Transfer, name: str) -> Symbol:
     )
 
 
-def alias_flag(name: str, test: Expr) -> ir.Declare:
+def alias_flag(name: str, test: Expr, ending: str = "is_aliased") -> ir.Declare:
     """A packed thread has one flag, which is set whenever any of its lanes' would be."""
-    return ir.Declare(
-        Symbol(f"{name}_is_aliased", BOOL, const=True), ir.Helper("whenever", (test,), type=BOOL)
-    )
+    return ir.Declare(Symbol(f"{name}_{ending}", BOOL, const=True), ir.Helper("whenever", (test,), type=BOOL))
 
 
 def zero_of(type_: Type) -> Expr:

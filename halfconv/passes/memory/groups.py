@@ -36,7 +36,7 @@ from halfconv.passes.holding import alias_flag
 from halfconv.passes.memory.changes import Offers
 from halfconv.passes.memory.colours import WIDTHS, Colouring, Group, Member, variables_set_by
 from halfconv.passes.memory.registers import MOST_TESTS, is_movable
-from halfconv.passes.memory.unrolling import unrolled
+from halfconv.passes.memory.unrolling import differs, unrolled
 from halfconv.passes.memory.unswitch import can_be_doubled
 
 LEAST_BYTES = 4
@@ -62,7 +62,7 @@ class Grouper(ABC):
     def __init__(self, function: Function, offers: Offers, takes_any: bool = True) -> None:
         self.original, self.offers, self.takes_any = function, offers, takes_any
         self.aliases, self.flags = Aliases(function), alias_flags(function.body)
-        self.versions, self.assumes = 0, dict.fromkeys(function.assumes)
+        self.versions = 0
 
     @abstractmethod
     def member_of(self, site: Site, width: int) -> Member | None: ...
@@ -78,13 +78,13 @@ class Grouper(ABC):
     def wants(self, group: Group) -> bool:
         return True
 
+    def macros_of(self, group: Group) -> list[ir.Literal]:
+        """Those whose values it rests on."""
+        return []
+
     def function(self) -> Function:
         body = self.body(self.original.body)
-        return (
-            replace(self.original, body=body, assumes=tuple(self.assumes))
-            if self.offers.made
-            else self.original
-        )
+        return replace(self.original, body=body) if self.offers.made else self.original
 
     def body(self, body: Body) -> Body:
         body = tuple(new for stmt in body for new in self.opened(stmt))
@@ -113,8 +113,12 @@ class Grouper(ABC):
         )
         if found is None or not self.colouring(found[0], may_test=True)[1]:
             return (stmt,)
-        self.assumes |= dict.fromkeys(found[1])
-        return found[0]
+        body, macros = found
+        if not macros:
+            return body
+        flag = alias_flag("length", any_of(map(differs, macros)), "differs")
+        self.flags.add(flag.symbol)
+        return flag, ir.If(ir.read(flag.symbol), (stmt,), body, span=stmt.span)
 
     def runs(self, body: Body) -> Iterator[tuple[int, int]]:
         """The start and the end of each, from its first access that could be a member."""
@@ -156,7 +160,8 @@ class Grouper(ABC):
                 refused = refused or (colouring.is_refused and "a store between its accesses may reach them")
                 break
             used = 1 + max(site.position for group in groups for site in group.members)
-            tests = colouring.tests(groups)
+            macros = dict.fromkeys(macro for group in groups for macro in self.macros_of(group))
+            tests = [*map(differs, macros), *colouring.tests(groups)]
             taken = _with_users(rest, used) if tests else used
             if len(tests) > MOST_TESTS or (tests and not can_be_doubled(rest[:taken])):
                 refused = "other buffers may overlap it, and testing for that would take too much code"
@@ -247,7 +252,9 @@ class _Vectors(Grouper):
             return Member(numbers[0], is_declared=True) if is_wanted and numbers and width == count else None
         if not is_plain or size not in (LEAST_BYTES, 8, ACCESS_BYTES):
             return None
-        number = self.remainders.of(site.place, width)
+        # A module's array is aligned to its elements alone.
+        is_given = all(buffer.space == "parameter" for buffer in self.aliases.buffers.of(node.base))
+        number = self.remainders.of(site.place, width) if is_given else None
         return None if number is None else Member(number)
 
     def wants(self, group: Group) -> bool:

@@ -133,7 +133,7 @@ class _Split(NamedTuple):
     buffer: Expr
     position: Expr  # In vectors.
     member: int
-    assumed: list[str]  # Of macros.
+    macros: list[ir.Literal]  # Whose values it rests on.
 
 
 class _Viewer(Grouper):
@@ -176,13 +176,16 @@ class _Viewer(Grouper):
         if found is None or not division.is_exact or not is_movable(site.node, self.aliases):
             return None
         whole, rest = found
-        return _Split(buffer, simplified(plus(whole, rest // count)), rest % count, division.assumed)
+        return _Split(buffer, simplified(plus(whole, rest // count)), rest % count, division.macros)
+
+    def macros_of(self, group: Group) -> list[ir.Literal]:
+        splits = filter(None, (self.split(site, group.width) for site in group.members))
+        return [macro for split in splits for macro in split.macros]
 
     def row(self, group: Group) -> ir.Row:
         site = next(site for site in group.members if not site.choices and not site.loops)
         found, count = self.split(site, group.width), group.width
         assert found and isinstance(found.buffer.type, Pointer)
-        self.assumes |= dict.fromkeys(found.assumed)
         # Alignment would tell packing that two vectors cannot partly overlap. To the judge it gives a width.
         vector = Vector(_VIEW, tuple(map(str, range(count))), count & -count if self.plan else 1)
         type_ = replace(found.buffer.type, element=Array(site.type, count, vector))
@@ -218,7 +221,7 @@ class _Division:
 
     def __init__(self, count: int, values: dict[Symbol, Expr]) -> None:
         self.count, self.values = count, values
-        self.assumed: list[str] = []
+        self.macros: list[ir.Literal] = []
         self.is_exact = False  # Whether some variable has `count` itself for a factor.
 
     def of(self, index: Expr) -> tuple[Expr, int] | None:
@@ -250,9 +253,8 @@ class _Division:
 
     def product(self, factor: Expr, other: Expr) -> tuple[Expr, int] | None:
         literal = _literal(factor)
-        if literal and literal.value == self.count and not _literal(other):
-            self.assumed += [f"({literal.name}) == {self.count}"] * bool(literal.name)
-            self.assumed += filter(None, [literal.assumes])
+        if literal and literal.value == self.count and not literal.assumes and not _literal(other):
+            self.macros += [literal] * bool(literal.name)
             self.is_exact = True
             return other, 0
         found = None if literal else self.of(factor)

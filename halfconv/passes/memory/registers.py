@@ -25,6 +25,7 @@ from halfconv.analysis.aliasing import (
     needs_flag,
     sites_of,
 )
+from halfconv.analysis.inductions import scalings_of, steps_of
 from halfconv.analysis.overlap import any_of, meeting_tests
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt
@@ -139,7 +140,9 @@ class _Registers(Holder):
         used = _is_used(region, defers, is_present)
         tests = meeting_tests(rivals, region.changing)
         in_loop = any(site.loops for site in region.own)
-        if used is None:
+        if not defers and not all(_is_counted(loop) for site in region.own for loop in site.loops):
+            reason = "its loop may be waiting for another thread to change it"
+        elif used is None:
             reason = "the original may leave it alone, and then it may not be touched"
         elif tests is None:
             reason = "no test before the loop can show that other accesses do not reach it"
@@ -150,6 +153,10 @@ class _Registers(Holder):
         if in_loop:
             self.offers.note(self.aliases.name_of(region.access), region.access.span, reason)
         return None
+
+
+def _is_counted(loop: ir.Loop) -> bool:
+    return not reads(loop.condition).isdisjoint(steps_of(loop) | scalings_of(loop))
 
 
 def _is_used(region: Region, by_store: bool, is_present: bool) -> Expr | None:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from halfconv.analysis.overlap import counter_of, simplified
 from halfconv.analysis.polynomial import constant_value, local_form
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Stmt
+from halfconv.ir.nodes import Body, Expr, Node, Symbol
 from halfconv.ir.traverse import (
+    changed,
     contains,
     copied_body,
     declared,
     find,
-    map_operands,
     reads,
     rewrite_body,
     substitution,
@@ -26,51 +26,53 @@ MOST_TRIPS = 16
 MOST_NODES = 800
 
 
-def unrolled(loop: ir.Loop) -> tuple[Body, list[str]] | None:
-    """With what must hold of the macros that gave its bounds. None unless it is short and plain."""
+def unrolled(loop: ir.Loop) -> tuple[Body, list[ir.Literal]] | None:
+    """With the macros whose values it rests on. None unless the loop is short and plain."""
     counter = counter_of(loop)
-    if counter is None or loop.pragma not in (None, "unroll") or not loop.tests_first:
+    if counter is None or not _is_plain(loop, counter.symbol):
         return None
     header = counter.first, counter.last, counter.step
     first, last, step = (local_form(one).substituted(constant_value).constant for one in header)
-    if first is None or last is None or not step or min(first, last) < 0:
+    if first is None or last is None or not step:
         return None
     values = range(first, last + (1 if counter.rises else -1), step)
-    if not 2 <= len(values) <= MOST_TRIPS or len(values) * sum(1 for _ in walk(loop.body)) > MOST_NODES:
+    end, literals = first + len(values) * step, list(find(header, ir.Literal))
+    is_short = 2 <= len(values) <= MOST_TRIPS and len(values) * sum(1 for _ in walk(loop.body)) <= MOST_NODES
+    if not is_short or min(first, last, end) < 0 or any(one.assumes for one in literals):
         return None
-    is_packed = any(isinstance(symbol.type, Pack) for symbol in reads(loop)) or (
-        counter.symbol.name == "lane" and not counter.symbol.authored
-    )
-    has_arrays = any(isinstance(symbol.type, Array) for symbol in declared(loop.body))
-    if (
-        is_packed
-        or has_arrays
-        or contains(loop.body, ir.Loop, ir.Break, ir.Continue)
-        or first + len(values) * step < 0
-    ):
-        return None
-    body = [stmt for value in values for stmt in _iteration(loop, counter.symbol, value, value == first)]
+    macros = list(dict.fromkeys(one for one in literals if one.name))
+    body = [
+        stmt for value in values for stmt in _iteration(loop, counter.symbol, value, value == first, macros)
+    ]
     if not declared(loop.start):
-        body.append(ir.Assign(counter.symbol, ir.number(first + len(values) * step, counter.symbol.type)))
-    literals = list(find((*loop.start, loop.condition, *loop.step), ir.Literal))
-    assumed = [f"({one.name}) == {one.value}" for one in literals if one.name]
-    return tuple(body), assumed + [one.assumes for one in literals if one.assumes]
+        body.append(ir.Assign(counter.symbol, ir.number(end, counter.symbol.type)))
+    return tuple(body), macros
 
 
-def _iteration(loop: ir.Loop, counter: ir.Symbol, value: int, has_comments: bool) -> Body:
+def differs(macro: ir.Literal) -> Expr:
+    """Whether this build, or this instance of a template, gives it another value."""
+    return ir.binary("!=", replace(macro), ir.number(macro.value, macro.type))
+
+
+def _is_plain(loop: ir.Loop, counter: Symbol) -> bool:
+    is_over_lanes = counter.name == "lane" and not counter.authored
+    is_packed = is_over_lanes or any(isinstance(symbol.type, Pack) for symbol in reads(loop))
+    has_arrays = any(isinstance(symbol.type, Array) for symbol in declared(loop.body))
+    jumps = contains(loop.body, ir.Loop, ir.Break, ir.Continue)
+    return loop.pragma in (None, "unroll") and not (is_packed or has_arrays or jumps)
+
+
+def _iteration(loop: ir.Loop, counter: Symbol, value: int, is_first: bool, macros: list[ir.Literal]) -> Body:
     own = {symbol: replace(symbol, authored=False) for symbol in declared(loop.body)}
     rename = substitution({**own, counter: ir.number(value, counter.type)})
 
-    def rule(node: ir.Node) -> ir.Node:
-        node = rename(node)
-        is_access = isinstance(node, ir.Load | ir.Store)
-        return (
-            map_operands(
-                node, lambda part: part if part is getattr(node, "value", None) else simplified(part)
-            )
-            if is_access
-            else node
-        )
+    def rule(node: Node) -> Node:
+        match node := rename(node):
+            case ir.Literal() if node in macros:
+                return ir.number(node.value, node.type)
+            case ir.Load(_, index) | ir.Store(_, index):
+                return changed(node, index=simplified(index))
+        return node
 
-    kept: list[Stmt] = [stmt for stmt in loop.body if has_comments or not isinstance(stmt, ir.Comment)]
-    return rewrite_body(copied_body(tuple(kept)), rule)
+    kept = tuple(stmt for stmt in loop.body if is_first or not isinstance(stmt, ir.Comment))
+    return rewrite_body(copied_body(kept), rule)
