@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CODE := halfconv grammars kernels benchmarks tests
-BENCHMARKS := cpu_device saxpy_counts conversion_time host_conversion opencl_streaming
+BENCHMARKS := cpu_device saxpy_counts sectors conversion_time host_conversion opencl_streaming
 COUNT := 5000
 SEED := 0
 

@@ -28,6 +28,7 @@ class Symbol:
     span: Span | None = None
     volatile: bool = False  # Of an array's elements.
     alignment: int = 0  # In bytes, where more than its type's is asked for.
+    is_constant: bool = False  # A module's variable in constant memory.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -107,5 +107,5 @@ def _wrapped(data: Grid, type_: Type) -> Grid:
     return ((data - low) & (high - low)) + low if low else data & high
 
 
-def doubted(value: Value, type_: Type) -> Any:
+def doubted(value: Value, type_: Type) -> Value | None:
     return Value(MAYBE) if type_ == BOOL else None if is_floating(type_) else Value(value.data, True)

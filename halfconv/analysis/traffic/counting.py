@@ -1,8 +1,9 @@
 """Counts what each access of a launch asks of memory."""
 
+import math
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 from typing import Any
@@ -16,7 +17,7 @@ from halfconv.analysis.relations import SECTOR_BYTES, WARP, Setting
 from halfconv.analysis.shares import Share
 from halfconv.analysis.traffic.interpreter import Interpreter
 from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, Fate, elements_of, fates_of
-from halfconv.analysis.traffic.sampling import Value, warps_of
+from halfconv.analysis.traffic.sampling import Value, busy_box, warps_of
 from halfconv.analysis.traffic.unpacking import unpacked
 from halfconv.analysis.traffic.unrolling import label, labelled
 from halfconv.ir import nodes as ir
@@ -34,7 +35,7 @@ from halfconv.ir.traverse import (
     walk,
     without_variables,
 )
-from halfconv.ir.types import Array
+from halfconv.ir.types import Array, Opaque, Scalar, innermost
 
 BANKS, BANK_BYTES = 32, 4
 _MOST_ROWS, _LEAST_ROWS = 2048, 128
@@ -57,13 +58,30 @@ def shares_of(
     threads = width if lanes == "threads" else 1
     rows = max(min(_MOST_ROWS, _MOST_WORK // prepared.size) // threads, _LEAST_ROWS)
     shared = any(one.space == "shared" for one in (*function.parameters, *declared(function.body)))
-    sample = warps_of(setting.grid or (1, 1, 1), setting.block, threads, shared or meets(function.body), rows)
-    counter = _Counter(prepared, threads, width // threads)
-    with np.errstate(all="ignore"):
-        Interpreter(prepared.buffers, setting, sizes, sample, rows, counter.observe).body(
-            prepared.function.body
-        )
-    return tuple(counter.shares)
+    grid, keeps_blocks = setting.grid or (1, 1, 1), shared or meets(function.body)
+    box = [range(length) for length in grid]
+    while True:
+        sample = warps_of(grid, setting.block, threads, keeps_blocks, rows, box)
+        counter = _Counter(prepared, threads, width // threads)
+        with np.errstate(all="ignore"):
+            run = Interpreter(prepared.buffers, setting, sizes, sample, rows, counter.observe)
+            run.body(prepared.function.body)
+        # Where most of a sample is idle, the rest is too few to go by.
+        busy = busy_box(sample, counter.busy, box) if counter.busy and sample.weights.max() > 1 else box
+        if 2 * math.prod(map(len, busy)) > math.prod(map(len, box)):
+            return (*counter.shares, *_unseen(prepared))
+        box = busy
+
+
+def _unseen(prepared: _Prepared) -> Iterator[Share]:
+    """What reaches global memory, and is not an access."""
+    for node in walk(prepared.function.body):
+        reached = prepared.buffers.reached_by(node) if isinstance(node, ir.Foreign) else set()
+        if isinstance(node, ir.Read) and node.symbol.space == "module" and isinstance(node.type, Scalar):
+            reached = set() if node.symbol.const else {node.symbol}
+        for buffer in sorted(reached, key=lambda buffer: buffer.name):
+            if _space([buffer]) == "global":
+                yield Share(node, buffer.name, "global", False, 0, exact=False)
 
 
 @lru_cache(maxsize=8)
@@ -117,6 +135,7 @@ class _Counter:
         self.prepared, self.threads, self.iterations = prepared, threads, iterations
         self.walked = _walked(prepared.function) if iterations > 1 else set()
         self.shares: list[Share] = []
+        self.busy: dict[str, tuple[int, int]] = {}  # The first and last block to make an access, by axis.
 
     def observe(self, run: Interpreter, node: Node, address: Value | None) -> None:
         sample, original = run.sample, self.prepared.originals[label(node)]
@@ -141,24 +160,33 @@ class _Counter:
         weights = np.zeros_like(sample.weights)
         for fate in fates:
             turns = (turn.data[:, 0] == 0 for loop in fate.once_in if (turn := sample.values["turn", loop]))
-            weights += reduce(operator.mul, turns, sample.weights * fate.share)
+            own = reduce(operator.mul, turns, sample.weights * fate.share)
+            if fate.again_in and (trips := sample.values["trips", fate.again_in[0]]):
+                rounds, rest = np.divmod(trips.data[:, 0], fate.again_in[1])
+                own *= 1 + ((rounds > 0) & (rest > 0))
+            weights += own
         weights /= self.iterations if label(node) in self.walked else 1
         if not (rows := np.flatnonzero(weights * active.any(axis=1))).size:
             return share
         size, is_guessed = run.stride(node.base), run.is_guessing or np.any(address.guessed & active)
-        addresses, active, weights = (
-            np.broadcast_to(address.data, active.shape)[rows],
-            active[rows],
-            weights[rows],
-        )
+        addresses = np.broadcast_to(address.data, active.shape)[rows]
+        active, weights = active[rows], weights[rows]
         requests, units = 0.0, 0.0
         for places, lanes in self.requests(node, addresses, active, size):
             requests += float(weights @ lanes.any(axis=1))
             units += float(weights @ _units(places, lanes, share.space))
+        is_plain = not isinstance(innermost(node.base.type), Opaque)  # A struct may be copied piecemeal.
+        self.note_busy(run, rows)
         touched = addresses[active]
         share = replace(share, sectors=units) if share.space == "global" else replace(share, passes=units)
         extent = int(touched.min()), int(touched.max()) + size
-        return replace(share, requests=requests, extent=extent, exact=not is_guessed)
+        return replace(share, requests=requests, extent=extent, exact=is_plain and not is_guessed)
+
+    def note_busy(self, run: Interpreter, rows: Any) -> None:
+        for axis in "xyz":
+            blocks = run.number(ir.coordinate("blockIdx", axis)).data[rows]
+            ends = (int(blocks.min()), int(blocks.max()), *self.busy.get(axis, ()))
+            self.busy[axis] = min(ends), max(ends)
 
     def requests(self, node: Node, addresses: Any, active: Any, size: int) -> list[tuple[Any, Any]]:
         """The warp-wide accesses that it becomes: their addresses and their lanes."""
@@ -184,9 +212,7 @@ def _space(buffers: list[ir.Symbol]) -> Any:
     if not buffers:
         return "global"
     buffer = buffers[0]
-    if getattr(buffer.type, "space", "") == "constant" or (
-        buffer.space == "module" and buffer.const and isinstance(buffer.type, Array)
-    ):
+    if buffer.is_constant or getattr(buffer.type, "space", "") == "constant":
         return "constant"
     return {"parameter": "global", "module": "global", "shared": "shared"}.get(buffer.space)
 

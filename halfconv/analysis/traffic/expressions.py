@@ -101,7 +101,9 @@ class Evaluator:
             self.observe(self, node, address)
         return address
 
-    def guess(self, type_: Type, inputs: list[Value | None], ends: tuple[int, int] | None = None) -> Any:
+    def guess(
+        self, type_: Type, inputs: list[Value | None], ends: tuple[int, int] | None = None
+    ) -> Value | None:
         """It is the same in lanes whose inputs are."""
         if not is_index(type_):
             return Value(MAYBE) if type_ == BOOL else None
@@ -113,7 +115,8 @@ class Evaluator:
         return Value(data << 16 if isinstance(type_, Pointer) else data, True)
 
     def number(self, expr: Expr) -> Value:
-        value: Value = self.value(expr) or self.guess(LONG, [None])
+        value = self.value(expr) or self.guess(LONG, [None])
+        assert value
         return convert(value, BOOL, LONG) if expr.type == BOOL else value
 
     def truth(self, expr: Expr) -> Grid:
@@ -121,7 +124,6 @@ class Evaluator:
         return convert(value, expr.type, BOOL).data if value else MAYBE
 
     def value(self, expr: Expr) -> Value | None:
-        found: Value | None = None
         match expr:
             case ir.Literal(number):
                 return constant(number, expr.type)
@@ -135,10 +137,8 @@ class Evaluator:
                 return self.sample.values[name, axis]
             case ir.Load(base, index):
                 ranges = (self.setting.contents.get(buffer.name) for buffer in self.buffers.of(base))
-                found = self.guess(
-                    expr.type, [self.access(expr, base, index)], min(filter(None, ranges), default=None)
-                )
-                return found
+                ends = min(filter(None, ranges), default=None)
+                return self.guess(expr.type, [self.access(expr, base, index)], ends)
             case ir.Row(base, index):
                 return self.address(base, index)
             case ir.Binary("+" | "-" as op, base, index) if is_address(expr):
@@ -159,22 +159,20 @@ class Evaluator:
                     a = self.value(chosen)
                 with self.where(truth, YES):
                     b = self.value(other)
-                found = a and b and choose(truth != NO, a, b)
-                return (
-                    found and choose(truth == MAYBE, doubted(found, expr.type), found)
-                    if np.any(truth == MAYBE)
-                    else found
-                )
+                if not (found := a and b and choose(truth != NO, a, b)) or not np.any(truth == MAYBE):
+                    return found
+                return (unsure := doubted(found, expr.type)) and choose(truth == MAYBE, unsure, found)
             case ir.Helper("fits"):  # A launch is taken to have values that the format can hold.
                 return Value(YES)
             case ir.Helper("between" | "overlap" | "apart" | "apart_or_same"):
                 return Value(self.aliasing(expr).astype(np.int8) * YES)
-            case ir.Helper("whenever" | "refreshed", (first_argument, *_)):
-                return self.value(first_argument)
+            case ir.Helper("whenever" | "refreshed", arguments):
+                first_value, *_ = map(self.value, arguments)
+                return first_value
             case ir.Call(_, arguments, _, ir.Function() as function) if _is_worth_following(function):
                 work, result = expand(function, arguments)
                 self.body(work)
-                return result and self.value(result)
+                return self.value(result) if result else None
         return self.computed(expr, [self.value(operand) for operand in operands(expr)])
 
     def aliasing(self, test: ir.Helper) -> Grid:
@@ -214,8 +212,7 @@ class Evaluator:
             return constant(self._starts.setdefault(symbol, len(self._starts) + 1) << _BUFFER_BITS, LONG)
         if symbol.space != "local" and symbol.name in self.setting.values:
             return constant(self.setting.values[symbol.name], symbol.type)
-        guessed: Value | None = self.guess(symbol.type, [None] if symbol.space == "local" else [])
-        return guessed
+        return self.guess(symbol.type, [None] if symbol.space == "local" else [])
 
 
 def _is_worth_following(function: ir.Function) -> bool:

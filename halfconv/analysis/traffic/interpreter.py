@@ -38,7 +38,7 @@ class Interpreter(Evaluator):
         sample = self.sample
         match stmt:
             case ir.Declare(symbol, value):
-                result = value and self.value(value)
+                result = self.value(value) if value else None
                 if not isinstance(symbol.type, Array):
                     sample.values[symbol] = result
             case ir.Assign(symbol, value):
@@ -97,6 +97,7 @@ class Interpreter(Evaluator):
             self.sample = outer.take(rows, weights, {*reads(loop), *moves, *moves.values()})
             iteration, self.sample.active = unrolled_turns(turn[:, None], reach[rows], factor, is_rest_first)
             self.sample.values["turn", label(loop)] = Value(turn[:, None])
+            self.sample.values["trips", label(loop)] = Value(reach[rows].max(axis=1, keepdims=True))
             is_in_step = np.all((iteration == turn[:, None]) | ~self.sample.active)
             self.iterate(loop, moves, turn[:, None] if is_in_step else iteration, whole=True)
         self.sample, self.warps, self._left = outer, warps, left

@@ -6,7 +6,7 @@
 This predicts, and so need not be safe: no rewrite may rest on it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -30,6 +30,8 @@ class Fate:
 
     share: float = 1.0
     once_in: frozenset[int] = frozenset()  # The label of each loop in whose first iteration alone it is.
+    # The label of a loop, and by how much it was unrolled first. What is left over has its own copy.
+    again_in: tuple[int, int] | None = None
     is_hoisted: bool = False  # Out of its `if`, whose other side has it too.
 
 
@@ -132,7 +134,7 @@ class _Compiler:
                 self.unread = {
                     other: store for other, store in self.unread.items() if not place.may_meet(other)
                 }
-                self.held |= dict.fromkeys(max(_groups(expr, place), key=len), REMOVED)
+                self.held |= dict.fromkeys([*_groups(expr, place)][-1], REMOVED)
 
     def conditions(self, node: Node) -> set[Condition]:
         return set(self.accesses[id(node)].conditions)
@@ -190,6 +192,11 @@ class _Compiler:
         fixed = {place: fate for place, fate in after.items() if counter not in place.index.all_atoms}
         start = {place: _once(before.get(place, Fate()), loop) for place in fixed}
         factor = partial_unrolling(loop)[0]
+        copies = Counter(label(self.accesses[key].node) for key in inside)
+        for key in inside:  # These come to look fixed only after the loop is unrolled.
+            access, place = self.accesses[key], self.places[key]
+            if place in fixed and place not in before and (access.writes or copies[label(access.node)] > 1):
+                start[place] = replace(start[place], again_in=(label(loop), factor))
         pinned = (self.places.get(id(load)) for load in _after_assembly(loop))
         start |= {
             place: Fate(1 / factor) for place in pinned if place and place in fixed and place not in before

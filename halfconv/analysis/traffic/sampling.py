@@ -1,7 +1,7 @@
 """Chooses the warps and iterations that stand for a launch. A small launch is taken whole."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,13 +46,16 @@ def scrambled(numbers: Grid) -> Grid:
     return ((bits >> np.uint64(11)) / float(1 << 53)).reshape(np.shape(numbers))
 
 
-def warps_of(grid: Dim3, block: Dim3, width: int, keeps_blocks: bool, most: int) -> Sample:
-    """Each physical thread is `width` columns. Packing shrinks the grid, or else the block."""
+def warps_of(
+    grid: Dim3, block: Dim3, width: int, keeps_blocks: bool, most: int, box: Sequence[range]
+) -> Sample:
+    """From the blocks in `box`. A packed thread is `width` columns, and shrinks the grid or the block."""
     physical = (-(-block[0] // width), *block[1:]) if keeps_blocks else block
-    blocks = grid if keeps_blocks else (-(-grid[0] // width), *grid[1:])
+    if not keeps_blocks:
+        box = [range(box[0].start // width, -(-box[0].stop // width)), *box[1:]]
     warps = -(-math.prod(physical) // WARP)
-    places, weights = _blocks(blocks, max(most // warps, 1))
-    x, y, z = (np.repeat(place, warps)[:, None] for place in places)
+    places, weights = _blocks([len(side) for side in box], max(most // warps, 1))
+    x, y, z = (np.repeat(place + side.start, warps)[:, None] for place, side in zip(places, box, strict=True))
     rank = np.tile(np.arange(warps * WARP).repeat(width).reshape(warps, -1), (len(weights), 1))
     along = rank % physical[0] * width + np.tile(np.arange(width), WARP)
     if width > 1 and not keeps_blocks:
@@ -66,6 +69,19 @@ def warps_of(grid: Dim3, block: Dim3, width: int, keeps_blocks: bool, most: int)
     }
     active = (rank < math.prod(physical)) & (along < block[0]) & (x < grid[0])
     return Sample(np.repeat(weights, warps), active, values)
+
+
+def busy_box(sample: Sample, busy: Mapping[str, tuple[int, int]], box: Sequence[range]) -> list[range]:
+    """The blocks that lie between the nearest idle ones of the sample, with room for those it missed."""
+    found = []
+    for axis, side in zip("xyz", box, strict=True):
+        sampled = sample.values["blockIdx", axis]
+        assert sampled
+        gap = int(np.diff(np.unique(sampled.data)).max(initial=0))
+        low, high = busy[axis]
+        margin = max(2 * gap, len(side) // 16) if gap > 1 else 0
+        found.append(range(max(low - margin, side.start), min(high + margin + 1, side.stop)))
+    return found
 
 
 def iterations_of(weights: Any, trips: Any, most: int) -> tuple[Any, Any, Any]:
@@ -93,7 +109,7 @@ def _some_of(weights: Any, trips: Any, count: int) -> tuple[Any, Any, Any]:
     return rows, np.maximum(trips[rows] - 1 - left, 0), np.full(count, ends[-1] / count)
 
 
-def _blocks(grid: tuple[int, ...], most: int) -> tuple[list[Any], Any]:
+def _blocks(grid: Sequence[int], most: int) -> tuple[list[Any], Any]:
     """One block from each cell of a partition of the grid, and the cells' sizes."""
     edges: dict[int, Any] = {}
     for done, axis in enumerate(sorted(range(3), key=lambda axis: grid[axis])):
@@ -111,12 +127,18 @@ def _blocks(grid: tuple[int, ...], most: int) -> tuple[list[Any], Any]:
 
 
 def _edges(length: int, parts: int) -> Any:
-    """Guards single out the first and the last block, or leave work to only the first few."""
+    """Guards single out the first and the last block, or leave work to only a few at one end."""
     if length < 2 * parts:
         return np.arange(length + 1)
     early = [4**power for power in range(16) if 4**power * parts < length]
     return np.unique(
-        np.r_[np.arange(0, length, length // parts | 1), early, length - 1, length].astype(np.int64)
+        np.r_[
+            np.arange(0, length, length // parts | 1),
+            early,
+            length - np.array(early, int),
+            length - 1,
+            length,
+        ].astype(np.int64)
     )
 
 

@@ -7,7 +7,6 @@ It follows emit/helpers.cuh. Packs of floats stay as they are, since they steer 
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -15,12 +14,19 @@ from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, lanes_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, number
-from halfconv.ir.traverse import copied, find, map_bodies, map_operands, rewrite_body, substitution
-from halfconv.ir.types import BOOL, LONG, Pack, element_of, is_index
+from halfconv.ir.traverse import contains, copied, map_bodies, map_operands, rewrite_body, substitution
+from halfconv.ir.types import BOOL, LONG, Pack, Pointer, element_of, is_index
+
+_LOADS = ("load", "load_any", "load_masked", "load_members")
+_STORES = ("store", "store_any", "store_masked", "store_members")
 
 
 def unpacked(body: Body) -> Body:
     return _Unpacker().body(body)
+
+
+def _is_lane(counter: Symbol) -> bool:
+    return counter.name == "lane" and counter.span is None
 
 
 def _steers(type_: Any) -> bool:
@@ -36,42 +42,30 @@ class _Unpacker:
 
     def statement(self, stmt: Stmt) -> Iterator[Stmt]:
         match stmt:
-            case ir.Loop(
-                (ir.Declare(lane, ir.Literal(0)),), ir.Binary("<", _, ir.Literal(int(count))), body
-            ) if lane.name == "lane" and not lane.authored and stmt.span is None and count <= WIDEST_ACCESS:
+            case ir.Loop((ir.Declare(lane),), ir.Binary("<", _, ir.Literal(int(count))), body) if _is_lane(
+                lane
+            ):
                 for position in range(count):
-                    yield from self.body(rewrite_body(body, substitution({lane: number(position)})))
+                    own = self.body(rewrite_body(body, substitution({lane: number(position)})))
+                    skips = contains(own, ir.Continue, into_loops=False)
+                    yield ir.Loop((), ir.FALSE, own, tests_first=False) if skips else ir.Block(own)
             case ir.Declare(symbol, value) | ir.Assign(symbol, value) if _steers(symbol.type):
-                if value and any(find(value, ir.Helper)):
+                if value and contains(value, ir.Helper):  # For the sake of its loads.
                     yield ir.Evaluate(ir.Helper("used", (self.expression(value),), type=value.type))
                 for position in range(lanes_of(symbol.type)):
-                    yield replace(
-                        stmt,
-                        symbol=self.variable(symbol, position),
-                        value=value and self.lane(value, position),
-                    )
+                    variable = self.variable(symbol, position)
+                    yield type(stmt)(variable, self.lane(value, position)) if value else ir.Declare(variable)
             case ir.Store(ir.Read(symbol), ir.Literal(int(position)), value) if _steers(symbol.type):
                 yield ir.Assign(self.variable(symbol, position), self.expression(value))
-            case ir.Evaluate(
-                ir.Helper(
-                    "store" | "store_any" | "store_masked" | "store_members" as name, (to, value, *mask)
-                )
-            ):
+            case ir.Evaluate(ir.Helper(name, (to, value, *mask))) if name in _STORES:
                 to, held = self.expression(to), Symbol("stored", value.type)
                 yield ir.Declare(held, self.expression(value))
                 wide = ir.Store(to, number(0), ir.read(held), span=stmt.span)
-                each = (
-                    ir.If(
-                        test,
-                        (ir.Store(copied(to), number(k), ir.load(ir.read(held), number(k)), span=stmt.span),),
-                    )
+                each = tuple(
+                    ir.If(test, (ir.Store(copied(to), number(k), ir.load(ir.read(held), number(k))),))
                     for k, test in enumerate(self.tests(mask, value.type))
                 )
-                yield (
-                    wide
-                    if name == "store"
-                    else ir.If(self.is_wide(to, mask, value.type), (wide,), tuple(each))
-                )
+                yield wide if name == "store" else ir.If(self.is_wide(to, mask, value.type), (wide,), each)
             case _:
                 yield map_bodies(map_operands(stmt, self.expression), self.body)
 
@@ -97,7 +91,7 @@ class _Unpacker:
     def is_wide(self, address: Expr, mask: list[Expr], pack: Any) -> Expr:
         size = min(lanes_of(pack) * element_bytes(address.type), WIDEST_ACCESS)
         rest = binary("&", ir.Convert(copied(address), type=LONG), number(size - 1, LONG))
-        return reduce(ir.conjunction, self.tests(mask, pack), binary("==", rest, number(0, LONG)))
+        return reduce(ir.conjunction, [binary("==", rest, number(0, LONG)), *self.tests(mask, pack)])
 
     def expression(self, expr: Expr) -> Expr:
         match expr:
@@ -106,7 +100,7 @@ class _Unpacker:
             case ir.Helper("any" | "all" as name, (pack,)):
                 op = "||" if name == "any" else "&&"
                 return reduce(lambda a, b: binary(op, a, b), self.tests([pack], pack.type))
-            case ir.Helper("load" | "load_any" | "load_masked" | "load_members" as name, (start, *mask)):
+            case ir.Helper(name, (start, *mask)) if name in _LOADS:
                 start = self.expression(start)
                 wide = ir.Load(start, number(0), type=expr.type, span=expr.span)
                 loads = (
@@ -126,6 +120,9 @@ class _Unpacker:
                 )
             case ir.Helper("shifted", (ir.Literal(int(gap)), held, start)):
                 lacking = (k for k in range(lanes_of(expr.type)) if not 0 <= k + gap < lanes_of(expr.type))
-                loads = (ir.load(self.expression(copied(start)), number(k), expr.span) for k in lacking)
-                return ir.Aggregate((held, *loads), type=expr.type)
+                # The compiler does not see that these repeat the loads of another pack.
+                opaque = Pointer(element_of(start.type), volatile=True)
+                start = ir.Convert(self.expression(start), type=opaque)
+                fresh = (ir.load(copied(start), number(k), expr.span) for k in lacking)
+                return ir.Aggregate((held, *fresh), type=expr.type)
         return map_operands(expr, self.expression)
