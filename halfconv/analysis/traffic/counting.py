@@ -184,7 +184,8 @@ class _Counter:
 
     def note_busy(self, run: Interpreter, rows: Any) -> None:
         for axis in "xyz":
-            blocks = run.number(ir.coordinate("blockIdx", axis)).data[rows]
+            blocks = run.number(ir.coordinate("blockIdx", axis)).data
+            blocks = blocks[rows] if len(blocks) > 1 else blocks  # One row stands for every warp.
             ends = (int(blocks.min()), int(blocks.max()), *self.busy.get(axis, ()))
             self.busy[axis] = min(ends), max(ends)
 
