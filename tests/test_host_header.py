@@ -15,6 +15,7 @@ from harness import OPENCL_SAXPY, SAXPY, convert
 
 from halfconv.cli.main import main
 from halfconv.devices.opencl.platforms import loader_settings
+from halfconv.emit.launcher import size_key
 
 HOSTS = Path(__file__).with_name("hosts")
 KERNELS = (HOSTS / "kernels.cl").read_text()
@@ -108,6 +109,10 @@ __kernel void mapped(__global const float *x, __global float *y, int n, Settings
   int i = get_global_id(0);
   if (i < n) for (int k = 0; k < n; ++k) y[i] += x[i * n + k];
 }
+__kernel void uniform(__global const float *x, __global float *y, int n, Settings s) {
+  int i = get_global_id(0);
+  y[i] += x[0] - x[2] + x[4] - x[6] + x[8];
+}
 """
 GEOMETRIES = [
     ((1024, 1, 1), (128, 1, 1)),
@@ -157,7 +162,8 @@ int main(void) {
                 l + 2, kinds, starts, kinds + 1, starts + 1, &n, &s.gain) == 13) {
     const halfconv_half_mem x = place(kinds[0], starts[0]), y = place(kinds[1], starts[1]);
     CHECK((kernel == 0 ? halfconv_launch_grid : kernel == 1 ? halfconv_launch_block :
-           kernel == 2 ? halfconv_launch_rows : halfconv_launch_mapped)(
+           kernel == 2 ? halfconv_launch_rows : kernel == 3 ? halfconv_launch_mapped :
+           halfconv_launch_uniform)(
         queue, program, 3, NULL, g, l, x, y, n, &s, 0, NULL, NULL));
   }
 }
@@ -167,15 +173,18 @@ int main(void) {
 def test_the_c_launcher_and_the_python_one_agree(opencl, tmp_path):
     result, kinds = convert(AGREEMENT, language="opencl"), ("own", "other", "whole", "host")
     emitted = [attempt.emitted for attempt in result._conversion.attempts]
-    grid, block, rows, mapped = (one.launcher for one in emitted)
+    grid, block, rows, mapped, uniform = (one.launcher for one in emitted)
     assert grid.guards and block.shrinks == "block" and rows.divisors and mapped.geometry.apart
+    assert uniform.constants
     lines, expected = [], []
     for number, (blocks, size), places, (n, gain) in itertools.product(
-        range(4), GEOMETRIES, PLACES, [(64, 2.0), (60, 0.0), (56, 1e5), (0, -1e-6), (1 << 20, 1.0)]
+        range(5), GEOMETRIES, PLACES, [(64, 2.0), (60, 0.0), (56, 1e5), (0, -1e-6), (1 << 20, 1.0)]
     ):
         one, starts = emitted[number], [(kinds.index(kind), start) for kind, start in places]
         x, y = ((kind << 50) + start for kind, start in starts)
         arguments = {"x": x, "y": y, "n": n, "s.gain": gain}
+        for name, (kind, _) in zip("xy", places, strict=True):
+            arguments[size_key(name)] = 1024 if kind in ("whole", "host") else 1 << 16
         words = number, *np.multiply(blocks, size), *size, *starts[0], *starts[1], n, gain
         lines.append(" ".join(map(str, words)))
         name, added = one.scalar_name, ()
@@ -185,7 +194,7 @@ def test_the_c_launcher_and_the_python_one_agree(opencl, tmp_path):
     (tmp_path / "cases.txt").write_text("\n".join(lines))
     build(tmp_path, result, AGREEMENT_HOST)
     assert [(*launch[:7], *launch[11:]) for launch in launches(run(tmp_path))] == expected
-    assert len({launch[0] for launch in expected}) == 8
+    assert len({launch[0] for launch in expected}) == 10
 
 
 def transfer(folder, values, piece, storage="half"):

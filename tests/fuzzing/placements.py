@@ -106,6 +106,14 @@ def _has_race(touched, guest):
     return any(((writer[index] >= 0) & (writer[index] != owner)).any() for index, owner, _ in parts)
 
 
+def _lengths(touched):
+    lengths = {access.buffer: 0 for access, _, _ in touched}
+    for access, index, _ in touched:
+        assert index.min(initial=0) >= 0, access
+        lengths[access.buffer] = max(lengths[access.buffer], int(index.max(initial=-1)) + 1)
+    return tuple(lengths.items())
+
+
 def placement_for(chooser, nest, is_awkward):
     """An awkward one may have buffers that overlap, but never so that threads race."""
     usual, odd = BLOCKS[len(nest.starts)]
@@ -125,16 +133,13 @@ def placement_for(chooser, nest, is_awkward):
         sizes |= {"n": covered["i"], "m": covered.get("j", sizes["m"])}
     sizes["ld"] = (max(*(sizes[name] for name in "nml"), 8) + 8) // 8 * 8 + chooser.choose(8, 8, 5)
     touched = list(nest.touched(sizes, np.multiply(grid, block)))
-    lengths = {access.buffer: 0 for access in nest.accesses}
-    for access, index, _ in touched:
-        assert index.min(initial=0) >= 0, access
-        lengths[access.buffer] = max(lengths[access.buffer], int(index.max(initial=-1)) + 1)
-    assert not any(_has_race(touched, (name, name, 0)) for name in lengths)
+    lengths = _lengths(touched)
+    assert not any(_has_race(touched, (name, name, 0)) for name, _ in lengths)
     placement = Placement(
         tuple(grid),
         block,
         tuple(sizes.items()),
-        tuple(lengths.items()),
+        lengths,
         is_contrary=chooser.one_in(2),
         data_seed=chooser.below(100),
     )
@@ -151,5 +156,12 @@ def _disturbed(chooser, nest, placement, touched):
     host = chooser.choose(*(name for name in nest.plain if name != guest))
     guest = guest, host, max(chooser.choose(0, 0, 1, 2, 4, lengths[host], lengths[host] - 1), 0)
     placement = replace(placement, guest=guest)
-    # One thread cannot race, and must still see what it has stored.
-    return replace(placement, grid=(1, 1, 1), block=(1, 1, 1)) if _has_race(touched, guest) else placement
+    if not _has_race(touched, guest):
+        return placement
+    # One thread cannot race, and must still see what it has stored. A mapping wants a launch that covers n.
+    sizes = dict(placement.sizes) | dict.fromkeys("nm"[: len(nest.starts)], 1)
+    if nest.is_guarded and not nest.fixed:
+        touched = list(nest.touched(sizes, np.multiply(placement.grid, placement.block)))
+        if not _has_race(touched, guest):
+            return replace(placement, sizes=tuple(sizes.items()), lengths=_lengths(touched))
+    return replace(placement, grid=(1, 1, 1), block=(1, 1, 1))
