@@ -150,6 +150,7 @@ DECLINED = {
     "changed": matrix("not known at", between="columns += 2;"),
     "aliased": matrix("one value", "int columns = 37, *at = &columns;", "*at += seed;"),
     "computed": matrix("one value", columns="columns + 1"),
+    "expanded": matrix("one value", above="\n#define HALF 19\n#define TWICE(n) n * 2", columns="TWICE(HALF)"),
     "unaware": matrix(
         "is not passed to",
         between="$_set<<<1, 1>>>($);",

@@ -119,6 +119,8 @@ class Integers:
         elif name not in self._programs[expr.unit].macros.definitions:
             return None
         is_loose = inner.kind not in ("INTEGER_LITERAL", "DECL_REF_EXPR")
+        if is_loose and (inner.place.start, inner.place.end) != word.span(1):  # As in `TWICE(N)`.
+            return None
         found = self.constant(ir.Literal(value, name, loose=is_loose, type=inner.type), expr.unit)
         return found if found.name else None
 
