@@ -205,6 +205,16 @@ def test_a_loaded_kernel_takes_blocks_offsets_and_aliased_arrays(each_opencl):
     assert y.tolist() == (4 * x).tolist()
 
 
+def test_rows_that_are_not_aligned_are_copied_to_tiles(each_opencl):
+    """pocl's own `vload_half8` and `vstore_half8` fault on these."""
+    source = """
+    __kernel void k(int n, __global const float *a, __global const float *b, __global float *c) {
+      int j = get_global_id(0), i = get_global_id(1);
+      if (i < n && j < n) for (int k = 0; k < n; k++) c[i * n + j] += a[i * n + k] * b[k * n + j];
+    }"""
+    assert validation(source, pack="always", memory="always")["status"] == "passed"
+
+
 def test_local_memory_is_a_count_of_bytes_or_pyopencls(opencl):
     pyopencl = pytest.importorskip("pyopencl")
     sums, x = halfconv.load(converted(SUMS), "sums", "cpu"), np.ones(100, np.float32)

@@ -213,7 +213,7 @@ def test_the_cpu_device_judges_the_guesses_for_a_gpu(monkeypatch):
     ran = []
 
     class Card:
-        kind = "gpu"
+        kind, name = "gpu", "card"
 
         def __init__(self, device):
             self.device = device

@@ -289,6 +289,10 @@ class Validator:
                 packed = self._run_packed(launch, best)
             except KernelFault as fault:
                 raise failure(f"fails: {fault}") from None
+            except DeviceError as cause:
+                if isinstance(self.module, Compiled):  # The CPU device lacks some of PTX.
+                    raise
+                raise failure(f"cannot be run: {cause}") from None
             for buffer in trial.expected:
                 slack = ENTRY_SLACK * 2.0 ** -min(digits, _DIGITS.get(scalar[buffer].dtype.name, digits))
                 if (at := first_disagreement(scalar[buffer], packed[buffer], slack)) is not None:

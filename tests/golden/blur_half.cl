@@ -1,3 +1,15 @@
+// Helpers for the kernels that halfconv converted. The guards let converted files share them.
+#ifndef HALFCONV_HAS_vload_half8
+#define HALFCONV_HAS_vload_half8
+#if defined(POCL_DEVICE_ADDRESS_BITS) && defined(__x86_64__)  // pocl's built-in faults unless aligned.
+#define halfconv_vload_half8(at, from) ({ ushort8 halfconv_bits; \
+  __builtin_memcpy(&halfconv_bits, (from) + 8 * (size_t)(at), sizeof halfconv_bits); \
+  vload_half8(0, (const half *)&halfconv_bits); })
+#else
+#define halfconv_vload_half8 vload_half8
+#endif
+#endif
+
 #define GROUP 256
 
 // A three-point blur within each work-group, added to a running total.
@@ -47,8 +59,8 @@ __kernel void blur_half_x8(__global const half *restrict image, __global half *r
   const float8 row_lanes = vloada_half8(0, (__local half *)row + column);
   float8 value = row_lanes;
   if (column > 0 && column + 7 < GROUP - 1) {
-    const float8 row_lanes2 = vload_half8(0, (__local half *)row + (column - 1));
-    const float8 row_lanes3 = vload_half8(0, (__local half *)row + (column + 1));
+    const float8 row_lanes2 = halfconv_vload_half8(0, (__local half *)row + (column - 1));
+    const float8 row_lanes3 = halfconv_vload_half8(0, (__local half *)row + (column + 1));
     value = 0.5f * value + 0.25f * (row_lanes2 + row_lanes3);
   } else {
     #pragma unroll

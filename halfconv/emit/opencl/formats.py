@@ -96,11 +96,21 @@ class Formats:
     def _call(self, section: str, type_: Type, value: str) -> str:
         return f"{self.helpers.use(section, width_of(type_), width=width_of(type_))}({value})"
 
+    def _moves_halves(self, way: str, type_: Type, aligned_in: str | None) -> str:
+        width = width_of(type_)
+        if _is_aligned(type_, aligned_in):
+            return f"{way}a_half{width}"
+        return (
+            self.helpers.use(f"{way}_half", width, width=width)
+            if int(width or 1) > 4
+            else f"{way}_half{width}"
+        )
+
     def load(self, type_: Type, pointer: str, index: str = "0", aligned_in: str | None = None) -> str:
         """`aligned_in` is the address space of a pack that is known to be aligned."""
         element, width = lane_type(type_), width_of(type_)
         if element == HALF:
-            return f"vload{'a' * _is_aligned(type_, aligned_in)}_half{width}({index}, {pointer})"
+            return f"{self._moves_halves('vload', type_, aligned_in)}({index}, {pointer})"
         if _is_aligned(type_, aligned_in):
             bits = f"*({aligned_in}const {stored_name(element)}{width} *){_bracketed(pointer)}"
         else:
@@ -113,7 +123,7 @@ class Formats:
         """It rounds `value`."""
         element, width = lane_type(type_), width_of(type_)
         if element == HALF:
-            return f"vstore{'a' * _is_aligned(type_, aligned_in)}_half{width}({value}, {index}, {pointer})"
+            return f"{self._moves_halves('vstore', type_, aligned_in)}({value}, {index}, {pointer})"
         bits = self._call("to_bfloat16", type_, value) if element == BFLOAT16 else value
         if _is_aligned(type_, aligned_in):
             return f"*({aligned_in}{stored_name(element)}{width} *){_bracketed(pointer)} = {bits}"

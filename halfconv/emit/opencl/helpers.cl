@@ -23,6 +23,24 @@ typedef float$width halfconv_real$width;
 #define halfconv_as_mask$width convert_int$width
 #endif
 
+//@ vload_half:
+#if defined(POCL_DEVICE_ADDRESS_BITS) && defined(__x86_64__)  // pocl's built-in faults unless aligned.
+#define $name(at, from) ({ ushort$width halfconv_bits; \
+  __builtin_memcpy(&halfconv_bits, (from) + $width * (size_t)(at), sizeof halfconv_bits); \
+  vload_half$width(0, (const half *)&halfconv_bits); })
+#else
+#define $name vload_half$width
+#endif
+
+//@ vstore_half:
+#if defined(POCL_DEVICE_ADDRESS_BITS) && defined(__x86_64__)  // pocl's built-in faults unless aligned.
+#define $name(value, at, to) ({ ushort$width halfconv_bits; \
+  vstore_half$width(value, 0, (half *)&halfconv_bits); \
+  __builtin_memcpy((to) + $width * (size_t)(at), &halfconv_bits, sizeof halfconv_bits); })
+#else
+#define $name vstore_half$width
+#endif
+
 //@ round_half:
 static inline float$width $name(float$width value) {
   ushort$width bits;
