@@ -179,6 +179,19 @@ CASES = {
   C[i] = sum;""",
         "m, 0, m",
     ),
+    "around": rows(
+        "float s = 0;\n  for (int k = i - p; k <= i + p; k++) if (k >= 0 && k < m) s += A[k];\n  C[i] = s;",
+        "m, 0, m",
+    ),
+    "covariance": rows(
+        """for (int j = i; j < m; j++) {
+    float sum = 0;
+    for (int k = 0; k < n; k++) sum += A[k * m + i] * A[k * m + j];
+    C[j * m + i] = sum;
+  }""",
+        "m * n, 0, m * m",
+        gain=1.5,
+    ),
     "blur": Case(
         f"""{CELLS}
   float sum = 0;

@@ -14,7 +14,7 @@ from halfconv.analysis.polynomial import local_form, variable_atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol, binary, converted, number, read
 from halfconv.ir.traverse import contains, defined, find, map_operands, reads, walk
-from halfconv.ir.types import INT, Pointer, Scalar, bits_of, element_of, is_integer
+from halfconv.ir.types import INT, UNSIGNED, Pointer, Scalar, bits_of, element_of, is_integer
 from halfconv.passes.memory.geometry import WIDE, Declined, wide
 from halfconv.passes.memory.tiles.forms import (
     Forms,
@@ -98,6 +98,9 @@ def count_of_loop(loop: ir.Loop, values: Values, forms: Forms, needs: Needs, giv
 
     may_wrap = any(map(is_unsigned, (read(counter), left, entry, ends[0][1])))
     is_direct = is_integer(counter.type) and unconverted(left) == read(counter) and needs.is_uniform(entry)
+    if not may_wrap and all(_keep_pace(entry, end, needs) for _, end in ends):
+        origin = dict.fromkeys(needs.ranges, number(0, UNSIGNED))
+        entry, ends = bound(entry, origin), [(op, bound(end, origin)) for op, end in ends]
     limits = [one for _, end in ends for one in _limits(entry, end, stride, sign, may_wrap)]
     launch_tests = _launch_tests(limits, given, needs)
     if launch_tests is None and may_wrap and not _cannot_wrap(counter, entry, stride, sign, needs, is_direct):
@@ -114,6 +117,15 @@ def count_of_loop(loop: ir.Loop, values: Values, forms: Forms, needs: Needs, giv
         value = converted(read(now), counter.type)
         inside[counter] = value if is_direct else simplified(binary("+", values[counter], value))
     return Count(counter, now, start, sign, stride, tests, is_direct, inside, launch_tests or ())
+
+
+def _keep_pace(entry: Expr, end: Expr, needs: Needs) -> bool:
+    """Whether all threads have as far to go, as from `i - r` to `i + r`."""
+    test, gap = binary("<", entry, end), local_form(end) - local_form(entry)
+    moving = (at for at in needs.ranges if at in reads(test))
+    return is_total(test) and all(
+        needs.against(test, at) and variable_atom(at) not in gap.all_atoms for at in moving
+    )
 
 
 def _nearest_of(end: Expr, sign: str) -> list[Expr]:
@@ -191,8 +203,9 @@ def _cannot_wrap(
 def _limits(entry: Expr, end: Expr, stride: Expr, sign: str, may_wrap: bool) -> list[tuple[Expr, str, int]]:
     """What lets an int do the counting."""
     low, high = (entry, end) if sign == "+" else (end, entry)
-    limits = [(low, ">=", 0 if may_wrap else LEAST_END), (high, "<=", LARGEST_END)]
-    limits += [(high, ">=", 0), (low, "<=", LARGEST_END)] * may_wrap
+    least = 0 if may_wrap else LEAST_END
+    limits = [(low, ">=", least), (high, "<=", LARGEST_END)]
+    limits += [(high, ">=", least), (low, "<=", LARGEST_END)] * (may_wrap or bits_of(end.type) > 32)
     return [*limits, (stride, ">=", 1), (stride, "<=", LARGEST_TERM)]
 
 
@@ -221,7 +234,9 @@ def _is_position(value: Expr, needs: Needs) -> bool:
         and plain_value(unconverted(inner.right)) in range(LARGEST_TERM)
     ):
         inner = unconverted(inner.left)
-    return isinstance(inner, ir.Read) and inner.symbol in needs.ranges
+    return isinstance(inner, ir.Read) and any(
+        inner.symbol in (at, span.first) for at, span in needs.ranges.items()
+    )
 
 
 def at_launcher(expr: Expr, given: set[Symbol]) -> Expr | None:
@@ -232,6 +247,8 @@ def at_launcher(expr: Expr, given: set[Symbol]) -> Expr | None:
             return False
         if isinstance(node, ir.Read):
             return node.symbol in given
+        if isinstance(node, ir.Binary) and node.op == "/":  # Of what cannot have wrapped.
+            return isinstance(node.left, ir.Read | ir.Literal) and is_total(node)
         return isinstance(node, ir.Literal | ir.Convert) or getattr(node, "op", "") in ("+", "-", "*")
 
     def widened(node: Expr) -> Expr:

@@ -99,7 +99,8 @@ class Forms:
         result = without(values, defined(stmt))
         match stmt:
             case ir.Declare(symbol, Expr() as value) | ir.Assign(symbol, value):
-                if not isinstance(symbol.type, Array) and (closed := self.closed(value, values)):
+                is_own = symbol.space == "local" and not isinstance(symbol.type, Array)
+                if is_own and (closed := self.closed(value, values)):
                     result[symbol] = closed
             case ir.Block(body):
                 return self.after_all(body, values)
@@ -193,6 +194,8 @@ def simpler(node: Node) -> Node:
                 return ir.number(0, node.type)
             if b is not None and b == {"+": 0, "-": 0, "*": 1, "/": 1}.get(op):
                 return left
+            if (op, a) == ("-", 0) and b is None:
+                return ir.Unary("-", right, type=node.type)
             if a is not None and a == {"+": 0, "*": 1}.get(op):
                 return right
     return node

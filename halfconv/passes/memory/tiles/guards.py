@@ -23,7 +23,6 @@ from halfconv.ir.traverse import (
     reads,
     rewrite,
     substitution,
-    walk,
     without_variables,
 )
 from halfconv.ir.types import BOOL, FLOAT, Pointer, Scalar, is_index, is_narrow
@@ -91,7 +90,7 @@ def with_own_counters(body: Body) -> Body:
     def in_statement(original: Stmt) -> Stmt:
         stmt = map_bodies(original, in_body)
         match stmt:
-            case ir.Loop([ir.Assign(symbol, value) as start]) if is_index(symbol.type):
+            case ir.Loop([ir.Assign(symbol, value) as start]) if _is_own_index(symbol):
                 if symbol not in live.after[id(original)] | reads(value):
                     own = replace(symbol)
                     loop = rewrite(stmt, substitution({symbol: own}))
@@ -99,6 +98,10 @@ def with_own_counters(body: Body) -> Body:
         return stmt
 
     return in_body(body)
+
+
+def _is_own_index(symbol: Symbol) -> bool:
+    return symbol.space == "local" and (is_index(symbol.type) or symbol.type == BOOL)
 
 
 def tidied(body: Body) -> Body:
@@ -112,12 +115,8 @@ def _without_idle_indices(body: Body) -> Body:
     needed = set[Symbol]()
     for stmt in find(body, Stmt):
         uses = reads(operands(stmt))
-        is_update = isinstance(stmt, ir.Declare | ir.Assign) and not any(map(ir.has_effects, walk(stmt)))
-        if (
-            isinstance(stmt, ir.Declare | ir.Assign)
-            and is_update
-            and (is_index(stmt.symbol.type) or stmt.symbol.type == BOOL)
-        ):
+        has_effects = any(map(ir.has_effects, operands(stmt)))
+        if isinstance(stmt, ir.Declare | ir.Assign) and _is_own_index(stmt.symbol) and not has_effects:
             updates.setdefault(stmt.symbol, set()).update(uses)
         else:
             needed |= uses | (defined(stmt) if not isinstance(stmt, ir.If | ir.Loop | ir.Block) else set())

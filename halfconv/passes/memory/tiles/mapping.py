@@ -31,6 +31,7 @@ LARGE_SQUARE = Shape((32, 32), (32, 32), 32)
 ROWS = Shape((32, 8), (32,), 64)  # Eight threads load for each that computes, since rows are seldom many.
 MANY_ROWS = Shape((32, 4), (128,), 32)
 LINE = Shape((256, 1), (256,), 256)
+SHORT_LINE = Shape((128, 1), (128,), 128)
 TURNED = Shape((32, 8), (32, 32), 0)
 TRIPS = 256  # Taken for any loop, in choosing a layout.
 
@@ -41,7 +42,7 @@ def tiled(positions: Positions, plan: Plan) -> Mapped:
 
 def tiled_large(positions: Positions, plan: Plan) -> Mapped:
     """For a launch with so many rows that every thread can have one, or for threads that will be packed."""
-    return _cheapest(positions, (MANY_ROWS, LARGE_SQUARE))
+    return _cheapest(positions, (SHORT_LINE, MANY_ROWS, LARGE_SQUARE))
 
 
 def _cheapest(positions: Positions, shapes: Sequence[Shape]) -> Mapped:
@@ -50,7 +51,9 @@ def _cheapest(positions: Positions, shapes: Sequence[Shape]) -> Mapped:
     for stager in _stagers(positions, shapes):
         try:
             if body := stager.staged():
-                found.append((_sectors(stager), stager, body))
+                # A position that is taken apart asks more of the launch, so it must gain more.
+                is_split = len(stager.layout.space.at) > len(positions.at)
+                found.append((_sectors(stager) * (1 + is_split), stager, body))
         except Declined as reason:
             reasons.append(str(reason))
         reasons += stager.chooser.reasons
@@ -60,10 +63,9 @@ def _cheapest(positions: Positions, shapes: Sequence[Shape]) -> Mapped:
         )
     _, stager, body = min(found, key=lambda one: one[0])
     layout = stager.layout
-    counts = (*layout.shape.counts, 1, 1)
-    geometry = layout.space.geometry(
-        (*layout.shape.block, 1), dict(zip("xyz", zip(layout.axes, counts, strict=False), strict=False))
-    )
+    counts = zip("xyz", layout.axes, (*layout.shape.counts, 1, 1), strict=False)
+    covers = {new: (old, count) for new, old, count in counts}
+    geometry = layout.space.geometry((*layout.shape.block, 1), covers)
     geometry = replace(geometry, tests=(*geometry.tests, *stager.launch_tests))
     return Mapped(replace(stager.function, body=body), geometry, stager.rounds.storage.summary())
 

@@ -49,7 +49,7 @@ class Place:
         shared: list[Expr] = []
         for test in path:
             found, is_first = (inner.may_share(test) and needs.in_block(test)) or (ir.TRUE, False)
-            shared.append(found)
+            shared += [found] * (found not in self.known)
             inner = replace(inner, known=inner.known | {found}, is_reached=inner.is_reached and is_first)
             is_uniform &= is_first and needs.is_uniform(test)
         entered = named(all_of(shared), self.names)

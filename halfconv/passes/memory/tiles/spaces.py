@@ -25,7 +25,15 @@ from halfconv.passes.memory.geometry import (
 )
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.tiles.counts import at_launcher
-from halfconv.passes.memory.tiles.forms import Forms, Path, bound, conjuncts, is_wide, unconverted
+from halfconv.passes.memory.tiles.forms import (
+    Forms,
+    Path,
+    bound,
+    conjuncts,
+    is_wide,
+    plain_value,
+    unconverted,
+)
 from halfconv.passes.memory.tiles.needs import LARGEST_TERM
 
 LEAST_ROW = 8  # With shorter rows, most of each block would be idle.
@@ -79,7 +87,7 @@ def _split(positions: Positions, space: Space) -> Space | None:
         return None
     ((length, _),) = divisors.most_common(1)
     exact = at_launcher(length, set(function.parameters))
-    if exact is None:
+    if exact is None or plain_value(length) in range(LEAST_ROW):
         return None
     added = function.parameters[len(space.given) :]
     exact = bound(exact, dict(zip(added, positions.arguments, strict=True)))

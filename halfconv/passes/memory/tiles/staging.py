@@ -15,6 +15,7 @@ block: a test that differs between its threads becomes a flag, and a loop goes o
 
 from dataclasses import replace
 
+from halfconv.analysis.inductions import steps_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, converted, read
@@ -29,6 +30,7 @@ from halfconv.ir.traverse import (
     rewrite_body,
     substitution,
 )
+from halfconv.ir.types import INT
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.tiles.choice import Chooser
 from halfconv.passes.memory.tiles.copies import named
@@ -53,7 +55,8 @@ class Stager:
         self.changing = assigned(self.function.body)
         self.launch_tests: dict[Expr, None] = {}
         self.renamed: dict[Symbol, Symbol] = {}
-        values = {symbol: read(symbol) for symbol in (*self.function.parameters, *space.at.values())}
+        firsts = (span.first for span in layout.ranges.values())
+        values = {symbol: read(symbol) for symbol in (*self.function.parameters, *space.at.values(), *firsts)}
         computes = layout.among_first(layout.shape.counts[0]) if layout.has_helpers else ir.TRUE
         known = frozenset(ir.binary("<", span.start, span.threads) for span in layout.ranges.values())
         self.start = Place(values, space.launched, all_of([computes, *space.launched]), {}, known)
@@ -119,6 +122,7 @@ class Stager:
     def loop(self, loop: ir.Loop, place: Place) -> Body | None:
         """The innermost loops that gain are the ones that are staged."""
         place = replace(place, is_last=False).after_writing(self.forms.written_in(loop.start))
+        loop, place = self.in_step(loop, place) or (loop, place)
         values = self.forms.after_all(loop.start, place.values)
         try:
             count = count_of_loop(loop, values, self.forms, self.needs, self.layout.space.given)
@@ -137,6 +141,26 @@ class Stager:
             staged = *guarded(loop.start, place.guard, set(declared(loop.start)), self.renamed), *rest
         self.launch_tests |= dict.fromkeys(count.launch_tests if staged else ())
         return staged
+
+    def in_step(self, loop: ir.Loop, place: Place) -> tuple[ir.Loop, Place] | None:
+        """From `j = i`, all threads start where the block's first does, and each waits for its own `i`."""
+        match loop:
+            case ir.Loop(
+                [ir.Declare(counter, Expr() as first) as start], ir.Binary("<" | "<=", left, end), body
+            ) if left == read(counter) and counter.type == INT and counter not in reads(end):
+                entry = self.forms.closed(first, place.values)
+            case _:
+                return None
+        if not entry or self.needs.is_uniform(entry) or steps_of(loop).get(counter) != ir.number(1):
+            return None
+        has_begun = ir.binary(">=", read(counter), entry)
+        match self.needs.in_block(has_begun):
+            case ir.Binary(_, _, least) as any_has, True:
+                waiting = ir.If(named(has_begun, place.names), body)
+                loop = replace(loop, start=(replace(start, value=least),), body=(waiting,))
+                if self.shared_counter(loop, place):
+                    return loop, replace(place, known=place.known | {any_has})
+        return None
 
     def shared_counter(self, loop: ir.Loop, place: Place) -> Symbol | None:
         """That of a loop whose header every thread can run."""
