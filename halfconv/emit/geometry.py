@@ -7,7 +7,7 @@ from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
-from halfconv.ir.traverse import changed, map_operands
+from halfconv.ir.traverse import changed, map_operands, walk
 from halfconv.ir.types import INT, element_of, innermost
 from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
 
@@ -20,8 +20,12 @@ class GeometryText:
         names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
         threads: dict[Expr, str] = {threads_along(axis): name for axis, name in names.items()}
         self.names = LaunchNames(threads, {"gridDim": grid, "blockDim": block})
+        ends = (end for pair in geometry.apart for one in pair for end in (one.first, one.end))
+        used = set(walk((*geometry.grid, *geometry.arguments, *geometry.tests, *ends)))
         self.declarations = [
-            f"const long long {name} = 1ll * {grid}.{axis} * {block}.{axis};" for axis, name in names.items()
+            f"const long long {name} = 1ll * {grid}.{axis} * {block}.{axis};"
+            for axis, name in names.items()
+            if threads_along(axis) in used  # Compilers warn of the others.
         ]
 
     def tests(self) -> Iterator[str]:
