@@ -31,11 +31,13 @@ class Tuner:
         if not (names := offered(self.function)):
             return plan
         function, before, chosen = scalar_form(self.function, plan, self.stated), None, list[str]()
+        explained: set[tuple[str, str]] = set()
         for name in names:
             tuning, offers = TUNINGS[name], Offers()
             changed = applied(name, function, offers)
             for buffer, (span, reason) in offers.refused.items():
-                if buffer not in offers.made:
+                if buffer not in offers.made and (buffer, reason) not in explained:
+                    explained.add((buffer, reason))
                     self._decline(tuning.kind, f"{tuning.undone.format(buffer)}: {reason}", span)
             if not offers.made:  # It may yet apply, if validation keeps more buffers float.
                 chosen += [name] * (not offers.refused)

@@ -190,8 +190,9 @@ def test_a_loop_whose_length_is_a_macro_is_right_for_another_value():
     source = "#ifndef COUNT\n#define COUNT 4\n#endif\n" + source_of({"k": body})
     result = exactly(source)
     assert "moved as vectors" in changes(result)
-    rebuilt = exactly(result.source, defines=("COUNT=3",), kernels=("k", "k_half"))
-    kernels = [halfconv.load(original(rebuilt), name, device="cpu") for name in ("k", "k_half")]
+    as_users = re.sub(r"//.*", "", result.source).replace("k_half", "grouped")
+    rebuilt = exactly(as_users, defines=("COUNT=3",), memory="never")
+    kernels = [halfconv.load(original(rebuilt), name, device="cpu") for name in ("k", "grouped")]
     assert len({memory_after(kernel, (0, SPACING, 2 * SPACING), 27, 0) for kernel in kernels}) == 1
 
 

@@ -71,7 +71,9 @@ class _Accumulators(Holder):
         tests = (
             meeting_tests(rivals, region.changing) if not rivals or contains(region.body, ir.Loop) else None
         )
-        outdating = [site for _, site in rivals if site.writes]
+        outdating = [
+            site for _, site in rivals if site.writes and (tests is not None or region.is_followed(site))
+        ]
         hold = Hold(written, ir.TRUE if tests is None else any_of(tests), outdating, defers=True)
         return body[:first] + self.held(region, hold) + body[end:]
 

@@ -49,6 +49,11 @@ class Region:
     def changing(self) -> set[Symbol]:
         return defined(self.body)
 
+    def is_followed(self, site: Site) -> bool:
+        """Whether the element may be used after it."""
+        last = self.own[-1]
+        return self.sites.index(site) < self.sites.index(last) or site.shares_loop(last)
+
     def rivals(self, sites: list[Site]) -> list[tuple[Site, Site]]:
         """The element paired with each of them, unless it is shown never to reach it."""
         changing, itself = self.changing, replace(self.own[0], loops=(), choices=())

@@ -58,7 +58,7 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
     # The rest changes no precision, so both entries share every decision about it.
     if plan.mapping:
         mapped, guards = mapper_for(function, plan, stated).mapped(plan.mapping)
-        packed = _pack_mapped(mapped, plan)
+        packed: Packed | None = _pack_mapped(mapped, plan)
     else:
         packed = _pack(_in_registers(narrowed.fast, plan), plan) if plan.width > 1 else None
         guards = narrowed.guards

@@ -86,12 +86,11 @@ def _viewed(function: Function, plan: Plan | None) -> Function:
     factors = (_literal(side) for node in products for side in operands(node))
     if not any(factor and 1 <= factor.value <= _MOST_MEMBERS for factor in factors) or not is_small(function):
         return function
-    viewed = _Viewer(function, plan).function()
-    return (
-        function
-        if viewed is function
-        else replace(viewed, body=without_newly_unread(viewed.body, function.body))
-    )
+    viewer = _Viewer(function, plan)
+    viewed = viewer.function()
+    if viewed is function or viewer.fills_accesses:
+        return function
+    return replace(viewed, body=without_newly_unread(viewed.body, function.body))
 
 
 def _literal(factor: Expr) -> ir.Literal | None:
@@ -144,15 +143,14 @@ class _Viewer(Grouper):
         steady = {symbol for site in sites_of(function.body) for symbol, _ in site.known}
         declarations = (one for one in find(function.body, ir.Declare) if one.symbol in steady)
         self.values, self.plan = {one.symbol: one.value for one in declarations if one.value}, plan
+        self.fills_accesses = False  # Whether one thread does so by itself, and so would lose by packing.
 
     def wants(self, group: Group) -> bool:
-        """A thread that fills whole accesses by itself has nothing to gain."""
-        if self.plan is None:
-            return True
-        is_narrowed = self.aliases.name_of(group.first.node) in self.plan.narrowed
-        return bool(
-            group.width * bits_of(self.plan.stored if is_narrowed else group.first.type) // 8 % ACCESS_BYTES
-        )
+        if self.plan:
+            is_narrowed = self.aliases.name_of(group.first.node) in self.plan.narrowed
+            size = group.width * bits_of(self.plan.stored if is_narrowed else group.first.type) // 8
+            self.fills_accesses |= size % ACCESS_BYTES == 0
+        return True
 
     def member_of(self, site: Site, width: int) -> Member | None:
         found = self.split(site, width)

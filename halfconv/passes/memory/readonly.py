@@ -20,7 +20,7 @@ from halfconv.analysis.polynomial import Polynomial, constant_value
 from halfconv.diagnostics import Span, listed
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.traverse import Tree, assigned, defined, find, rewrite_body, substitution
+from halfconv.ir.traverse import Tree, assigned, defined, find, rewrite_body, substitution, walk
 from halfconv.ir.types import Pointer, Scalar, bits_of, element_of, innermost, is_narrow
 
 CONSTANT_BYTES = 1024  # The least that any device allows one buffer, in the embedded profile.
@@ -56,7 +56,7 @@ def _why_unseen(function: Function, buffers: Buffers, buffer: Symbol) -> str | N
     if buffer in buffers.volatile or buffer in buffers.written or buffer in buffers.escaped:
         return "it is volatile, or its address is handed on"
     is_indirect = any(holds_pointers(one.type) for one in (buffer, *written_by(function)))
-    stores = (*find(function.body, ir.Store), *find(function.body, ir.Atomic))
+    stores = (node for node in walk(function.body) if isinstance(node, ir.Store | ir.Atomic))
     is_lost = any(isinstance(one.base.type, Pointer) and not buffers.of(one.base) for one in stores)
     if is_indirect or is_lost or any(one.effects != "none" for one in find(function.body, ir.Foreign)):
         return "the kernel may store where halfconv cannot see"

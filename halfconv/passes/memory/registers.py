@@ -122,15 +122,14 @@ class _Registers(Holder):
         return self.hold(region, region.others, saved, defers=True) if is_wanted else None
 
     def written_through(self, region: Region) -> Hold | None:
-        own, order = [site for site in region.own if not site.is_rare], region.sites.index
+        own = [site for site in region.own if not site.is_rare]
         stores = [site for site in region.others if site.writes]
         saved = [
             site
             for site in repeats(region.sites, own, [one for one in stores if not one.is_rare])
             if not site.writes
         ]
-        last = region.own[-1]
-        followed = [site for site in stores if order(site) < order(last) or site.shares_loop(last)]
+        followed = list(filter(region.is_followed, stores))
         is_wanted = self.takes != "sums" and any(site.loops or self.takes == "repeats" for site in saved)
         return self.hold(region, followed, saved, defers=False) if is_wanted else None
 
