@@ -12,7 +12,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 from fuzzing.kernels import KINDS, NEST_KINDS, OPENCL_KINDS
-from fuzzing.rounds import FORMATS, MEMORY_FORMATS, Round
+from fuzzing.rounds import FORMATS, MEMORY_FORMATS, PROGRAM_FORMATS, Round
 
 ROUND = 25
 MOST_SHOWN = 5
@@ -33,6 +33,8 @@ def _families(kinds, languages):
         chosen = tuple(kind for kind in usual if kind in (kinds or usual))
         if chosen and language in languages:
             yield language, chosen, formats
+    if "layouts" in (kinds or ["layouts"]) and "cuda" in languages:
+        yield "cuda", NEST_KINDS, PROGRAM_FORMATS
 
 
 def _rounds(seed, families):
@@ -41,7 +43,8 @@ def _rounds(seed, families):
         turn, (language, kinds, formats) = number // len(families), families[number % len(families)]
         # Cooperative groups have rounds of their own, so that their header is seldom compiled.
         kinds = ("groups",) if kinds == KINDS and turn % 30 == 8 else kinds
-        yield Round(range(first, first + ROUND), formats[(turn + seed) % len(formats)], kinds, language)
+        format_ = formats[(turn + seed) % len(formats)]
+        yield Round(range(first, first + ROUND), format_, kinds, language, formats is PROGRAM_FORMATS)
 
 
 def _play(round_):
@@ -88,7 +91,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument(
-        "--kind", action="append", choices=sorted({*KINDS, *NEST_KINDS, "groups"}), help="only these"
+        "--kind",
+        action="append",
+        choices=sorted({*KINDS, *NEST_KINDS, "groups", "layouts"}),
+        help="only these",
     )
     parser.add_argument("--language", choices=LANGUAGES, help="only this one")
     parser.add_argument("--no-shrink", dest="shrinks", action="store_false", help="shrinking takes minutes")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fuzzing import opencl
 from fuzzing.cooperation import FLAT, TILE, Blocks
 from fuzzing.launches import MOST_COLUMNS, MOST_ROWS, MOST_THREADS, Layout, Setting, setting_for
-from fuzzing.nests import Nests
+from fuzzing.patterns import Patterns
 from fuzzing.placements import SIZES as NEST_SIZES
 from fuzzing.placements import Nest, Placement, placement_for
 
@@ -264,16 +264,16 @@ def cases(draw, kinds=KINDS, language="cuda"):
     """`kinds` may also have "groups", for cooperative groups, whose header takes seconds to compile."""
     is_exact = draw(st.booleans())
     if kinds[0] in NEST_KINDS:
-        writer = Nests(draw, is_exact)
+        writer = Patterns(draw, is_exact)
         return _nest_case(writer, writer.choose(*kinds), language)
     return (_OpenClWriter if language == "opencl" else _Writer)(draw, is_exact).case(kinds)
 
 
-class _SeededNests(Nests):
+class _SeededPatterns(Patterns):
     def below(self, count):
         return self.draw.randrange(count)
 
 
 def fixed_nest(kind, seed, language):
     """The same under every version of Hypothesis, so that a test can count on what it exercises."""
-    return _nest_case(_SeededNests(random.Random(seed), is_exact=seed % 2 == 1), kind, language)
+    return _nest_case(_SeededPatterns(random.Random(seed), is_exact=seed % 2 == 1), kind, language)

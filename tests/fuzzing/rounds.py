@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, Phase, Verbosity
 
 from fuzzing.comparison import AS_IT_IS, Format, compare
 from fuzzing.kernels import KINDS, cases
+from fuzzing.programs import compare_programs
 
 FORMATS = (
     AS_IT_IS,
@@ -28,6 +29,7 @@ MEMORY_FORMATS = (
     Format("bfloat16", "auto", "auto", "always"),
     Format("half", "float", "never", "always"),
 )
+PROGRAM_FORMATS = (Format("float", "float", "never", "always"), Format("float", "float", "always", "always"))
 
 
 class _Failed(Exception):
@@ -40,6 +42,10 @@ class Round:
     format: Format = AS_IT_IS
     kinds: tuple[str, ...] = KINDS
     language: str = "cuda"
+    is_program: bool = False  # Whether its nests run in a whole program, which may have them rearranged.
+
+    def _compare(self, cases):
+        return (compare_programs if self.is_program else compare)(cases, self.format)
 
     def _search(self, seed, test, *phases):
         """Hypothesis tries the simplest case, then a random one. Most later ones would be near copies."""
@@ -61,7 +67,7 @@ class Round:
 
     def findings(self):
         """By seed."""
-        return dict(zip(self.seeds, compare([*map(self.case, self.seeds)], self.format), strict=True))
+        return dict(zip(self.seeds, self._compare([*map(self.case, self.seeds)]), strict=True))
 
     def smallest(self, seed, fails):
         """Shrinks a seed's case for as long as `fails` holds. None if it does not hold to begin with."""
@@ -80,7 +86,7 @@ class Round:
 
     def shrunk(self, seed, finding):
         def alone(case):
-            return compare([case], self.format)[0]
+            return self._compare([case])[0]
 
         smallest = self.smallest(seed, lambda case: alone(case).kind == finding.kind)
         return alone(smallest) if smallest else finding
