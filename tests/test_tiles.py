@@ -128,6 +128,12 @@ def test_turns_that_differ_by_more_than_their_row_stay_turns(tiled):
     assert_same(result, original(result), (3, 2), (32, 8), uniform(70 * 45), uniform(70 * 45, seed=1), 70, 45)
 
 
+def test_a_store_to_a_module_variable_stays(tiled):
+    case = rows("for (int j = 0; j < n; j++) C[i] += A[i * n + j];\n  seen = 1;")
+    source = tiled("__device__ int seen;\n" + case.source.replace("float *", "float *__restrict__ ")).source
+    assert "seen = 1;" in source.partition("kernel_half_tiled(")[2]
+
+
 DECLINED = {
     "leave its loop early": "for (int j = 0; j < n; j++) { if (A[i * n + j] > 0) break; C[i] += 1; }",
     "count steadily": "for (int j = 1; j < n; j *= 2) C[i] += A[i * n + j];",
