@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Iterable, Sequence
+from functools import cache
 from string import Template
 
 from halfconv.emit.helpers import guarded, read_sections
@@ -15,7 +16,6 @@ from halfconv.ir.types import DOUBLE, FLOAT, Scalar
 
 OPENING = f"// {MARK} generated for the host."  # Tells a file that may be written over.
 _INCLUDES = """\
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,6 +24,8 @@ _INCLUDES = """\
 #else
 #include <CL/cl.h>
 #endif"""
+# A C host may have a `bool` of its own, which <stdbool.h> would break.
+_BOOLEANS = {"bool": "cl_bool", "true": "CL_TRUE", "false": "CL_FALSE"}
 _SHARED = ("convert_vectors", "report_upload", "report_download")  # With CUDA's transfers.
 
 
@@ -53,6 +55,7 @@ def _transfers(wides: set[object], stored: Scalar) -> str:
     return "\n".join([*texts, *(_section("transfers", stored, wide) for wide in kinds)])
 
 
+@cache
 def _sections() -> dict[str, tuple[list[str], str]]:
     shared = {name: read_sections("transfers.cuh")[name] for name in _SHARED}
     own = re.compile(rf"\b(?={'|'.join([*_SHARED, 'warn_once', 'infinity_bits'])})")
@@ -73,5 +76,6 @@ def _section(name: str, stored: Scalar, wide: Scalar = FLOAT) -> str:
     code, ending = _sections()[name][1], "_of_doubles" * (wide == DOUBLE)
     words = {"format": stored.name, "size": stored.bits // 8, "wide": wide.name, "of": ending}
     text = Template(for_format(code, stored)).substitute(words)
+    text = re.sub(rf"\b({'|'.join(_BOOLEANS)})\b", lambda word: _BOOLEANS[word[0]], text)
     # The guards differ from those of CUDA's helpers, since one host may have both.
     return guarded(f"host_{name}{ending}", stored if "$" in code else None, text.splitlines())

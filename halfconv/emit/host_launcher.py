@@ -12,8 +12,8 @@ from halfconv.emit.geometry import LaunchNames
 from halfconv.emit.kernel import Emitted, launcher_name
 from halfconv.emit.launcher import Launcher, size_tests
 from halfconv.emit.layout import comment, wrapped
+from halfconv.frontend.parameters import leaves
 from halfconv.frontend.program import Kernel
-from halfconv.frontend.records import Record
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, coordinate
 from halfconv.ir.traverse import contains, declared, meets, rewrite, rewrite_body
@@ -142,7 +142,7 @@ class HostLauncher:
         tests = ["is_whole", *self._tests(launcher)]
         yield "halfconv_dim3 grid = {1, 1, 1}, block = {1, 1, 1};"
         yield (
-            "const bool is_whole = "
+            "const cl_bool is_whole = "
             f"halfconv_split(work_dim, offset, global_size, local_size, {multiple}, &grid, &block);"
         )
         for name in sorted(set(re.findall(r"\bthreads_[xyz]\b", " ".join([*tests, *steps])))):
@@ -205,7 +205,8 @@ class HostLauncher:
         if symbol.name not in self._members:
             (parameter,) = (one for one in self.kernel.parameters if one.name == whole)
             start = f"(const char *){'&' * (not self._is_by_address(parameter))}arg_{whole}"
-            name, offset = f"member{len(self._members)}", _offset(self.kernel.records[parameter], path)
+            (offset,) = (leaf.offset for leaf in leaves(self.kernel.records[parameter]) if leaf.path == path)
+            name = f"member{len(self._members)}"
             self._members[symbol.name] = (
                 f"{_host_type(symbol.type)} {name};  // {symbol.name}\n"
                 f"memcpy(&{name}, {start} + {offset}, sizeof {name});\n"
@@ -225,12 +226,6 @@ def _suits_any_group(function: Function) -> bool:
 def _is_loose(test: Expr) -> bool:
     """Whether it needs brackets beside `&&`."""
     return isinstance(test, ir.Select) or getattr(test, "op", None) == "||"
-
-
-def _offset(record: Record, path: str) -> int:
-    first, _, rest = path.partition(".")
-    (member,) = (one for one in record.members if one.name == first)
-    return member.offset + (_offset(member.record, rest) if member.record and rest else 0)
 
 
 def _host_type(type_: Type) -> str | None:

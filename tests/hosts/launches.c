@@ -2,6 +2,9 @@
 #include "opening.h"
 
 #define rows 45  // A host's macro may have the name of a kernel's parameter.
+#ifndef __cplusplus
+typedef enum { false, true } bool;
+#endif
 #include "out.halfconv.h"
 #include "out.halfconv.h"
 
