@@ -12,7 +12,7 @@ from halfconv.emit.kernel import Emitted
 from halfconv.emit.layout import MARK, comment
 from halfconv.emit.transfers import for_format
 from halfconv.frontend.program import Kernel
-from halfconv.ir.types import DOUBLE, FLOAT, Scalar
+from halfconv.ir.types import DOUBLE, FLOAT, Scalar, Type
 
 OPENING = f"// {MARK} generated for the host."  # Tells a file that may be written over.
 _INCLUDES = """\
@@ -44,7 +44,7 @@ def header_text(converted: Sequence[tuple[Kernel, Emitted]], stored: Scalar) -> 
     return f"{OPENING}\n{purpose}\n#ifndef {guard}\n#define {guard}\n\n{_INCLUDES}\n\n{parts}\n\n#endif\n"
 
 
-def _transfers(wides: set[object], stored: Scalar) -> str:
+def _transfers(wides: set[Type], stored: Scalar) -> str:
     """For the buffers that held one of `wides`."""
     kinds = [wide for wide in (FLOAT, DOUBLE) if wide in wides]
     names = _with_needs([*(f"of_{wide.name}s" for wide in kinds), "transfers"] if kinds else [])
