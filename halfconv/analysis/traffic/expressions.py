@@ -166,6 +166,8 @@ class Evaluator:
                 return Value(YES)
             case ir.Helper("between" | "overlap" | "apart" | "apart_or_same"):
                 return Value(self.aliasing(expr).astype(np.int8) * YES)
+            case ir.Helper("trusted", (address,)):  # A guessed index still shows the factors around it.
+                return Value(self.number(address).data)
             case ir.Helper("whenever" | "refreshed", arguments):
                 first_value, *_ = map(self.value, arguments)
                 return first_value

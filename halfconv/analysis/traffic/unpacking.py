@@ -90,7 +90,7 @@ class _Unpacker:
 
     def is_wide(self, address: Expr, mask: list[Expr], pack: Any) -> Expr:
         size = min(lanes_of(pack) * element_bytes(address.type), WIDEST_ACCESS)
-        rest = binary("&", ir.Convert(copied(address), type=LONG), number(size - 1, LONG))
+        rest = binary("&", ir.Helper("trusted", (copied(address),), type=LONG), number(size - 1, LONG))
         return reduce(ir.conjunction, [binary("==", rest, number(0, LONG)), *self.tests(mask, pack)])
 
     def expression(self, expr: Expr) -> Expr:
