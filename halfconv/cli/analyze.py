@@ -24,7 +24,7 @@ from halfconv.cli.costs import (
 )
 from halfconv.cli.layouts import analyze_layouts
 from halfconv.cli.output import as_json, check_report_path, write_all
-from halfconv.conversion import chosen_kernels, read_program
+from halfconv.conversion import read_program
 from halfconv.diagnostics import Diagnostic, Span, Unsupported, listed
 from halfconv.frontend.program import Kernel, Program, read_source
 from halfconv.frontend.text import decode
@@ -34,6 +34,7 @@ from halfconv.plan import Options
 from halfconv.planner import Planner
 from halfconv.project import Source
 from halfconv.report import FORMAT
+from halfconv.selection import chosen_kernels
 
 _VERBS = {ir.Load: "load", ir.Store: "store", ir.Atomic: "atomic"}
 _KINDS = {

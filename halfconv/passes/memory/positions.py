@@ -68,7 +68,7 @@ class Positions:
         return ir.TRUE if axis in self.guarded else binary("<", read(self.at[axis]), read(self.threads[axis]))
 
     def stopping_surplus(self, axes: Iterable[str]) -> Body:
-        test = reduce(ir.conjunction, map(self.is_launched, axes), ir.TRUE)
+        test = reduce(ir.conjunction, [ir.TRUE, *map(self.is_launched, axes)])
         return () if test == ir.TRUE else (ir.If(ir.negation(test), (ir.Return(),)),)
 
 

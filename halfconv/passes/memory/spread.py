@@ -25,7 +25,7 @@ from halfconv.diagnostics import listed
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import without_returns
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coordinate, number, read
-from halfconv.ir.traverse import contains, find, map_bodies, operands, walk
+from halfconv.ir.traverse import contains, defined, map_bodies, operands, walk
 from halfconv.ir.types import INT, UNSIGNED, VOID, Array, is_floating
 from halfconv.passes.memory.extents import Reach
 from halfconv.passes.memory.geometry import Declined, Mapped, wide
@@ -250,7 +250,7 @@ class _Spreader:
         body = next(body for body in (self.body, *bodies) if any(stmt is loop for stmt in body))
         earlier = body[: next(at for at, stmt in enumerate(body) if stmt is loop)]
         for stmt in reversed(earlier):
-            if any(one.symbol is fold.symbol for kind in (ir.Declare, ir.Assign) for one in find(stmt, kind)):
+            if fold.symbol in defined(stmt):
                 return isinstance(stmt, ir.Declare | ir.Assign) and bool(stmt.value and _is_zero(stmt.value))
         return False
 
