@@ -17,7 +17,7 @@ from fuzzing.rounds import FORMATS, MEMORY_FORMATS, PROGRAM_FORMATS, Round
 ROUND = 25
 MOST_SHOWN = 5
 LANGUAGES = ("cuda", "opencl")
-LEAST_PACKED = 0.5  # Below this share, the run says too little about packing.
+LEAST_PACKED = 0.7  # Below this share, the run says too little about packing.
 
 
 def _families(kinds, languages):
@@ -116,7 +116,8 @@ def main():
         "Changes to memory access:",
         ", ".join(f"{name} {n}" for name, n in sorted(exercised.items())) or "none",
     )
-    return int(bool(failures) or packed < LEAST_PACKED * distinct)
+    is_about_packing = set(options.kind or ()).isdisjoint(NEST_KINDS)  # Many nests gain no second entry.
+    return int(bool(failures) or (is_about_packing and packed < LEAST_PACKED * distinct))
 
 
 if __name__ == "__main__":
