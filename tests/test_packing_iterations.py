@@ -54,7 +54,9 @@ def test_packed_iterations_give_the_same_bits():
             }}\n"""
             for number, (loop, _, _) in enumerate(cases)
         )
-        packed, scalar = (convert(source, pack=pack, storage="float") for pack in ("auto", "never"))
+        packed, scalar = (
+            convert(source, pack=pack, storage="float", memory="never") for pack in ("auto", "never")
+        )
         for number, (_, starts, n) in enumerate(cases):
             if entry(packed, name := f"k{number}")["width"] > 1:
                 packed_kernels.append(name)
