@@ -10,6 +10,7 @@ from halfconv.architectures import Alternative, alternatives_of, for_every_gpu, 
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
 from halfconv.emit.templates import constants_in_arithmetic
+from halfconv.estimates import unless_packing_costs
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.ir.types import FLOAT, innermost
@@ -89,7 +90,8 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
         attempt.alternatives = (
             alternatives_of(attempt.program, kernel, options) if attempt.planner.used else []
         )
-    plan = narrowable(attempt.planner.plan(), attempt.planner, attempt.alternatives)
+    plan = unless_packing_costs(attempt.planner, attempt.planner.plan())
+    plan = narrowable(plan, attempt.planner, attempt.alternatives)
     fixed = [one.name for one, record in kernel.records.items() if _files_of(record) & set(read_only)]
     narrowed = attempt.planner.without(
         plan.narrowed, {name for name in plan.narrowed if name.partition(".")[0] in fixed}

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.relations import Setting
+from halfconv.diagnostics import Diagnostic
 from halfconv.emit.launcher import launcher_for
 from halfconv.ir.types import is_floating
-from halfconv.passes.pipeline import Entries
+from halfconv.passes.memory.changes import Change
+from halfconv.passes.pipeline import Entries, run_passes
 from halfconv.plan import Plan
 from halfconv.planner import Planner
+from halfconv.remapping import TIE
 
 _APART = 1 << 44  # In bytes.
 
@@ -26,3 +29,22 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
     names = [symbol.name for symbol in entries.packed.function.parameters[len(function.parameters) :]]
     values = {**launch.values, **dict(zip(names, added, strict=True))}
     return estimate(entries.packed.function, replace(launch, block=block, grid=grid, values=values))
+
+
+def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:
+    """In float, a warp's accesses fill their sectors already, and packing may only add to them."""
+    options = planner.options
+    is_free = options.pack == "auto" and options.memory != "never" and not planner.hints.width
+    if plan.narrowed or plan.mapping or plan.width == 1 or not is_free:
+        return plan
+    before, after = (
+        converted_cost(planner, one, run_passes(planner.function, one, planner.stated), planner.launch)
+        for one in (plan.plain, plan)
+    )
+    if after.sectors <= before.sectors * TIE:
+        return plan
+    reason = "it would touch more sectors"
+    planner.changes.append(Change("packing", False, reason, before, after, planner.function.span))
+    message = f"{planner.function.name} is not packed: {reason}; --pack always overrides this"
+    planner.notes.append(Diagnostic("note", "not-packed", planner.function.span, message))
+    return plan.plain

@@ -81,6 +81,24 @@ def test_a_stencil_takes_its_neighbours_from_the_centre():
     assert counts.global_accesses < 1.5 * 1022 * 6  # The original makes six for each point.
 
 
+def test_neighbours_with_no_centre_still_take_one_wide_load():
+    source = STENCIL.replace(" - in[at];", ";")
+    result, launched = (
+        convert(source, pack="always"),
+        ((8, 4), (32, 8), uniform(8192), uniform(8192), 256, 32),
+    )
+    before, after = (launch(one, *launched, count=True).counts for one in (original(result), result))
+    assert after.global_sectors < before.global_sectors
+    assert np.array_equal(run(result, *launched)[1], run(convert(source, pack="never"), *launched)[1])
+
+
+def test_float_is_not_packed_where_that_would_add_sectors():
+    source = elementwise("y[i] = x[i + 1] + x[n + i + 3];")
+    result = convert(source, storage="float")
+    assert entry(result)["width"] == 1 and "not-packed" in names(result)
+    assert entry(convert(source, storage="float", memory="never"))["width"] == 4
+
+
 def test_a_masked_lane_is_neither_read_nor_rewritten():
     result = convert(elementwise("if (x[i] > 0) y[i] += x[i];"), pack="always")
     x = np.concatenate([np.ones(13, np.float32), -np.ones(51, np.float32)])
@@ -110,7 +128,7 @@ def test_an_atomic_runs_once_for_each_active_lane():
     ],
 )
 def test_a_kernel_that_is_not_packed_says_why(body, pack, cause):
-    result = convert(elementwise(body), pack=pack)
+    result = convert(elementwise(body), pack=pack, memory="never")
     assert (entry(result)["status"], entry(result)["width"]) == ("converted", 1)
     assert cause in result.diagnostics[names(result).index("not-packed")].message
 
@@ -134,7 +152,7 @@ ROWS = """__global__ void k(const float *x, float *y, float *total, int n) {
 
 @pytest.mark.parametrize("n", [5, 29, 64])
 def test_a_thread_that_walks_a_row_packs_its_iterations(n):
-    packed, scalar = convert(ROWS), convert(ROWS, pack="never")
+    packed, scalar = convert(ROWS, memory="never"), convert(ROWS, pack="never")
     arguments = 1, 7, uniform(7 * n), uniform(7 * n, seed=1), np.zeros(7, np.float32), n
     for ours, theirs in zip(run(packed, *arguments), run(scalar, *arguments), strict=True):
         assert ours.tobytes() == theirs.tobytes()

@@ -6,7 +6,7 @@ from halfconv.analysis.cost import Cost
 from halfconv.analysis.relations import Setting
 from halfconv.analysis.shares import Share
 from halfconv.diagnostics import Unsupported, listed
-from halfconv.estimates import converted_cost
+from halfconv.estimates import converted_cost, unless_packing_costs
 from halfconv.passes.memory.changes import Change
 from halfconv.passes.pipeline import run_passes
 from halfconv.planner import Planner
@@ -57,7 +57,7 @@ def said_of_share(share: Share | None, seconds: float, whole: Cost) -> str:
 
 def print_plan(planner: Planner, launch: Setting) -> dict[str, Any]:
     try:
-        plan = planner.plan()
+        plan = unless_packing_costs(planner, planner.plan())
         entries = run_passes(planner.function, plan, planner.stated)
     except Unsupported as refusal:
         print(f"  plan: keep it, because {refusal.reason}\n")

@@ -19,6 +19,7 @@ from halfconv.ir.traverse import (
     surely_loaded,
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
+from halfconv.passes.centres import centres_between
 from halfconv.passes.elementwise import EXACT_IF_NARROW, divides_integers, is_product, vector_operation
 from halfconv.passes.vectors import PAST_CACHE, Changes, member_loads, row_of, vector_members
 from halfconv.plan import Plan
@@ -120,7 +121,9 @@ class Widener:
             offset = abs(local_form(load.index).offset)
             return not self.lanes.is_aligned(self.lanes.address(load.base, load.index)), offset
 
-        for load in sorted(filter(self.is_contiguous, surely_loaded(stmt)), key=distance):
+        loads = list(filter(self.is_contiguous, surely_loaded(stmt)))
+        centres = [] if self.mask else list(filter(self.is_contiguous, centres_between(loads, self.width)))
+        for load in sorted(loads + centres, key=distance):
             self._load(load)
 
     def _load(self, load: ir.Load) -> Symbol:
