@@ -80,6 +80,7 @@ def test_a_gather_is_indirect(tmp_path):
     [
         ("for (int k = 2; k < 9; k += 3) y[i] += x[k];", [2, 8]),
         ("const float *p = x + 4; int k = 0; while (k < 3) { y[i] += *p; p += 2; ++k; }", [4, 8]),
+        ("auto *p = (const float4 *)x; for (int k = 0; k < 3; ++k, ++p) y[i] += p->y;", [1, 9]),
         ("int k = i - 1; if (k < 0) k = 0; y[i] = x[k];", [0, 98]),
         ("y[i] = x[min(i + 5, n - 1)];", [5, 99]),
         ("unsigned u = i - 3; y[i] = u < 5 ? x[u] : 0;", [0, 4]),

@@ -104,6 +104,13 @@ def _unit(address: Type) -> int:
     return 1 if isinstance(innermost(address), Opaque) else element_bytes(address)
 
 
+def _stride(type_: Type) -> Polynomial:
+    """How far adding one moves an integer, or a pointer's offset."""
+    if isinstance(type_, Scalar):
+        return ONE
+    return Polynomial.of(count_of(element_of(type_)) * element_bytes(type_) // _unit(type_))
+
+
 class _Executor:
     def __init__(self, function: Function) -> None:
         self.buffers = Buffers(function)
@@ -195,7 +202,7 @@ class _Executor:
         counter = Atom(self.fresh(next((symbol.name for symbol in steps), "iteration")), "counter")
         entry = self.condition(loop.condition, True) if loop.tests_first else Condition(">=")
         induced = {
-            symbol: self.values[symbol] + self.value(step) * Polynomial.of(counter)
+            symbol: self.values[symbol] + self.value(step) * _stride(symbol.type) * Polynomial.of(counter)
             for symbol, step in steps.items()
             if symbol in self.values
         }
@@ -255,8 +262,7 @@ class _Executor:
             self.accesses.append(Access(node, buffer, index, self.conditions, self.counters, self.phase))
 
     def offset(self, base: Expr, index: Expr, sign: int = 1) -> Polynomial:
-        stride = count_of(element_of(base.type)) * element_bytes(base.type) // _unit(base.type)
-        return self.value(base) + self.value(index) * Polynomial.of(sign * stride)
+        return self.value(base) + self.value(index) * _stride(base.type) * Polynomial.of(sign)
 
     def rescaled(self, offset: Polynomial, old: int, new: int) -> Polynomial:
         """An offset in units of `old` bytes, in units of `new` bytes."""

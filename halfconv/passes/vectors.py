@@ -14,7 +14,7 @@ from halfconv.ir.traverse import (
     reads,
     walk,
 )
-from halfconv.ir.types import Pack, Pointer, element_of, is_floating, vector_of
+from halfconv.ir.types import Pack, Pointer, count_of, element_of, is_floating, vector_of
 
 PAST_CACHE = ("__ldcv", "__ldcg", "__stwt", "__stcg")  # Blocks may talk to each other through these.
 
@@ -24,9 +24,14 @@ def row_of(base: Expr, index: Expr) -> ir.Row:
 
 
 def vector_members(row: ir.Row) -> list[str]:
-    """Their names, fit to be part of a variable's. Empty unless the row is a vector."""
-    vector = vector_of(row.base.type)
-    return [re.sub(r"\W+", "_", path).strip("_") for path in vector.members] if vector else []
+    """Their names, fit to be part of a variable's. Empty unless the row is a vector.
+
+    The fourth place of OpenCL's `float3` counts, because it lies between one vector and the next.
+    """
+    if not (vector := vector_of(row.base.type)):
+        return []
+    names = [re.sub(r"\W+", "_", path).strip("_") for path in vector.members]
+    return names + ["padding"] * (count_of(element_of(row.base.type)) - len(names))
 
 
 def stores_of_vector(body: Body, start: int) -> list[ir.Store]:
