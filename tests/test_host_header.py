@@ -86,6 +86,7 @@ def test_launchers_run_the_entry_that_suits_the_launch_and_the_build(opencl, tmp
         transpose["entry" if columns == 70 else "scalar_entry"],
         *("scale_half_x4", "scale_half_x4", "scale_half", "scale_half"),
         *("reverse_half_x2", "reverse_half"),
+        *("fixed_half_x2", "fixed_half"),
     ]
 
 

@@ -202,6 +202,12 @@ def test_a_required_group_size_is_known_and_its_macros_are_assumed():
     assert "(SIDE) == (4)" in kernel.function.assumes
 
 
+def test_a_required_group_size_may_be_stated_on_a_prototype():
+    prototype = "__attribute__((reqd_work_group_size(8, 1, 1))) " + OPENCL_SAXPY.partition(" {")[0]
+    (kernel,) = lowered(f"{prototype};\n{OPENCL_SAXPY}")
+    assert kernel.function.required_block == (8, 1, 1)
+
+
 def test_samplers_keep_their_names(opencl):
     source = """__constant sampler_t nearest = CLK_ADDRESS_CLAMP | CLK_FILTER_NEAREST;
     float fetch(read_only image2d_t image, sampler_t how) { return read_imagef(image, how, (int2)(0, 1)).x; }

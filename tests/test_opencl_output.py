@@ -85,6 +85,10 @@ SHAPES = {
       y[i + n].z = x[i].w;""",
         VECTORS.format(4),
     ),
+    "threes": guarded(
+        "float3 v = x[i]; y[i].x = v.z + x[i >> 33].y; y[i].y = isnan(v.x) ? 0 : v.x; y[i].z = v.y * a;",
+        VECTORS.format(3),
+    ),
     "structs": guarded(
         "y[i].a = x[i].c + a; y[i].b = x[i].a; y[i].c = x[i].b * y[i].c;",
         "__global const three *x, __global three *y",

@@ -152,6 +152,9 @@ class HostLauncher:
         yield "}"
 
     def _tests(self, launcher: Launcher) -> Iterator[str]:
+        assert self.kernel.function
+        for axis, size in zip("xyz", self.kernel.function.required_block, strict=False):
+            yield f"block.{axis} == {size}"
         yield from size_tests(launcher, "grid", "block", "threads_x")
         for divisor in launcher.divisors:
             yield f"{self._value(ir.read(divisor))} % {launcher.width} == 0"
@@ -220,7 +223,7 @@ def _suits_any_group(function: Function) -> bool:
     wholes = (*sizes, *map(position_along, "xyz"))
     rest = rewrite_body(function.body, lambda node: ir.number(0) if node in wholes else node)
     shares = any(one.space == "shared" for one in (*function.parameters, *declared(rest)))
-    return not (shares or meets(rest) or contains(rest, ir.Coordinate))
+    return not (function.required_block or shares or meets(rest) or contains(rest, ir.Coordinate))
 
 
 def _is_loose(test: Expr) -> bool:

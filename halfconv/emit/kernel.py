@@ -210,7 +210,7 @@ def _head(program: Program, kernel: Kernel, plan: Plan, launcher: Launcher | Non
     signature = program.active_code(replace(kernel.place, end=kernel.cursor.children[-1].place.start))
     if plan.language == "opencl":
         block = launcher.geometry.block if launcher and launcher.geometry else None
-        return opencl_head(program, signature, not launcher or launcher.shrinks != "block", block)
+        return opencl_head(program, kernel, signature, not launcher or launcher.shrinks != "block", block)
     macros = [
         one.name for one in program.macros.used_by(signature) if one.body.startswith("__launch_bounds__")
     ]

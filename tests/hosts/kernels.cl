@@ -19,3 +19,12 @@ __kernel void transpose(__global const float *x, __global float *y, int rows) {
   int j = get_global_id(0), i = get_global_id(1);
   if (i < rows && j < COLUMNS) y[j * rows + i] = x[i * COLUMNS + j];
 }
+
+#define REQUIRED(size) __attribute__((reqd_work_group_size(size, 1, 1)))
+#pragma halfconv width(2)
+__kernel REQUIRED(64) void fixed(__global float *y) {
+  __local float held[64];
+  held[get_local_id(0)] = y[get_global_id(0)];
+  barrier(CLK_LOCAL_MEM_FENCE);
+  y[get_global_id(0)] = held[63 - get_local_id(0)];
+}

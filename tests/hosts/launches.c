@@ -57,6 +57,11 @@ int main(int count, char **words) {
   run_scale(5, 1024, &local);
   run_reverse(64);
   run_reverse(7);
+  const size_t twice = 2 * local;
+  CHECK(halfconv_launch_fixed(queue, program, 1, NULL, &twice, &local, y_half, 0, NULL, NULL));
+  REQUIRE(halfconv_launch_fixed(queue, program, 1, NULL, &twice, &twice, y_half, 0, NULL, NULL) ==
+      CL_INVALID_WORK_GROUP_SIZE);
+  CHECK(clFinish(queue));
   REQUIRE(halfconv_launch_reverse(queue, NULL, 1, NULL, &local, &local, x_half, y_half, 256, 0, 0, NULL, NULL) ==
       CL_INVALID_PROGRAM);
   return 0;

@@ -13,7 +13,9 @@ _DISABLES = re.compile(r"OPENCL EXTENSION (all|cl_khr_fp16) ?: ?disable")
 _NO_CONTRACTION = "OPENCL FP_CONTRACT OFF"
 
 
-def opencl_head(program: Program, signature: str, keeps_block: bool, block: Dim3 | None) -> str:
+def opencl_head(
+    program: Program, kernel: Kernel, signature: str, keeps_block: bool, block: Dim3 | None
+) -> str:
     """`signature` is the original's. `block` is the size that the entry is always launched with, if any."""
     macros = program.macros.used_by(signature)
     texts = [signature, *(one.body for one in macros if not one.takes_arguments)]
@@ -22,6 +24,10 @@ def opencl_head(program: Program, signature: str, keeps_block: bool, block: Dim3
         for text in texts
         for found in _SIZES.finditer(text)
     }
+    if kernel.function and (
+        required := kernel.function.required_block
+    ):  # A macro may hide how it is written.
+        sizes.setdefault("reqd_work_group_size", f"reqd_work_group_size{required}")
     attributes = [f"reqd_work_group_size{block}"] if block else list(sizes.values()) * keeps_block
     return "__kernel " + "".join(f"__attribute__(({one}))\n" for one in attributes) + "void "
 

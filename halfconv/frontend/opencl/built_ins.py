@@ -15,6 +15,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import contains, copied
 from halfconv.ir.types import (
+    BOOL,
     FLOAT,
     HALF,
     INT,
@@ -92,8 +93,8 @@ class BuiltIns(Vectors):
             return lambda value: cast(value, type_)
         if name in library.COMPARISONS:
             return lambda left, right: answer(ir.binary(library.COMPARISONS[name], left, right))
-        if name in library.TESTS and is_vector:
-            return lambda *values: answer(truth(called(name, name, *values, result=INT)))
+        if name in library.TESTS:
+            return lambda *values: answer(called(name, name, *values, result=BOOL))
         if name == "select":
             chooses = is_set if is_vector else truth
             return lambda other, chosen, test: ir.Select(

@@ -26,7 +26,7 @@ _OF_ONE_ITEM = re.compile(r"(read|write)_image\w+|v(load|store)\w+|prefetch|prin
 def operation_of(name: str) -> str | None:
     """What a function of each component alone computes, by the name of its CUDA twin if it has one."""
     bare = re.sub(r"^(native|half)_", "", name)
-    return _TWINS.get(bare) or library.operation_of(bare) or (bare if bare in (*_OTHERS, *TESTS) else None)
+    return _TWINS.get(bare) or library.operation_of(bare) or (bare if bare in _OTHERS else None)
 
 
 def effects_of(name: str, first_type: str) -> Effects:

@@ -15,7 +15,7 @@ from halfconv.frontend.shapes import shape_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Node, Symbol
 from halfconv.ir.traverse import operands, rewrite_body, walk
-from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar
+from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar, bits_of
 
 _REQUIRED = re.compile(r"\breqd_work_group_size\((.*?), (.*?), (.*?)\)\)\)(?: |$)")
 _DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)[ \t]+")
@@ -36,8 +36,16 @@ class OpenCL(Unions):
         return super()._function()
 
     def _required_block(self) -> tuple[int, ...]:
-        head = self.definition.printed.partition("{")[0]
-        if "reqd_work_group_size" not in head:
+        """It may be stated on a prototype alone."""
+        if not self.definition.has("UNEXPOSED_ATTR"):
+            return ()
+        name = self.definition.name
+        prototypes = (
+            one for one in self.unit.declarations if one.kind == "FUNCTION_DECL" and one.name == name
+        )
+        heads = (one.printed.partition("{")[0] for one in (self.definition, *prototypes))
+        head = next((one for one in heads if "reqd_work_group_size" in one), None)
+        if head is None:
             return ()
         written = _REQUIRED.search(head)
 
@@ -149,8 +157,12 @@ def _check_no_half_arithmetic(function: ir.Function) -> None:
 
 
 def _respelled(node: Node) -> Node:
-    """The shared lowering names these as CUDA does."""
+    """The shared lowering takes these as CUDA does."""
     match node:
+        case ir.Binary("<<" | ">>", left, ir.Literal(int(places), None) as count) if places >= bits_of(
+            left.type
+        ):
+            return replace(node, right=ir.number(places % bits_of(left.type), count.type))
         case ir.Call(name, _, "bits", type=Scalar() as type_) if "_as_" in name:
             return replace(node, name=f"as_{short_name(type_)}")
         case ir.Literal(value, None, None) if node.type == FLOAT and not math.isfinite(value):
