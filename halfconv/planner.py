@@ -56,6 +56,11 @@ class Planner:
         """The one at which costs are estimated."""
         return typical_launch(self.function, self.hints, self.launched())
 
+    def launches(self) -> list[Setting]:
+        """That one and, where its sizes are guesses, another whose rows are not aligned."""
+        even, odd = (typical_launch(self.function, self.hints, self.launched(), one) for one in (False, True))
+        return [even, odd] if self.launch == even and odd.values != even.values else [self.launch]
+
     @cached_property
     def buffers(self) -> Buffers:
         return Buffers(self.function)
@@ -111,7 +116,7 @@ class Planner:
         plan = tuner.with_tunings(plan) if plan.tunes_accesses else plan
         plan, obstacle = with_packing(plan, self.function, self.hints, options)
         if options.memory == "always" or (options.memory == "auto" and may_gain(self.accesses)):
-            remapper = Remapper(self.function, self.hints, self.stated, options, lambda: self.launch)
+            remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
             plan, changes = remapper.choose(plan)
             self.changes += changes
         plan = tuner.with_placements(plan, self.accesses) if plan.tunes_accesses else plan

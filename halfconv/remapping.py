@@ -1,11 +1,13 @@
 """Decides whether a kernel's work is given to other threads, by the estimated cost of each way."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
+from statistics import fmean
 
 from halfconv.analysis.accesses import Access
-from halfconv.analysis.cost import Cost, estimate
+from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.relations import Setting
 from halfconv.frontend.hints import Hints
@@ -23,6 +25,8 @@ from halfconv.widths import with_packing
 
 TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
+MOMENT = TYPICAL_GPU.launch_seconds / 4  # The model cannot tell times apart that differ by less.
+CLEARLY_FEWER, CLEARLY_FASTER = 1.25, 3
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
 
@@ -40,13 +44,35 @@ def may_gain(accesses: Sequence[Access]) -> bool:
     return False
 
 
+@dataclass(frozen=True)
+class _Version:
+    plan: Plan
+    mapped: Mapped
+    costs: Sequence[Cost]  # For each launch that it takes.
+
+    @property
+    def sectors(self) -> float:
+        return fmean(cost.sectors for cost in self.costs)
+
+    @property
+    def seconds(self) -> float:
+        return fmean(cost.seconds for cost in self.costs)
+
+    def yields_to(self, other: "_Version") -> bool:
+        """Sectors are known and times only predicted, so they alone seldom justify a change of bits."""
+        is_leaner = (
+            other.sectors * CLEARLY_FEWER < self.sectors and other.seconds < self.seconds * CLEARLY_FASTER
+        )
+        return self.mapped.reorders and not other.mapped.reorders and is_leaner
+
+
 @dataclass
 class Remapper:
     function: Function
     hints: Hints
     stated: Stated
     options: Options
-    launch: Callable[[], Setting]
+    launches: Callable[[], Sequence[Setting]]  # A gain is judged at the first, and ranked at all.
 
     def choose(self, plan: Plan) -> tuple[Plan, list[Change]]:
         """The cheapest plan, which may be `plan`, and what became of each mapping."""
@@ -55,30 +81,30 @@ class Remapper:
             mapper = mapper_for(self.function, plan, self.stated)
         except Declined as reason:
             return plan, [Change("mapping", False, str(reason), span=self.function.span)]
-        launch = self.launch()
+        launch, *others = self.launches()
         is_packed = prod(launch.grid or ()) * prod(launch.block) >= plan.least_threads
         own = scalar_form(self.function, plan, self.stated)
         if is_packed and plan.width > 1:
             before = _cost(own, launch, plan)
         else:
             before = _cost(tuned(own, plan, "grouped", "repeats"), launch, plan.plain)
-        changes, gains = dict[str, Change](), list[tuple[Cost, Plan, str]]()
+        changes, gains = dict[str, Change](), list[_Version]()
         for name in MAPPINGS:
             change = Change(name, False, "", span=self.function.span)
             try:
                 mapped, _ = mapper.mapped(name)
-                after, packed = min(self._versions(mapped, plan), key=lambda one: self._measure(one[0]))
+                best = self._best(list(self._versions(mapped, replace(plan, mapping=name), launch, others)))
             except Declined as reason:
                 changes[name] = replace(change, text=str(reason))
                 continue
-            reason_against = self._against(mapped, before, after)
+            reason_against = self._against(mapped, before, after := best.costs[0])
             changes[name] = replace(
                 change, text=reason_against or "another costs less", before=before, after=after
             )
-            gains += [(after, replace(packed, mapping=name), mapped.summary)] * (not reason_against)
+            gains += [best] * (not reason_against)
         if gains:
-            _, plan, summary = min(gains, key=lambda one: self._measure(one[0]))
-            changes[plan.mapping] = replace(changes[plan.mapping], made=True, text=summary)
+            plan = (best := self._best(gains)).plan
+            changes[plan.mapping] = replace(changes[plan.mapping], made=True, text=best.mapped.summary)
         return plan, list(changes.values())
 
     def _check_allowed(self) -> None:
@@ -87,9 +113,19 @@ class Remapper:
         if sum(1 for _ in walk(self.function.body)) > MAX_PACKED_SIZE:
             raise Declined(f"it has more than {MAX_PACKED_SIZE:,} nodes")
 
-    def _versions(self, mapped: Mapped, plan: Plan) -> Iterator[tuple[Cost, Plan]]:
+    def _versions(
+        self, mapped: Mapped, plan: Plan, launch: Setting, others: Sequence[Setting]
+    ) -> Iterator[_Version]:
+        launches = [self._launch_of(mapped, launch)]
+        with suppress(Declined):
+            launches += [self._launch_of(mapped, other) for other in others]
+        for one in self._packings(mapped, plan):
+            costs = [_cost(mapped.function, launch, one) for launch in launches]
+            yield _Version(replace(one, mapping=plan.mapping), mapped, costs)
+
+    def _packings(self, mapped: Mapped, plan: Plan) -> Iterator[Plan]:
         """Packed, if it can be, and unless packing is demanded, unpacked."""
-        launch, geometry = self._launch_of(mapped), mapped.geometry
+        geometry = mapped.geometry
         packed = replace(
             with_packing(plan.plain, mapped.function, self.hints, self.options)[0], least_threads=0
         )
@@ -97,15 +133,15 @@ class Remapper:
         if prod(geometry.block) > MOST_IN_BLOCK:
             if not is_packed or prod(geometry.block) > MOST_IN_BLOCK * packed.width:
                 raise Declined(f"its blocks would have more than {MOST_IN_BLOCK} threads")
-            yield _cost(mapped.function, launch, packed), packed
+            yield packed
             return
         if is_packed:
-            yield _cost(mapped.function, launch, packed), packed
+            yield packed
         if not is_packed or not (self.options.pack == "always" or self.hints.width):
-            yield _cost(mapped.function, launch, plan.plain), plan.plain
+            yield plan.plain
 
-    def _launch_of(self, mapped: Mapped) -> Setting:
-        launch, geometry = self.launch(), mapped.geometry
+    def _launch_of(self, mapped: Mapped, launch: Setting) -> Setting:
+        geometry = mapped.geometry
         assert launch.grid
         given = launch.grid, launch.block, launch.values
         if not all(at_launch(test, *given) for test in geometry.tests):
@@ -116,10 +152,14 @@ class Remapper:
             launch, block=block, grid=grid, values={**launch.values, **dict(zip(names, added, strict=True))}
         )
 
-    def _measure(self, cost: Cost) -> tuple[float, float]:
-        return (
-            (cost.sectors, cost.seconds) if self.options.memory == "always" else (cost.seconds, cost.sectors)
-        )
+    def _best(self, versions: Sequence[_Version]) -> _Version:
+        """Of those that are about as fast as any, the one that touches least."""
+        if self.options.memory != "always":
+            versions = [one for one in versions if not any(one.yields_to(other) for other in versions)]
+            least = min(one.seconds for one in versions)
+            versions = [one for one in versions if not _is_slower(one.seconds, least)]
+        fewest = min(one.sectors for one in versions)
+        return min((one for one in versions if one.sectors <= fewest * TIE), key=lambda one: one.seconds)
 
     def _against(self, mapped: Mapped, before: Cost, after: Cost) -> str | None:
         options = self.options
@@ -132,7 +172,11 @@ class Remapper:
             return "it would gain too little"
         if after.sectors > before.sectors * TIE:
             return "it would touch more sectors"
-        return "it would take longer" if after.seconds > before.seconds * TIE else None
+        return "it would take longer" if _is_slower(after.seconds, before.seconds) else None
+
+
+def _is_slower(seconds: float, other: float) -> bool:
+    return seconds > max(other * TIE, other + MOMENT)
 
 
 def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:

@@ -43,6 +43,8 @@ def independent(loop: ir.Loop, live: set[Symbol], accesses: Sequence[Access], de
         raise Dependent("its loop has effects that must come in order")
     _check_memory(loop, accesses, depth)
     carried = (assigned(loop.body) - set(declared(loop.body))) & live
+    if carried & reads(loop.start):
+        raise Dependent("its loop starts from a value that it goes on to change")
     return Independent(counter, tuple(_fold(one, loop) for one in sorted(carried, key=lambda one: one.name)))
 
 

@@ -28,11 +28,11 @@ _STRIDING_BLOCKS = 1024  # Along x, for a loop that strides by the grid.
 
 
 def typical_launch(
-    function: Function, hints: Hints | None = None, launched: Launched | None = None
+    function: Function, hints: Hints | None = None, launched: Launched | None = None, is_ragged: bool = False
 ) -> Setting:
-    """Hints come first, then the constants of the file's own launches, then guesses."""
+    """Hints come first, then the constants of the file's own launches, then guesses, even or odd."""
     usage, hints, launched = Usage(function), hints or Hints(), launched or Launched()
-    extent, block = _extent(usage), _block(usage, launched)
+    extent, block = _extent(usage) - is_ragged, _block(usage, launched)
     values = _values(usage, extent, block, hints, dict(launched.values))
     try:
         setting = with_hints(Setting(block, None, values), function, hints)

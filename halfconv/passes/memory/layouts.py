@@ -104,9 +104,9 @@ def _length(function: Function, step: Polynomial) -> Length | None:
     """Of the rows, if `step` leads from one to the next."""
     match step.terms:
         case [([Atom(name, "parameter")], 1 | -1)]:
-            symbol = next(one for one in function.parameters if one.name == name)
-            is_usable = symbol not in assigned(function.body) and bits_of(symbol.type) >= 32
-            return ir.read(symbol) if is_usable else None
+            symbol = next((one for one in function.parameters if one.name == name), None)  # Or a module's.
+            is_usable = symbol and symbol not in assigned(function.body) and bits_of(symbol.type) >= 32
+            return ir.read(symbol) if symbol and is_usable else None
         case [([Atom(name, "constant")], 1 | -1)]:
             named = next((one for one in find(function.body, ir.Literal) if one.name == name), None)
             return named if named and 1 < named.value <= INT.limits[1] else None

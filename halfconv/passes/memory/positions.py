@@ -84,6 +84,15 @@ def position_along(axis: str) -> Expr:
     return binary("+", start, coordinate("threadIdx", axis))
 
 
+def added_symbol(function: Function, name: str, is_parameter: bool = False) -> Symbol:
+    """Indices and launches know a quantity by its name, so that must not be one of the author's."""
+    taken = {one.name for one in (*function.parameters, *reads(function.body)) if one.space != "local"}
+    taken |= {one.name for one in find(function.body, ir.Literal) if one.name}
+    while name in taken:
+        name += "_new"
+    return Symbol(name, UNSIGNED, "parameter") if is_parameter else Symbol(name, UNSIGNED, const=True)
+
+
 def _check_independent(function: Function) -> None:
     body = function.body
     if meets(body) or any(one.space == "shared" for one in (*function.parameters, *declared(body))):
@@ -111,10 +120,11 @@ def _is_repeatable(function: Function) -> bool:
 class _Freer:
     def __init__(self, function: Function) -> None:
         self.function = function
-        used = {one.axis for one in find(function.body, ir.Coordinate)}
-        self.at = {axis: Symbol(f"at_{axis}", UNSIGNED, const=True) for axis in "xyz" if axis in used}
-        self.threads = {axis: Symbol(f"threads_{axis}", UNSIGNED, "parameter") for axis in self.at}
-        self.sizes = {axis: Symbol(f"block_size_{axis}", UNSIGNED, "parameter") for axis in self.at}
+        self.asked = set(find(function.body, ir.Coordinate))
+        used = {one.axis for one in self.asked}
+        self.at = {axis: added_symbol(function, f"at_{axis}") for axis in "xyz" if axis in used}
+        self.threads = {axis: added_symbol(function, f"threads_{axis}", True) for axis in self.at}
+        self.sizes = {axis: added_symbol(function, f"block_size_{axis}", True) for axis in self.at}
         self.tests: dict[Expr, None] = {}
         self.known: dict[Symbol, Expr] = {}  # The variables that hold nothing but coordinates.
         changing = assigned(function.body)
@@ -141,7 +151,9 @@ class _Freer:
         }
         unused = [] if _is_repeatable(self.function) else [axis for axis in "xyz" if axis not in self.at]
         flat = (binary("==", threads_along(axis), wide(1)) for axis in unused)
-        ends = _own_ends(body, self.at, set(self.function.parameters) - assigned(body))
+        # A size may well be more than one block covers.
+        growing = {axis: at for axis, at in self.at.items() if coordinate("blockIdx", axis) in self.asked}
+        ends = _own_ends(body, growing, set(self.function.parameters) - assigned(body))
         covered = (binary(">=", threads_along(axis), wide(copied(end))) for axis, end in ends.items())
         function = replace(self.function, parameters=(*self.function.parameters, *added), body=body)
         tests = *flat, *self.tests, *covered
@@ -179,6 +191,12 @@ class _Freer:
         return None
 
     def part(self, one: ir.Coordinate) -> Expr:
+        # An axis on which only threads differ has one block, and one on which only blocks do has one thread.
+        asked = {other.name for other in self.asked if other.axis == one.axis} & {"threadIdx", "blockIdx"}
+        if asked == {one.name}:
+            single = coordinate("gridDim" if one.name == "threadIdx" else "blockDim", one.axis)
+            self.tests[binary("==", wide(single), wide(1))] = None
+            return read(self.at[one.axis])
         size = read(self.sizes[one.axis])
         if one.name == "blockDim":
             return size

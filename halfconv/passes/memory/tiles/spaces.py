@@ -23,7 +23,7 @@ from halfconv.passes.memory.geometry import (
     threads_along,
     wide,
 )
-from halfconv.passes.memory.positions import Positions
+from halfconv.passes.memory.positions import Positions, added_symbol
 from halfconv.passes.memory.tiles.counts import at_launcher
 from halfconv.passes.memory.tiles.forms import (
     Forms,
@@ -92,7 +92,7 @@ def _split(positions: Positions, space: Space) -> Space | None:
     added = function.parameters[len(space.given) :]
     exact = bound(exact, dict(zip(added, positions.arguments, strict=True)))
     row, column = (Symbol(name, UNSIGNED, const=True) for name in ("at_y", "at_x"))
-    size = Symbol("row_length", UNSIGNED, "parameter")
+    size = added_symbol(function, "row_length", is_parameter=True)
     flat = binary("+", binary("*", read(row), read(size)), read(column))
     quotients = {
         symbol: read(row)
