@@ -173,6 +173,19 @@ def test_the_authors_own_halves_are_loaded_and_stored(opencl):
     assert g.tolist() == h.reshape(8, 4)[:, 1::-1].ravel().tolist()
 
 
+def test_the_authors_own_halves_may_be_held_and_converted(opencl):
+    source = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+    __kernel void k(__global const half4 *h, __global float4 *y) {
+        const half4 v = h[get_global_id(0)];
+        y[get_global_id(0)] += convert_float4(v.wzyx);
+    }"""
+    result, h = convert(source, language="opencl"), np.arange(32, dtype=np.float16)
+    assert entry(result)["narrowed"] == ["y"]
+    if opencl.has_half:
+        _, y = run(result, 1, 8, h, np.ones(32, np.float32))
+        assert y.tolist() == (h.reshape(8, 4)[:, ::-1].ravel() + 1).tolist()
+
+
 def test_the_padding_of_a_vector_of_three_is_not_compared(opencl):
     source = "kernel void k(global float3 *y) { y[get_global_id(0)] = y[get_global_id(0)] + 1; }"
     kernel = entry(convert(source, language="opencl", check=True))

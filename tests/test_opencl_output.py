@@ -204,8 +204,11 @@ def test_a_file_may_disable_extensions(opencl):
     assert entry(result)["entry"] in opencl.build(OpenClSource(result.source, ()))
 
 
-def test_a_build_with_other_macros_fails(each_opencl):
-    result = opencl_of(guarded("y[i] = GAIN * x[i];"), arith="half", defines=["GAIN=0.5f"])
+@pytest.mark.parametrize("length", ["", 2])
+def test_a_build_with_other_macros_fails(each_opencl, length):
+    source = guarded("y[i] = GAIN * x[i];", VECTORS.format(length))
+    result = opencl_of(source, arith="half", defines=["GAIN=0.5f"])
+    assert entry(result)["half_arithmetic"]
     assert "k_half" in each_opencl.build(OpenClSource(result.source, ("-DGAIN=0.5f",)))
     with pytest.raises(CompileError):
         each_opencl.build(OpenClSource(result.source, ("-DGAIN=1e-9f",)))

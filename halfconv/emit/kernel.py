@@ -28,6 +28,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function, Symbol
 from halfconv.ir.traverse import find
 from halfconv.ir.types import HALF, Array, is_narrow
+from halfconv.passes.elementwise import EXACT_IF_NARROW
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import ENTRY_ENDING, REARRANGED, Plan
 
@@ -134,8 +135,7 @@ def emit_kernel(
     helpers = frozenset(template.helpers).union(*(printer.expressions.helpers for printer in printers))
     definitions = {name: text for one in printers for name, text in one.expressions.definitions.items()}
     _check_macros(program, kernel, helpers, definitions, plan)
-    calls = find(entries.scalar.body, ir.Call)
-    is_narrowed = any(is_narrow(argument.type) for call in calls for argument in call.arguments)
+    is_narrowed = _has_narrow_arithmetic(entries.scalar)
     assumptions += [text for printer in printers for text in printer.expressions.assumptions]
     assumptions += constants_relied_on(program, entries.scalar) if is_narrowed else []
 
@@ -164,6 +164,13 @@ def emit_kernel(
         plan.language,
         tuple(definitions.values()),
     )
+
+
+def _has_narrow_arithmetic(function: Function) -> bool:
+    """An operation on all the members of a vector at once is a helper."""
+    joined = (one for one in find(function.body, ir.Helper) if one.name in EXACT_IF_NARROW)
+    calls: list[ir.Call | ir.Helper] = [*find(function.body, ir.Call), *joined]
+    return any(is_narrow(argument.type) for call in calls for argument in call.arguments)
 
 
 def _launcher(

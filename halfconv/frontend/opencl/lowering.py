@@ -19,6 +19,7 @@ from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar, bits_
 
 _REQUIRED = re.compile(r"\breqd_work_group_size\((.*?), (.*?), (.*?)\)\)\)(?: |$)")
 _DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)[ \t]+")
+_MOVES = ir.Convert, ir.Declare, ir.Assign, ir.Store
 
 
 class OpenCL(Unions):
@@ -145,13 +146,9 @@ def _is_only_read(variable: Cursor, function: Cursor) -> bool:
 
 
 def _check_no_half_arithmetic(function: ir.Function) -> None:
-    """Converted code must build with no `cl_khr_fp16`, so it can only load and store the author's halves."""
-    users = [
-        node
-        for node in walk(function.body)
-        if (isinstance(node, ir.Declare) and node.symbol.type == HALF)
-        or (not isinstance(node, ir.Convert | ir.Store) and any(one.type == HALF for one in operands(node)))
-    ]
+    """Converted code must build with no `cl_khr_fp16`, so it can only move and convert the author's halves."""
+    others = (node for node in walk(function.body) if not isinstance(node, _MOVES))
+    users = [node for node in others if any(one.type == HALF for one in operands(node))]
     if users or any(one.type == HALF for one in function.parameters):
         raise Unsupported("it computes in half already", users[0].span if users else function.span)
 
