@@ -146,7 +146,7 @@ def _is_only_read(variable: Cursor, function: Cursor) -> bool:
 
 
 def _check_no_half_arithmetic(function: ir.Function) -> None:
-    """Converted code must build with no `cl_khr_fp16`, so it can only move and convert the author's halves."""
+    """Converted code must build with no `cl_khr_fp16`, so it only moves and converts the author's halves."""
     others = (node for node in walk(function.body) if not isinstance(node, _MOVES))
     users = [node for node in others if any(one.type == HALF for one in operands(node))]
     if users or any(one.type == HALF for one in function.parameters):
