@@ -79,6 +79,24 @@ def test_a_supplied_macro_keeps_its_name_and_another_type_stops_the_build(opencl
             opencl.build(OpenClSource(text, (*types, "-DSTEP=3")))
 
 
+def test_other_code_from_the_host_stops_the_build(each_opencl):
+    source = """#ifndef PART
+    #define PART wzyx
+    #endif
+    __kernel void k(__global float4 *y) { int i = get_global_id(0); y[i] = MIX(F(y[i]), y[i].PART) OP 2; }"""
+    given = {"F": "fabs", "MIX(a,b)": "fmax(a,b)", "OP": "+"}
+    text = convert(source, language="opencl", defines=given).source
+
+    def build(macros):
+        lines = "".join(f"#define {name} {body}\n" for name, body in macros.items())
+        return each_opencl.build(OpenClSource(lines + text, ()))
+
+    assert "k_half" in build(given)
+    for other in ({"F": "sqrt"}, {"MIX(a,b)": "fmin(a,b)"}, {"OP": "-"}, {"PART": "xyzw"}):
+        with pytest.raises(CompileError, match="compile-time constant"):
+            build(given | other)
+
+
 @pytest.mark.parametrize("extension", ["cl_khr_fp64", "cl_khr_fp16", "cl_amd_media_ops"])
 def test_asking_for_an_extension_keeps_no_kernel(opencl, extension):
     above = f"#ifdef {extension}\n#pragma OPENCL EXTENSION {extension} : enable\n#endif\n"

@@ -14,7 +14,14 @@ from halfconv.emit.host_macros import under_macros
 from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, bracketed, comment
 from halfconv.emit.names import namespace_members
-from halfconv.emit.opencl.heads import half_enabled, opencl_assertions, opencl_head, with_contraction
+from halfconv.emit.opencl.heads import (
+    code_checks,
+    half_enabled,
+    opencl_assertions,
+    opencl_head,
+    with_contraction,
+)
+from halfconv.emit.opencl.helpers import Helpers
 from halfconv.emit.opencl.packs import PackPrinter
 from halfconv.emit.opencl.statements import OpenCLPrinter, declared_type
 from halfconv.emit.records import Variant, taken_name
@@ -134,6 +141,9 @@ def emit_kernel(
 
     helpers = frozenset(template.helpers).union(*(printer.expressions.helpers for printer in printers))
     definitions = {name: text for one in printers for name, text in one.expressions.definitions.items()}
+    for_checks = Helpers()
+    of_code = code_checks(program, kernel, for_checks) if is_opencl else []
+    definitions |= for_checks.definitions
     _check_macros(program, kernel, helpers, definitions, plan)
     is_narrowed = _has_narrow_arithmetic(entries.scalar)
     assumptions += [text for printer in printers for text in printer.expressions.assumptions]
@@ -141,7 +151,7 @@ def emit_kernel(
 
     def checks(of_gpu: bool) -> str:
         if is_opencl:
-            assertions = opencl_assertions(kernel, list(dict.fromkeys(assumptions)))
+            assertions = opencl_assertions(kernel, list(dict.fromkeys(assumptions)), of_code)
             assertions += half_enabled(program, kernel) if is_narrowed else []
             return "\n".join([*assertions, *branch_checks(program, kernel)])
         return checks_text(program, kernel, assumptions, of_gpu)

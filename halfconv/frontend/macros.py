@@ -22,6 +22,11 @@ class Macro:
     place: Place
 
 
+def _words(code: str) -> list[str]:
+    """A member's name may be a macro too."""
+    return list(filter(None, re.findall(r"\d[\w.]*|(\w+)", code)))
+
+
 class Macros:
     def __init__(self, cursors: Iterable[Cursor], text_of: Callable[[str], Text]) -> None:
         self._text_of = text_of
@@ -54,12 +59,12 @@ class Macros:
     def used_by(self, code: str) -> list[Macro]:
         """The user's macros that `code` expands, at any depth."""
         found: dict[str, Macro] = {}
-        pending = identifiers(code)
+        pending = _words(code)
         while pending:
             macro = self.definitions.get(pending.pop())
             if macro and macro.name not in found:
                 found[macro.name] = macro
-                pending += identifiers(macro.body)
+                pending += _words(macro.body)
         return list(found.values())
 
     def is_stable(self, code: str) -> bool:

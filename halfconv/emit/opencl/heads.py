@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from halfconv.analysis.relations import Dim3
 from halfconv.emit.layout import bracketed, wrapped
-from halfconv.emit.opencl.helpers import PREFIX
+from halfconv.emit.opencl.helpers import PREFIX, Helpers
+from halfconv.frontend.opencl.supplied import code_relied_on
 from halfconv.frontend.program import Kernel, Program
 
 _SIZES = re.compile(r"\b(?:__)?(reqd_work_group_size|work_group_size_hint)(?:__)?\s*")
@@ -48,12 +49,24 @@ def half_enabled(program: Program, kernel: Kernel) -> list[str]:
     return ["#ifdef cl_khr_fp16", "#pragma OPENCL EXTENSION cl_khr_fp16 : enable", "#endif"]
 
 
-def opencl_assertions(kernel: Kernel, assumptions: Sequence[str]) -> list[str]:
-    """An array's length could not compare floats. An initialiser can, and may not divide by zero."""
-    if not assumptions:
+def code_checks(program: Program, kernel: Kernel, helpers: Helpers) -> list[str]:
+    """The entries have the expansions of these macros, and would not follow another build's."""
+    found = code_relied_on(program, program.dependencies(kernel.cursor))
+    return [f"{helpers.use('same_code')}(({head}), ({body}))" for head, body in found.items()]
+
+
+def opencl_assertions(kernel: Kernel, assumptions: Sequence[str], of_code: Sequence[str]) -> list[str]:
+    """An array's length could not compare floats. An initialiser can, and may not divide by zero.
+
+    Those `of_code` get a line each, because a break in one would change its text.
+    """
+    if not assumptions and not of_code:
         return []
-    condition = " && ".join(f"({one})" if len(assumptions) > 1 else one for one in assumptions)
-    return [
-        f"// If this does not build, convert {kernel.name} again with this build's macros.",
-        *wrapped(f"__constant int {PREFIX}macros_of_{kernel.name} = 1 / ({condition});"),
-    ]
+    condition = " && ".join(f"({one})" if len(assumptions) + len(of_code) > 1 else one for one in assumptions)
+    lines = wrapped(
+        f"__constant int {PREFIX}macros_of_{kernel.name} = 1 / ({condition}{'' if of_code else ');'}"
+    )
+    if of_code:
+        lines[-1] += " &&" * bool(assumptions)
+        lines.append(" &&\n".join(f"    {one}" for one in of_code) + ");")
+    return [f"// If this does not build, convert {kernel.name} again with this build's macros.", *lines]

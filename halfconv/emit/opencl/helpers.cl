@@ -109,6 +109,15 @@ typedef double$width $name;
 typedef float$width $name;
 #endif
 
+//@ same_code:
+// Whether two pieces of code expand alike. Standard C can compare only their lengths.
+#define halfconv_quoted(code) #code
+#if defined(__clang_major__) && __clang_major__ >= 15
+#define $name(first, second) !__builtin_strcmp(halfconv_quoted(first), halfconv_quoted(second))
+#else
+#define $name(first, second) sizeof halfconv_quoted(first) == sizeof halfconv_quoted(second)
+#endif
+
 //@ fits:
 // Whether rounding to half costs no more than the last digit.
 static inline bool $name(float value) {

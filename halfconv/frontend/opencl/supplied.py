@@ -20,6 +20,9 @@ _OF_LATER_STANDARD = re.compile(
     r"|atomic_(fetch_\w+|load\w*|store\w*|u?int|u?long|float))'"
 )
 _NUMBERS = re.compile(r"((?P<real>float|double)|(unsigned |u)?(char|short|int|long))(?P<length>\d*)")
+_QUALIFIERS = re.compile(
+    r"(\s*(__)?(const|restrict|inline|static|kernel|global|constant|attribute__.*)(__)?)*"
+)
 _KERNEL = re.compile(rb"\b(__)?kernel\b[^;{]*\bvoid\b")
 
 
@@ -108,6 +111,24 @@ def types_relied_on(source: Source, used: Iterable[Cursor]) -> list[str]:
             else:
                 conditions.append(f"({name})0.5f {'!=' if found['real'] else '=='} 0")
     return conditions
+
+
+def code_relied_on(source: Source, used: Iterable[Cursor]) -> dict[str, str]:
+    """The operators, functions and expressions that a host chooses: each macro's head, and its body."""
+    macros, found = source.macros, dict[str, str]()
+    places = sorted((one.place for one in used), key=astuple)
+    for one in macros.used_by(" ".join(source.text_of(at.file).snippet(at.start, at.end) for at in places)):
+        if macros.is_constant(one.name) or _NUMBERS.fullmatch(one.body) or _QUALIFIERS.fullmatch(one.body):
+            continue
+        text = source.text_of(one.place.file)
+        is_default = any(
+            one.place in test.governs and test.names == [one.name] for test in _tests(source, text)
+        )
+        is_quotable = "#" not in one.body and one.body.count("(") == one.body.count(")")
+        if (one.place.file == DEFINITIONS or is_default) and is_quotable and macros.is_stable(one.name):
+            head = text.snippet(one.place.start, one.place.end).partition(")")[0] + ")"
+            found[head if one.takes_arguments else one.name] = one.body
+    return found
 
 
 def _may_differ(source: Source, place: Place) -> bool:
