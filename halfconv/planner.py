@@ -24,6 +24,7 @@ from halfconv.ir.types import DOUBLE, FLOAT, HALF, Opaque, innermost
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.memory.changes import Change
+from halfconv.passes.memory.strides import covered
 from halfconv.passes.pipeline import Stated
 from halfconv.plan import Options, Plan
 from halfconv.remapping import Remapper, may_gain
@@ -57,9 +58,13 @@ class Planner:
         return typical_launch(self.function, self.hints, self.launched())
 
     def launches(self) -> list[Setting]:
-        """That one and, where its sizes are guesses, another whose rows are not aligned."""
-        even, odd = (typical_launch(self.function, self.hints, self.launched(), one) for one in (False, True))
-        return [even, odd] if self.launch == even and odd.values != even.values else [self.launch]
+        """Those at which mappings are weighed. Sizes that are guesses are tried both even and odd."""
+        launched = self.launched()
+        if self.launch != typical_launch(self.function, self.hints, launched):
+            return [self.launch]  # Host code has told more.
+        function = covered(self.function).function
+        even, odd = (typical_launch(function, self.hints, launched, is_ragged) for is_ragged in (False, True))
+        return [even] + [odd] * (odd.values != even.values)
 
     @cached_property
     def buffers(self) -> Buffers:

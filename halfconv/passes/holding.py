@@ -124,7 +124,20 @@ class Holder(ABC):
         while end < len(body) and self.is_steady(access, body[end]):
             end += 1
         mentions = [k for k in range(first, end) if Place.of(access).is_in(body[k])]
-        return mentions[0], mentions[-1] + 1
+        return self._untested(body, position, access, mentions) or (mentions[0], mentions[-1] + 1)
+
+    def _untested(
+        self, body: Body, position: int, access: Transfer, uses: list[int]
+    ) -> tuple[int, int] | None:
+        """A shorter span that holds every loop, and leaves out whatever would need a test for overlap."""
+        loops = [k for k in uses if contains(body[k], ir.Loop)]
+        if not loops or len(uses) == 1:
+            return None
+        region = self.region(body[uses[0] : uses[-1] + 1], access)
+        rivals = {uses[0] + site.position for _, site in region.rivals(region.others)}
+        low, high = min(position, loops[0]), max(position, loops[-1])
+        kept = [k for k in uses if rivals.isdisjoint(range(min(k, low), max(k, high) + 1))]
+        return (kept[0], kept[-1] + 1) if kept else None
 
     def region(self, body: Body, access: Transfer) -> Region:
         place, sites = Place.of(access), sites_of(body, self.flags)

@@ -22,9 +22,10 @@ from halfconv.passes.memory.interleaved import as_vectors, without_views
 from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
 from halfconv.passes.memory.positions import Positions, positions_of
 from halfconv.passes.memory.readonly import in_constant_memory, restrict_marks, with_parameters
+from halfconv.passes.memory.strides import covered
+from halfconv.passes.memory.tiles.turns import turns_of
 from halfconv.passes.memory.tunings import tuned, with_sums_held
 from halfconv.passes.memory.unswitch import unswitch
-from halfconv.passes.memory.tiles.turns import turns_of
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.stores import round_stores
@@ -76,8 +77,9 @@ class Mapper:
     """Does once what the mappings of one kernel share. Raises Declined if none can apply."""
 
     def __init__(self, function: Function, plan: Plan, stated: Stated) -> None:
-        self.turns = turns_of(function)
-        self.function, self.plan, self.stated = self.turns.function if self.turns else function, plan, stated
+        self.turns, self.covered = turns_of(function), covered(function)
+        self.function = self.turns.function if self.turns else self.covered.function
+        self.plan, self.stated = plan, stated
         self.positions = positions_of(self.function)
         self._prepared: dict[bool, tuple[Restricted, Narrowed, Positions]] = {}
         self._mapped: dict[str, tuple[Mapped, tuple[Expr, ...]]] = {}
@@ -99,7 +101,9 @@ class Mapper:
         mapped = MAPPINGS[mapping](positions, self.plan)
         function = replace(mapped.function, body=copied_body(mapped.function.body), required_block=())
         verify(function, mapping)
-        geometry = mapped.geometry.requiring(own.tests, own.apart, function.parameters)
+        geometry = mapped.geometry.requiring(
+            (*self.covered.tests, *own.tests), own.apart, function.parameters
+        )
         geometry = self.turns.geometry(geometry, own.function) if self.turns else geometry
         return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
 

@@ -14,7 +14,7 @@ from itertools import permutations
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import without_continues, without_returns
 from halfconv.ir.nodes import Body, Function
-from halfconv.ir.traverse import assigned, contains, copied_body, find
+from halfconv.ir.traverse import assigned, contains, copied_body, find, walk
 from halfconv.passes.memory.geometry import Declined, Mapped
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.tiles.choice import sectors_per_element
@@ -95,7 +95,8 @@ def _sectors(stager: Stager) -> float:
     """For one position. It is rough, and only picks a layout: the estimate judges the result."""
     function, chooser = stager.function, stager.chooser
     values = dict(stager.start.values)
-    for stmt in find(function.body, ir.Declare):  # Any value will do, if it has the right slopes.
+    settings = (stmt for stmt in walk(function.body) if isinstance(stmt, ir.Declare | ir.Assign))
+    for stmt in settings:  # Any value will do, if it has the right slopes.
         closed = stmt.value and stager.forms.closed(stmt.value, values)
         values[stmt.symbol] = closed or ir.read(stmt.symbol)
     staged = {id(site.node): tile for tile in stager.rounds.storage.tiles for site in tile.sites}
