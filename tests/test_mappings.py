@@ -40,6 +40,7 @@ IN_ORDER = {
     "another writes": "for (int j = 2; j < n; j++) a[i * n + j] += a[i * n + j - 2];",
     "end early": "float s = 0; for (int j = 0; j < n; j++) "
     "{ if (x[j] > 2) break; s += a[i * n + j]; } y[i] = s;",
+    "starts from": "int s = 1; for (int j = s; j < n; j++) s += a[i * n + j] > 0; y[i] = s;",
     "read after": "float s = 0; int j; for (j = 0; j < n; j++) s += a[i * n + j]; y[i] = s + j;",
     "own array": "float t[2] = {0, 0}; for (int j = 0; j < n; j++) t[j & 1] += a[i * n + j];"
     " y[i] = t[0] - t[1];",
@@ -263,3 +264,69 @@ def test_the_launcher_tests_extents_to_the_element(tmp_path, only):
     assert main(["run", str(program), "--device", "cpu", "--profile", str(profile)]) == 0
     kernels = [one["kernel"] for one in json.loads(profile.read_text())["launches"]]
     assert ["spread" in name for name in kernels] == [True, False, False, False]
+
+
+def gain(result, grid, block, *arguments):
+    assert agrees(result, grid, block, *arguments)
+    return sectors(original(result), grid, block, *arguments) / sectors(result, grid, block, *arguments)
+
+
+STRIDING = f"{INDEX} for (int t = i; t < m * n; t += gridDim.x * blockDim.x)"
+NAIVE = {
+    "transpose": (f"{PLANE} if (i < n && j < m) y[i * m + j] = a[j * n + i];", (3, 9), (32, 8)),
+    "row in a block": (
+        "int i = threadIdx.x, j = blockIdx.x; if (i < n) y[i * m + j] = a[j * n + i];",
+        67,
+        96,
+    ),
+    "striding": (f"{STRIDING} y[t % n * m + t / n] = a[t];", 20, 256),
+    "moved pointer": (
+        f"{INDEX} if (i >= m) return; a += i * n; for (int k = 0; k < n; k++) y[i] += a[k];",
+        1,
+        96,
+    ),
+    "mirrored": (
+        f"{PLANE} if (j >= m || i > j) return; y[j * m + i] = 0; for (int k = 0; k < n; k++)"
+        " y[j * m + i] += a[i * n + k] * a[j * n + k]; y[i * m + j] = y[j * m + i];",
+        (5, 5),
+        (16, 16),
+    ),
+}
+
+
+def naive(name, below=""):
+    return f"__global__ void k(const float *a, float *y, int m, int n) {{ {NAIVE[name][0]} }}{below}"
+
+
+@pytest.mark.parametrize("name", NAIVE)
+def test_a_naive_kernel_gains_at_odd_sizes(name):
+    result, data = convert(naive(name), **FLOAT), (integers(67 * 75, 1), integers(67 * 75, 2), 67, 75)
+    assert gain(result, *NAIVE[name][1:], *data) > 3
+    assert name != "striding" or agrees(result, 19, 256, *data)
+
+
+def test_a_size_that_may_change_is_not_taken_to_be_even():
+    body = "int n = 512; if (to) n = to; k<<<9, dim3(32, 8)>>>(a, y, n, n);"
+    host = f"void f(float *a, float *y, int to) {{ {body} }}"
+    data = integers(67 * 75, 1), integers(67 * 75, 2), 67, 75
+    assert gain(convert(naive("transpose", host), **FLOAT), (3, 9), (32, 8), *data) > 3
+
+
+def test_a_small_transpose_is_tiled():
+    body = f"{PLANE} if (i < 64 && j < 64) y[i * 64 + j] = a[j * 64 + i];"
+    source = f"__global__ void k(const float *a, float *y) {{ {body} }}"
+    assert entry(convert(source, **FLOAT))["mapped_entry"] == "k_half_tiled"
+
+
+def test_a_matrix_in_half_times_a_vector_gains_at_odd_sizes():
+    data = integers(67 * 75, 1), integers(75, 2), integers(67, 3), 67, 75
+    assert gain(convert(by_rows(ROWS["sum"])), 1, 96, *data) > 8
+
+
+def test_parameters_may_have_the_names_that_a_mapping_adds():
+    body = f"{INDEX} if (i < threads_x) for (int k = 0; k < at_x; k++) y[i] += a[i * at_x + k];"
+    source = f"__global__ void k(const float *a, float *y, int threads_x, int at_x) {{ {body} }}"
+    function = convert(source, memory="never")._conversion.attempts[0].kernel.function
+    ((ours, theirs),) = restricted(function, positions_of(function)).apart
+    given = (9, 1, 1), (8, 1, 1), {"threads_x": 11, "at_x": 19}
+    assert [at_launch(one.end, *given) for one in (ours, theirs)] == [11 * 19, 11]

@@ -16,11 +16,12 @@ _MOST_STEPS = 12  # From an argument to the constant behind it.
 class Launched:
     blocks: tuple[Dim3, ...] = ()
     values: tuple[tuple[str, int], ...] = ()
+    unsure: frozenset[str] = frozenset()  # Those of `values` that some launch may pass otherwise.
 
 
 def launches_of(program: Program, kernel: Kernel) -> Launched:
     written = re.compile(rf"\b{re.escape(kernel.cursor.name)}\s*(<[^;()]*>\s*)?<<".encode())
-    blocks, values = list[Dim3](), dict[str, int]()
+    blocks, values, unsure = list[Dim3](), dict[str, int](), set[str]()
     for function in program.declarations:
         at = function.place
         if not at.file or not written.search(program.text_of(at.file).code, at.start, at.end):
@@ -33,7 +34,9 @@ def launches_of(program: Program, kernel: Kernel) -> Launched:
             for parameter, argument in zip(kernel.parameters, call.arguments, strict=False):
                 if (value := _integer(argument)) is not None:
                     values.setdefault(parameter.name, value)
-    return Launched(tuple(dict.fromkeys(blocks)), tuple(values.items()))
+                if argument.constant != values.get(parameter.name, 0):
+                    unsure.add(parameter.name)
+    return Launched(tuple(dict.fromkeys(blocks)), tuple(values.items()), frozenset(unsure))
 
 
 def _source(expression: Cursor) -> Cursor | None:

@@ -33,7 +33,12 @@ def typical_launch(
     """Hints come first, then the constants of the file's own launches, then guesses, even or odd."""
     usage, hints, launched = Usage(function), hints or Hints(), launched or Launched()
     extent, block = _extent(usage) - is_ragged, _block(usage, launched)
-    values = _values(usage, extent, block, hints, dict(launched.values))
+    known = dict(launched.values)
+    if is_ragged:
+        known |= {
+            name: known[name] - 1 | 1 for name in launched.unsure if known.get(name, 0) >= _SHORTEST_ROW
+        }
+    values = _values(usage, extent, block, hints, known)
     try:
         setting = with_hints(Setting(block, None, values), function, hints)
     except Error:  # Validation and `analyze` report a hint that cannot be worked out.
