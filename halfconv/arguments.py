@@ -175,6 +175,8 @@ def from_bytes(name: str, record: Record, content: bytes) -> list[Any]:
 
 
 def dim3(extent: int | Sequence[int], least: int = 1) -> Dim3:
+    if extent is None:
+        raise TypeError("the grid counts blocks, so neither it nor the block may be None")
     extents = [operator.index(size) for size in np.atleast_1d(extent)]
     if not 1 <= len(extents) <= 3 or min(extents) < least:
         raise ValueError(f"{extent!r} is not one to three {'positive sizes' if least else 'offsets'}")

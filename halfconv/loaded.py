@@ -33,7 +33,7 @@ from halfconv.devices.interface import (
 from halfconv.diagnostics import Error, listed
 from halfconv.frontend.parameters import is_all_leaves
 from halfconv.ir.nodes import Symbol
-from halfconv.ir.types import Pointer, count_of
+from halfconv.ir.types import Pointer, count_of, vector_of
 from halfconv.lookup import find_kernel
 from halfconv.plan import narrow_format
 from halfconv.validate.arrays import Array, dtype_of, is_handle
@@ -233,6 +233,9 @@ class LoadedKernel:
             raise ValueError(f"{symbol.name} must be C-contiguous, and writable if the kernel writes it")
         if not holds_numbers(symbol):
             return value
+        vector = vector_of(symbol.type)
+        if vector and value.shape[1:][-1:] == (len(vector.members),) != (count_of(symbol.type.element),):
+            raise ValueError(f"{symbol.name} has rows of three, and each of its vectors takes four numbers")
         original = next(one for one in self.kernel.inputs if one.name == symbol.name)
         allowed = list(dict.fromkeys([dtype_of(original.type), dtype_of(symbol.type)]))
         numbers = as_numbers(value) if count_of(symbol.type.element) > 1 else value

@@ -240,6 +240,21 @@ def test_a_later_standard_is_read_when_asked_for():
     assert entry(convert(source, language="opencl", extra_args=["-cl-std=CL2.0"]))["status"] == "converted"
 
 
+def test_atomics_and_global_variables_of_a_later_standard_keep_their_types():
+    source = """global int count;
+    kernel void k(global float *y) { y[0] *= 2; atomic_fetch_add((global atomic_uint *)&count, 1); }"""
+    text = convert(source, language="opencl", extra_args=["-cl-std=CL2.0"]).source
+    assert "atomic_uint *)&count" in text.partition("void k_half")[2] and "__constant" not in text
+
+
+def test_a_generic_pointer_into_two_spaces_is_refused():
+    source = (
+        "kernel void k(global float *y, global float *z, local float *s) { float *p = s; p = z; *y *= *p; }"
+    )
+    kernel = entry(convert(source, language="opencl", extra_args=["-cl-std=CL2.0"]))
+    assert "two address spaces" in kernel["reason"]
+
+
 @pytest.mark.parametrize(
     ("body", "reason"),
     [

@@ -57,6 +57,9 @@ SHAPES = {
       y[i] = is_large ? fmax(v, y[i]) : fabs(v) + is_large;"""),
     "pointers": guarded("""
       __global const float *from = x[i] > 0 ? x + i : x + 2 * i, *none = 0;
+      __global const float *maybe = NULL;
+      if (i & 1) maybe = i & 2 ? (__global const float *)0 : x;
+      if (maybe != NULL) y[4 * i] = *maybe;
       float own[3] = {1, a, x[i]}, *last = own + 2;
       __global float (*rows)[4] = (__global float (*)[4])y;
       rows[i][1] = *from + *last + own[i % 3] + (none == 0);"""),

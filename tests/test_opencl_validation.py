@@ -251,3 +251,5 @@ def test_vectors_and_structs(opencl):
         kernel(1, 4, (*by_value, y, z))
         assert y.view("f4").reshape(3, 4).tolist() == [[1, 2, 3, 14]] * 3
         assert z.view("f4").reshape(3, 4)[:, :3].tolist() == [[0, 1, 2]] * 3
+    with pytest.raises(ValueError, match="takes four numbers"):
+        kernel(1, 4, (*by_value, y, np.zeros((4, 3), "f4")))

@@ -136,6 +136,7 @@ def _spelling(raw: Any) -> str:
         # Clang prints a specialisation's arguments as they stand in its own namespace.
         full = str(raw.get_fully_qualified_name(cindex.PrintingPolicy.create(raw.get_declaration())))
         name = name if set(_QUALIFIED.findall(name)) <= set(_QUALIFIED.findall(full)) else full
+    name = re.sub(r"_Atomic\((?:(u)nsigned )?(\w+)\)", r"atomic_\1\2", name)  # As OpenCL C 2.0 names them.
     return re.sub(r"^((const|volatile) )+", "", without_space(name)).removeprefix(f"struct {STAND_IN}")
 
 

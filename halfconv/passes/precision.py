@@ -19,7 +19,7 @@ from halfconv.analysis.tiles import exact_arrays
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
-from halfconv.ir.traverse import changed, copied, declared, map_bodies, map_operands
+from halfconv.ir.traverse import changed, copied, declared, map_bodies, map_operands, operands
 from halfconv.ir.types import (
     BOOL,
     DOUBLE,
@@ -124,6 +124,12 @@ def _converted(value: Expr, wanted: Type) -> Expr:
     return value if value.type == wanted else ir.converted(ir.converted(value, FLOAT), wanted)
 
 
+def _untyped(value: Expr) -> Expr:
+    """`(float *)0` as a null that suits a narrowed pointer too."""
+    is_cast = isinstance(value, ir.Convert) and is_address(value)
+    return ir.NULL if is_cast and getattr(operands(value)[0], "value", None) == 0 else value
+
+
 def _widens(cast: ir.Convert) -> bool:
     return is_floating(cast.operand.type) and bits_of(cast.operand.type) < bits_of(cast.type)
 
@@ -152,7 +158,8 @@ class _Rewriter:
         match stmt:
             case ir.Declare(symbol, value) | ir.Assign(symbol, value) if symbol in self.symbols:
                 symbol = self.symbols[symbol]
-                return changed(stmt, symbol=symbol, value=value and self.value(value, symbol.type))
+                value = value and _untyped(self.value(value, symbol.type))
+                return changed(stmt, symbol=symbol, value=value)
             case ir.Store(base, index, value):
                 base = self.natural(base)
                 value = self.value(value, element_of(base.type))
@@ -190,6 +197,9 @@ class _Rewriter:
         result = map_operands(expr, self.value)
         if isinstance(expr, ir.Load) and isinstance(result, ir.Load):
             return changed(result, type=element_of(result.base.type), intrinsic=self.storage.intrinsic(expr))
+        is_beside = isinstance(expr, ir.Select) or getattr(expr, "op", None) in ("==", "!=")
+        if is_beside and any(is_address(one) and self.storage.is_narrowed(one) for one in operands(expr)):
+            result = map_operands(result, _untyped)
         if is_address(expr) and self.storage.is_narrowed(expr):
             result = changed(result, type=formats.narrowed(expr.type, self.storage.stored))
             return changed(result, cast=None) if isinstance(result, ir.Convert) else result

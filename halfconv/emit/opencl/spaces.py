@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from halfconv.diagnostics import Unsupported
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Expr, Symbol
+from halfconv.ir.nodes import Body, Expr, Node, Symbol
 from halfconv.ir.traverse import operands, walk
 from halfconv.ir.types import Array, Pack, Pointer, Type, lane_type
 
@@ -21,6 +22,17 @@ class Spaces:
                     | ir.Store(ir.Read(Symbol(type=Pack()) as symbol), _, value)
                 ) if isinstance(lane_type(symbol.type), Pointer) and (space := self._found(value)):
                     self._given.setdefault(symbol, space)
+        for node in walk(body):
+            match node:
+                case ir.Assign(symbol, value) if self._found(ir.read(symbol)) != "generic":
+                    self._check_agree(node, ir.read(symbol), value)
+                case ir.Select(_, chosen, other):
+                    self._check_agree(node, chosen, other)
+
+    def _check_agree(self, node: Node, one: Expr, other: Expr) -> None:
+        """A generic pointer of OpenCL C 2.0 is printed with the space that it is found to point into."""
+        if len({self._found(one), self._found(other)} - {"", "generic"}) > 1:
+            raise Unsupported("a generic pointer may point into two address spaces", node.span)
 
     def of(self, pointer: Expr) -> str:
         return self._found(pointer) or "private"
@@ -37,7 +49,8 @@ class Spaces:
         stated = type_.space if isinstance(type_, Pointer) else ""
         match pointer:
             case ir.Read(symbol) if isinstance(type_, Array):
-                return _OF_ARRAYS.get(symbol.space, "private")
+                is_global = symbol.space == "module" and not symbol.is_constant  # As OpenCL C 2.0 allows.
+                return "global" if is_global else _OF_ARRAYS.get(symbol.space, "private")
             case ir.Read(symbol):
                 return self._given.get(symbol) or stated or "global" * (symbol.space == "parameter")
             case ir.Load(base) if isinstance(base.type, Pack):

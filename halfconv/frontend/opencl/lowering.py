@@ -160,6 +160,8 @@ def _respelled(node: Node) -> Node:
             left.type
         ):
             return replace(node, right=ir.number(places % bits_of(left.type), count.type))
+        case ir.Convert(ir.Convert(ir.Literal(0) as zero, type=Pointer()), type=Pointer()):  # C's `NULL`.
+            return ir.Convert(zero, type=node.type, span=node.span)
         case ir.Call(name, _, "bits", type=Scalar() as type_) if "_as_" in name:
             return replace(node, name=f"as_{short_name(type_)}")
         case ir.Literal(value, None, None) if node.type == FLOAT and not math.isfinite(value):
