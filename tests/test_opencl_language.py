@@ -261,10 +261,12 @@ def test_a_generic_pointer_into_two_spaces_is_refused():
         ("half h = y[0]; y[1] = h * h;", "computes in half already"),
         ("__constant float t[2] = {1, 2}; __constant float *p = t; y[0] = p[1];", "a __constant variable"),
         ("y[0] = REVERSED((float4)(y[1], 2, 3, 4)).x;", "a swizzle"),
+        ("vstore4(TURNED, 0, y);", "a swizzle"),
         ("bool b = y[1] > 0; y[0] = ((int4)b).x;", "a bool as a vector"),
     ],
 )
 def test_what_is_refused_says_why(body, reason):
     above = "#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n#define REVERSED(v) (v).wzyx\n"
+    above += "#define TURNED ((float4)(1, 2, 3, 4)).yzwx\n"
     (kernel,) = lowered(f"{above}kernel void k(global float *y) {{ {body} }}")
     assert reason in kernel.refusal.reason

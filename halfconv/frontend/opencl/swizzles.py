@@ -19,10 +19,15 @@ _TOKEN = re.compile(
 
 
 def swizzles_in(function: Cursor) -> dict[int, str]:
-    """By the `node` of each."""
+    """By the `node` of each. Raises Unsupported unless the tree and the text have the same ones."""
+    known: dict[Cursor, dict[int, str]] = function.memo("swizzles")
+    if function not in known:
+        known[function] = _paired(function)
+    return known[function]
+
+
+def _paired(function: Cursor) -> dict[int, str]:
     found = list(_accesses(function.children[-1]))
-    if not any(one.kind == "SWIZZLE_EXPR" for one in found) and not any(map(_is_literal, function.walk())):
-        return {}
     names = [token[1] for token in _TOKEN.finditer(function.printed) if token[1]]
     pairs = list(zip(found, names, strict=False))
     if len(found) != len(names) or any(
@@ -55,8 +60,3 @@ def _accesses(body: Cursor) -> Iterator[Cursor]:
             cursor.kind == "MEMBER_REF_EXPR" and re.fullmatch(_SWIZZLE, cursor.name)
         ):
             yield cursor
-
-
-def _is_literal(cursor: Cursor) -> bool:
-    """A swizzle that rearranges one may look like a plain read of it."""
-    return cursor.kind == "COMPOUND_LITERAL_EXPR"

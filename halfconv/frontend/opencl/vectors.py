@@ -47,6 +47,7 @@ class Vectors(Statements):
             return self._subscript(cursor)
         shape = vector_shape(cursor)
         if shape and kind == "INIT_LIST_EXPR":
+            swizzles_in(self.definition)  # It refuses one that looks like a plain read of this literal.
             return self._literal(shape, cursor)
         if shape and kind == "CSTYLE_CAST_EXPR":
             return self._converted(self.value(parts[-1]), cursor)
@@ -104,14 +105,12 @@ class Vectors(Statements):
         (written,) = cursor.children
         whole, record = self.value(written), written.layers.record
         shape = shape_for(record) if record else None
-        known = self.definition.memo("swizzles")
-        if self.definition not in known:
-            known[self.definition] = swizzles_in(self.definition)
-        if shape is None or cursor.node not in known[self.definition]:
+        known = swizzles_in(self.definition)
+        if shape is None or cursor.node not in known:
             raise refusal(cursor, "this swizzle")
         if isinstance(written.type, Pointer):
             whole = self.as_struct(element_at(*ir.subscript(whole), cursor), shape, cursor)
-        positions = positions_of(known[self.definition][cursor.node], len(shape.fields))
+        positions = positions_of(known[cursor.node], len(shape.fields))
         if len(positions) > 1:
             whole = self._in_place(whole)
         members = self.leaves(whole, shape, cursor)
