@@ -70,6 +70,7 @@ CASES = {
         " y[i].lo = ordered(v.hi);",
     ),
     "indexed": ("float4", "float4 a[2] = {v, 3}; y[i] = a[i & 1] + ((float *)&v)[i & 3];"),
+    "listed": ("float", "y[i] = i & 1 ? ((float[]){1, v.y, 3})[i % 3] : x[i];"),
     "unions": (
         "float4",
         "union { float4 all; float each[4]; } u; u.all = v; u.each[i & 3] += u.all.y; y[i] = u.all;",
@@ -262,6 +263,7 @@ def test_a_generic_pointer_into_two_spaces_is_refused():
         ("__constant float t[2] = {1, 2}; __constant float *p = t; y[0] = p[1];", "a __constant variable"),
         ("y[0] = REVERSED((float4)(y[1], 2, 3, 4)).x;", "a swizzle"),
         ("vstore4(TURNED, 0, y);", "a swizzle"),
+        ("float t[4] = {[2] = 1}; y[0] = t[2];", "a designator"),
         ("bool b = y[1] > 0; y[0] = ((int4)b).x;", "a bool as a vector"),
     ],
 )

@@ -15,7 +15,7 @@ from halfconv.frontend.shapes import shape_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Node, Symbol
 from halfconv.ir.traverse import operands, rewrite_body, walk
-from halfconv.ir.types import FLOAT, HALF, Array, Opaque, Pointer, Scalar, bits_of
+from halfconv.ir.types import FLOAT, HALF, VOID, Array, Opaque, Pointer, Scalar, bits_of
 
 _REQUIRED = re.compile(r"\breqd_work_group_size\((.*?), (.*?), (.*?)\)\)\)(?: |$)")
 _DEFINED = re.compile(rb"#[ \t]*define[ \t]+(\w+)[ \t]+")
@@ -107,7 +107,13 @@ class OpenCL(Unions):
     def _explicit(self, cursor: Cursor) -> Expr:
         if cursor.kind == "AS_TYPE_EXPR":
             return self.reinterpreted(cursor)
+        if cursor.kind == "UNEXPOSED_EXPR" and cursor.type == VOID and len(cursor.expressions) > 1:
+            raise refusal(cursor, "a designator in an array's initialiser")
         value = super()._explicit(cursor)
+        if cursor.kind == "COMPOUND_LITERAL_EXPR" and isinstance(value, ir.Aggregate):
+            listed = Symbol("listed", value.type, span=cursor.span)
+            self.pending.append(ir.Declare(listed, replace(value, parenthesised=False), span=cursor.span))
+            return ir.read(listed)
         if isinstance(value, ir.Literal) and not value.text and cursor.kind.endswith("LITERAL"):
             return replace(value, text=self._standard_name(cursor))
         return value
