@@ -53,6 +53,17 @@ def matrix(outcome, length="int columns = 36 + seed;", between="", above="", col
 
 
 MADE = {
+    "hidden": Scenario(
+        """
+const int WIDTH = 5;
+enum class Scoped { WIDTH = 5 };
+__global__ void $_swap(float *p) { int i = THREAD; if (i < 100) p[WIDTH * i] += p[WIDTH * i + 3]; }
+__global__ void $_add(float *p, int WIDTH) { int i = THREAD; if (i < WIDTH) p[i] += i % 3; }
+__global__ void $_set(float *p) { int i = THREAD; if (i < 100) p[(int)Scoped::WIDTH * i + 1] = 2; }""",
+        f"""float *$, *h = numbers(505); cudaMalloc(&$, 505 * 4); UP($, h, 505);
+        $_swap<<<2, 64>>>($); $_add<<<4, 64>>>($, 200); $_set<<<2, 64>>>($); {_SHOW.format(505)}""",
+        "panels",
+    ),
     "structs": Scenario(
         """struct Body { float x, y, z, mass, charge; };
         __global__ void $_move(Body *bodies, int n) {

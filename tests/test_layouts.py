@@ -84,7 +84,7 @@ def test_rearranged_programs_hold_what_they_did_element_by_element(tmp_path):
     assert set(verdicts.values()) == {"passed"}
     assert outcome.status == "passed" and not outcome.match.output_differs
     results = outcome.match.comparison.results.values()
-    assert sum(one.downloads for one in results) == 14
+    assert sum(one.downloads for one in results) == 16
     assert {one.error for one in results} == {one.launch_error for one in results} == {0, None}
 
 

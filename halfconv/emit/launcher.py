@@ -13,9 +13,9 @@ from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.types import HALF, bits_of, innermost
+from halfconv.ir.types import HALF, bits_of, innermost, is_enumeration
 from halfconv.passes.coordinates import Shrunk
-from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry
+from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry, wide
 from halfconv.passes.memory.readonly import CONSTANT_BYTES, written_by
 from halfconv.passes.pipeline import Entries
 from halfconv.plan import Plan
@@ -225,7 +225,8 @@ def _premises(launcher: Launcher, printer: Printer) -> Iterator[str]:
     """What an entry takes for granted of its arguments."""
     width, expressions = launcher.width, printer.expressions
     for value in (*launcher.multiples, *map(ir.read, launcher.divisors)):
-        yield f"{expressions.text(ir.binary('%', value, ir.number(width)))} == 0"
+        count = wide(value) if is_enumeration(value.type) else value
+        yield f"{expressions.text(ir.binary('%', count, ir.number(width)))} == 0"
     for buffer in launcher.aligned:
         expressions.helpers.add("aligned")
         yield f"halfconv::aligned<{width}>({buffer.name})"

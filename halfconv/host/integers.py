@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from halfconv.frontend.clang import Cursor, Place
@@ -132,12 +132,16 @@ class Integers:
             one.end <= at.start if one.file == at.file else one.file != main for one in constant.places
         )
 
+    def qualified(self, constant: Constant) -> ir.Literal:
+        """By a name that nothing can hide."""
+        if not constant.unit or constant.name in self._programs[constant.unit].macros.definitions:
+            return constant.literal
+        return replace(constant.literal, name=f"::{constant.name}", text=None, macro=None)
+
     def spelled(self, origin: Origin, site: Site) -> str | None:
         """An expression for it that can stand at a site."""
         if isinstance(origin, Constant) and self.is_visible(origin, site.cursor):
-            if origin.name is None or origin.name in self._programs[site.cursor.unit].macros.definitions:
-                return origin.name or str(origin.value)
-            return f"::{origin.name}"
+            return self.qualified(origin).name or str(origin.value)
         outline = self.outline(site.instance) if site.instance else None
         position = outline.position(site.cursor) if outline else None
         if site.instance is None or outline is None or position is None:

@@ -15,7 +15,7 @@ from halfconv.host.formats import Formats, Offer
 from halfconv.host.integers import Constant, Integers, Origin
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
-from halfconv.ir.traverse import assigned, reads
+from halfconv.ir.traverse import assigned, declared, find, reads
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.layouts import Kind, Layout, Length, described
 
@@ -183,13 +183,18 @@ class Arranger:
         used = {atom.name for access in own for atom in access.index.atoms}
         lengths: list[Length] = [ir.read(one) for one in passed if one.name in used]
         if isinstance(origin, Constant) and self.integers.is_visible(origin, offer.kernel.cursor):
-            lengths += [origin.literal] * (origin.value > 0 and not _is_hidden(origin.name, offer.kernel))
+            # Where the kernel does not use the name itself, a nearer declaration may give it another meaning.
+            is_own = origin.literal in find(offer.planner.function.body, ir.Literal)
+            literal = origin.literal if is_own else self.integers.qualified(origin)
+            lengths += [literal] * (origin.value > 0 and not _is_hidden(literal.name, offer.kernel))
         return next(iter([*lengths, *map(ir.read, passed)]), None)
 
 
 def _is_hidden(constant: str | None, kernel: Kernel) -> bool:
-    """Whether its name means a template's parameter there."""
-    return bool(kernel.template and constant in kernel.template.names)
+    """Whether its name means a variable, or a template's parameter, somewhere in the kernel."""
+    function = kernel.function
+    variables = (*function.parameters, *declared(function.body)) if function else ()
+    return constant in (*(one.name for one in variables), *(kernel.template.names if kernel.template else ()))
 
 
 def _line(span: Span) -> str:

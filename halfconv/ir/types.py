@@ -83,6 +83,12 @@ def is_integer(type_: Type) -> bool:
     return isinstance(type_, Scalar) and type_.kind in ("signed", "unsigned")
 
 
+def is_enumeration(type_: Type) -> bool:
+    """One that is scoped takes part in no arithmetic until it is cast."""
+    words = {"signed", "unsigned", "char", "short", "int", "long"}
+    return isinstance(type_, Scalar) and is_integer(type_) and not words.issuperset(type_.name.split())
+
+
 def is_index(type_: Type) -> bool:
     """Whether a value of it can say where an access goes."""
     return is_integer(type_) or isinstance(type_, Pointer)

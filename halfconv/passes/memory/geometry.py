@@ -7,7 +7,7 @@ from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.relations import Dim3
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, binary, converted, coordinate, number
-from halfconv.ir.traverse import reads
+from halfconv.ir.traverse import contains, find, reads
 from halfconv.ir.types import Scalar
 
 WIDE = Scalar("long long", "signed", 64)  # Of all that a launcher works out.
@@ -54,7 +54,7 @@ class Geometry:
         pairs = ((replace(one, buffer=named[one.buffer.name]) for one in pair) for pair in apart)
         return replace(
             self,
-            tests=tuple(dict.fromkeys((*tests, *self.tests))),
+            tests=tuple(test for test in dict.fromkeys((*tests, *self.tests)) if not _always_holds(test)),
             apart=tuple((one, other) for one, other in pairs),
         )
 
@@ -91,6 +91,12 @@ class Mapped:
             function=replace(self.function, parameters=(*parameters[:own], *added)),
             geometry=replace(self.geometry, arguments=tuple(added.values())),
         )
+
+
+def _always_holds(test: Expr) -> bool:
+    is_named = any(one.name for one in find(test, ir.Literal))
+    is_fixed = not is_named and not contains(test, ir.Read, ir.Coordinate)
+    return is_fixed and bool(at_launch(test, (1, 1, 1), (1, 1, 1), {}))
 
 
 def wide(value: int | Expr) -> Expr:

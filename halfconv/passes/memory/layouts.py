@@ -16,7 +16,7 @@ from halfconv.analysis.relations import is_fixed_at_launch
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import assigned, find
-from halfconv.ir.types import INT, bits_of
+from halfconv.ir.types import INT, bits_of, is_enumeration
 
 Kind = Literal["panels", "padded"]
 PANEL_ROWS = ir.WARP
@@ -105,10 +105,12 @@ def _length(function: Function, step: Polynomial) -> Length | None:
     match step.terms:
         case [([Atom(name, "parameter")], 1 | -1)]:
             symbol = next((one for one in function.parameters if one.name == name), None)  # Or a module's.
-            is_usable = symbol and symbol not in assigned(function.body) and bits_of(symbol.type) >= 32
-            return ir.read(symbol) if symbol and is_usable else None
+            if symbol is None or symbol in assigned(function.body) or is_enumeration(symbol.type):
+                return None
+            return ir.read(symbol) if bits_of(symbol.type) >= 32 else None
         case [([Atom(name, "constant")], 1 | -1)]:
             named = next((one for one in find(function.body, ir.Literal) if one.name == name), None)
-            return named if named and 1 < named.value <= INT.limits[1] else None
+            if not (named and is_enumeration(named.type)):
+                return named if named and 1 < named.value <= INT.limits[1] else None
     value = abs(step.substituted(constant_value).constant or 0)
     return ir.number(value) if 1 < value <= INT.limits[1] else None

@@ -33,7 +33,7 @@ def assertions(premises: Iterable[Premise]) -> list[str]:
     found, least = set[str](), dict[Polynomial, int]()
     for one in premises:
         if isinstance(one, Atom) and one.kind == "constant":
-            found.add(f"({one.name}) == {one.detail}")
+            found.add(f"(long long)({one.name}) == {one.detail}")
         elif isinstance(one, Polynomial) and one.atoms:
             named = one - Polynomial.of(one.offset)
             least[named] = max(least.get(named, -one.offset), -one.offset)
