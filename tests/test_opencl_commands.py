@@ -84,7 +84,7 @@ def test_other_code_from_the_host_stops_the_build(each_opencl):
     #define PART wzyx
     #endif
     __kernel void k(__global float4 *y) { int i = get_global_id(0); y[i] = MIX(F(y[i]), y[i].PART) OP 2; }"""
-    given = {"F": "fabs", "MIX(a,b)": "fmax(a,b)", "OP": "+"}
+    given = {"F": "fabs", "MIX(a,b)": "fmax(a,b)", "PLUS": "+", "OP": "PLUS"}
     text = convert(source, language="opencl", defines=given).source
 
     def build(macros):

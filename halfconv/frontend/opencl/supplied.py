@@ -118,7 +118,8 @@ def code_relied_on(source: Source, used: Iterable[Cursor]) -> dict[str, str]:
     macros, found = source.macros, dict[str, str]()
     places = sorted((one.place for one in used), key=astuple)
     for one in macros.used_by(" ".join(source.text_of(at.file).snippet(at.start, at.end) for at in places)):
-        if macros.is_constant(one.name) or _NUMBERS.fullmatch(one.body) or _QUALIFIERS.fullmatch(one.body):
+        is_number = all(macros.is_constant(inner.name) for inner in macros.used_by(one.name))
+        if is_number or _NUMBERS.fullmatch(one.body) or _QUALIFIERS.fullmatch(one.body):
             continue
         text = source.text_of(one.place.file)
         is_default = any(
