@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.relations import Setting
-from halfconv.diagnostics import Diagnostic
+from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.emit.launcher import launcher_for
 from halfconv.ir.types import is_floating
 from halfconv.passes.memory.changes import Change
@@ -34,13 +34,16 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:
     """In float, a warp's accesses fill their sectors already, and packing may only add to them."""
     options = planner.options
-    is_free = options.pack == "auto" and options.memory != "never" and not planner.hints.width
+    is_free = options.pack == "auto" and plan.tunes_accesses and not planner.hints.width
     if plan.narrowed or plan.mapping or plan.width == 1 or not is_free:
         return plan
-    before, after = (
-        converted_cost(planner, one, run_passes(planner.function, one, planner.stated), planner.launch)
-        for one in (plan.plain, plan)
-    )
+    try:
+        before, after = (
+            converted_cost(planner, one, run_passes(planner.function, one, planner.stated), planner.launch)
+            for one in (plan.plain, plan)
+        )
+    except Unsupported:
+        return plan
     if after.sectors <= before.sectors * TIE:
         return plan
     reason = "it would touch more sectors"

@@ -40,6 +40,7 @@ KERNEL_SECONDS = 180
 MAX_PACKED_SIZE = 5_000  # Nodes.
 
 # Past these, an analysis answers "unknown".
+MAX_ESTIMATED_LOOPS = 8  # Within each other. Each doubles the work of an estimate.
 MAX_STRUCTS = 256  # Within one struct, at any depth, for it to be looked into.
 MAX_TERMS = 200  # Of an index, as a polynomial.
 MAX_OPERATIONS = 400_000  # Of isl's, for one question.

@@ -16,7 +16,7 @@ from halfconv.analysis.reductions import counts, totals
 from halfconv.analysis.relations import Setting
 from halfconv.analysis.typical import typical_launch
 from halfconv.analysis.values import Values
-from halfconv.diagnostics import Diagnostic, Unsupported
+from halfconv.diagnostics import Diagnostic, Unsupported, as_refusal
 from halfconv.frontend.hints import Hints
 from halfconv.ir.nodes import Function, Member, Symbol
 from halfconv.ir.traverse import find
@@ -116,18 +116,30 @@ class Planner:
         for buffer, pin in self._mixed_structs().items() if options.storage != "float" else ():
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
-        plan = replace(plan, tunes_accesses=options.memory != "never", language=options.language)
-        tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
-        plan = tuner.with_tunings(plan) if plan.tunes_accesses else plan
-        plan, obstacle = with_packing(plan, self.function, self.hints, options)
-        if options.memory == "always" or (options.memory == "auto" and may_gain(self.accesses)):
-            remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
-            plan, changes = remapper.choose(plan)
-            self.changes += changes
-        plan = tuner.with_placements(plan, self.accesses) if plan.tunes_accesses else plan
+        plan, obstacle = self._with_accesses(replace(plan, language=options.language))
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
+
+    def _with_accesses(self, plan: Plan) -> tuple[Plan, Pin | None]:
+        """A kernel that is beyond the memory optimiser is still narrowed and packed."""
+        if self.options.memory != "never":
+            try:
+                return self._optimised(replace(plan, tunes_accesses=True))
+            except Exception as cause:
+                reason = as_refusal(cause, self.function.span).reason
+                self.changes[:] = [Change("optimiser", False, reason, span=self.function.span)]
+        return with_packing(plan, self.function, self.hints, self.options)
+
+    def _optimised(self, plan: Plan) -> tuple[Plan, Pin | None]:
+        options = self.options
+        tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
+        plan, obstacle = with_packing(tuner.with_tunings(plan), self.function, self.hints, options)
+        if options.memory == "always" or may_gain(self.accesses):
+            remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
+            plan, changes = remapper.choose(plan)
+            self.changes += changes
+        return tuner.with_placements(plan, self.accesses), obstacle
 
     def unmapped(self, plan: Plan) -> Plan:
         return with_packing(plan.plain, self.function, self.hints, self.options)[0]

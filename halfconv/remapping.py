@@ -27,6 +27,7 @@ TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
 MOMENT = TYPICAL_GPU.launch_seconds / 4  # The model cannot tell times apart that differ by less.
 CLEARLY_FEWER, CLEARLY_FASTER = 1.25, 3
+WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their fewer instructions, are given up.
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
 
@@ -98,6 +99,9 @@ class Remapper:
                 changes[name] = replace(change, text=str(reason))
                 continue
             reason_against = self._against(mapped, before, after := best.costs[0])
+            loses_lanes = plan.lanes == "threads" and plan.width > best.plan.width == 1
+            if loses_lanes and self.options.memory == "auto" and after.sectors * WORTH_LANES > before.sectors:
+                reason_against = reason_against or "it would give up packing for too little"
             changes[name] = replace(
                 change, text=reason_against or "another costs less", before=before, after=after
             )

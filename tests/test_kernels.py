@@ -167,8 +167,11 @@ def test_agrees_with_numpy(name, side):
     kernel = halfconv.load(converted(name), name, device="cpu")
     outcome = kernel.run(grid, block, list(arguments.values()), count=True)
 
-    was_packed = outcome.counts.threads < math.prod(grid + block)
-    assert was_packed == (side == LARGE_SIDE and converted(name).report["kernels"][0]["width"] > 1)
+    was_packed, (report,) = (
+        outcome.counts.threads < math.prod(grid + block),
+        converted(name).report["kernels"],
+    )
+    assert was_packed == ((side == LARGE_SIDE or bool(report["mapped_entry"])) and report["width"] > 1)
     for key, old in before.items():
         if key not in expected:
             np.testing.assert_array_equal(arrays[key], old, err_msg=key)

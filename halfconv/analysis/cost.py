@@ -9,7 +9,10 @@ from typing import Literal
 
 from halfconv.analysis.relations import SECTOR_BYTES, Setting
 from halfconv.analysis.shares import Share
-from halfconv.ir.nodes import Function
+from halfconv.diagnostics import Unsupported
+from halfconv.ir.nodes import Body, Function, Loop
+from halfconv.ir.traverse import walk
+from halfconv.limits import MAX_ESTIMATED_LOOPS, NAME
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def estimate(
     """
     from halfconv.analysis.traffic.counting import shares_of  # It needs NumPy, which is slow to import.
 
+    if _loop_depth(function.body) > MAX_ESTIMATED_LOOPS:
+        raise Unsupported(f"its loops nest more than {MAX_ESTIMATED_LOOPS} deep", function.span, NAME)
     shares = shares_of(function, setting, sizes, width, lanes)
     blocks, dram_bytes = math.prod(setting.grid or ()), _distinct_bytes(shares)
     times = {
@@ -75,6 +80,11 @@ def estimate(
         dram_bytes,
         max(times, key=times.__getitem__),
     )
+
+
+def _loop_depth(body: Body) -> int:
+    loops = (node for node in walk(body, into_loops=False) if isinstance(node, Loop))
+    return max((1 + _loop_depth(loop.body) for loop in loops), default=0)
 
 
 def busy_seconds(share: Share, blocks: int, machine: Machine = TYPICAL_GPU) -> float:

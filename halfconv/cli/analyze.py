@@ -94,7 +94,11 @@ def _kernel(
     planner = Planner(kernel.function, kernel.hints, options, lambda: launches_of(program, kernel))
     launch = with_hints(own[1] if own else planner.launch, kernel.function, kernel.hints)
     print(f"  estimated for {said_of_launch(launch)}" + (f", from the launch at {own[0]}" if own else ""))
-    cost = estimate(kernel.function, launch)
+    try:
+        cost = estimate(kernel.function, launch)
+    except Unsupported as refusal:
+        print(f"  not analysed: {refusal.reason}\n")
+        return {"name": kernel.name, "reason": refusal.reason, "accesses": []}
     rows = _accesses(program, kernel, planner.accesses, launch, cost, relations)
     print(f"  original: {said_of_cost(cost)}")
     return {

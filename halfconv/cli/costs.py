@@ -59,10 +59,10 @@ def print_plan(planner: Planner, launch: Setting) -> dict[str, Any]:
     try:
         plan = unless_packing_costs(planner, planner.plan())
         entries = run_passes(planner.function, plan, planner.stated)
+        packed, cost = entries.packed, converted_cost(planner, plan, entries, launch)
     except Unsupported as refusal:
         print(f"  plan: keep it, because {refusal.reason}\n")
         return {"converted": None, "memory": [], "memory_launch": None}
-    packed, cost = entries.packed, converted_cost(planner, plan, entries, launch)
     stored = f"{listed(list(plan.narrowed))} in {plan.storage}" if plan.narrowed else "float storage"
     lanes = f"{plan.width} lanes" if packed and plan.width > 1 else "not packed"
     print(f"  plan: {', '.join(filter(None, (stored, plan.mapping, lanes)))}")
