@@ -170,6 +170,14 @@ def test_names_comments_and_macros_are_the_authors():
         assert piece in text
 
 
+def test_a_build_with_another_operator_for_a_macro_stops():
+    result = convert(elementwise("y[i] = F(x[i] OP y[i]);"), defines={"OP": "+", "F": "fabsf"}, check=True)
+    assert entry(result)["validation"]["status"] == "passed"
+    compile_ptx(result.source, arch="sm_80", options=["-DOP=+", "-DF=fabsf"])
+    with pytest.raises(CompileError, match="convert k again"):
+        compile_ptx(result.source, arch="sm_80", options=["-DOP=-", "-DF=fabsf"])
+
+
 def test_a_row_length_macro_may_change_after_conversion():
     body = "for (int r = 0; r < 3; ++r) y[r * COLS + i] = 2 * x[r * COLS + i];"
     result = convert(elementwise(body), defines={"COLS": 64}, pack="always")

@@ -1,16 +1,22 @@
 """Stops a build whose macros differ in a way that the converted text would not follow."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 
 from halfconv.diagnostics import listed
 from halfconv.emit.expressions import number_text
 from halfconv.frontend.conditionals import Conditional
-from halfconv.frontend.program import Kernel, Program
+from halfconv.frontend.macros import Macro
+from halfconv.frontend.options import code_relied_on
+from halfconv.frontend.program import DEFINITIONS, Kernel, Program
+from halfconv.frontend.text import identifiers
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import contains, find
 from halfconv.ir.types import DOUBLE, innermost, is_floating, vector_of
+
+_QUALIFIERS = re.compile(r"((__\w+__(\(.*\))?|inline|static)\s*)+")
 
 
 def constants_relied_on(program: Program, function: Function) -> list[str]:
@@ -24,6 +30,28 @@ def constants_relied_on(program: Program, function: Function) -> list[str]:
         f"({literal.name}) == {number_text(literal.value, literal.type)}"
         for literal in literals
         if literal.name and program.macros.is_constant(literal.name)
+    ]
+
+
+def code_expanded(program: Program, kernel: Kernel, entry: str) -> list[str]:
+    """Conditions on the macros for code, such as `-D OP=+`, that the text `entry` no longer follows."""
+    macros, named = program.macros, set(identifiers(entry))
+    inlined = [
+        one
+        for one in program.dependencies(kernel.cursor)
+        if one.kind == "FUNCTION_DECL" and one.name not in named
+    ]
+    followed = {one.name for one in macros.used_by(entry)}
+
+    def is_checked(macro: Macro) -> bool:
+        # A system's header may define `MIN` first, in other words that mean the same.
+        is_fallback = macro.takes_arguments and macro.place.file != DEFINITIONS
+        return macro.name not in followed and not is_fallback and not _QUALIFIERS.fullmatch(macro.body)
+
+    return [
+        f"HALFCONV_SAME_CODE_AS(({head}), ({body}))"
+        for head, body in code_relied_on(program, {kernel.cursor, *inlined}).items()
+        if is_checked(macros.definitions[head.partition("(")[0]])
     ]
 
 

@@ -310,6 +310,14 @@ template <class Entry> bool takes_block(Entry *entry, dim3 block) {
 }
 #endif
 
+//@ same_code:
+// Whether two pieces of code expand alike.
+__host__ __device__ constexpr bool same_code(const char *first, const char *second) {
+  return *first == *second && (!*first || same_code(first + 1, second + 1));
+}
+#define HALFCONV_QUOTED(code) #code
+#define HALFCONV_SAME_CODE_AS(first, second) halfconv::same_code(HALFCONV_QUOTED(first), HALFCONV_QUOTED(second))
+
 //@ is_same:
 // NVRTC has no <type_traits>.
 template <class First, class Second> struct is_same { static constexpr bool value = false; };

@@ -7,7 +7,7 @@ from math import prod
 from typing import NamedTuple
 
 from halfconv.diagnostics import Unsupported, listed
-from halfconv.emit.checks import branch_checks, checks_text, constants_relied_on
+from halfconv.emit.checks import branch_checks, checks_text, code_expanded, constants_relied_on
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.host_macros import under_macros
@@ -144,6 +144,8 @@ def emit_kernel(
     for_checks = Helpers()
     of_code = code_checks(program, kernel, for_checks) if is_opencl else []
     definitions |= for_checks.definitions
+    if not is_opencl and (expanded := code_expanded(program, kernel, parts[0])):
+        helpers, assumptions = helpers | {"same_code"}, [*assumptions, *expanded]
     _check_macros(program, kernel, helpers, definitions, plan)
     is_narrowed = _has_narrow_arithmetic(entries.scalar)
     assumptions += [text for printer in printers for text in printer.expressions.assumptions]

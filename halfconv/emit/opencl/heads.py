@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from halfconv.analysis.relations import Dim3
 from halfconv.emit.layout import bracketed, wrapped
 from halfconv.emit.opencl.helpers import PREFIX, Helpers
-from halfconv.frontend.opencl.supplied import code_relied_on
+from halfconv.frontend.options import code_relied_on
 from halfconv.frontend.program import Kernel, Program
 
 _SIZES = re.compile(r"\b(?:__)?(reqd_work_group_size|work_group_size_hint)(?:__)?\s*")

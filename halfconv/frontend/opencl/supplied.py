@@ -7,8 +7,9 @@ from itertools import groupby
 
 from halfconv.diagnostics import Diagnostic, listed
 from halfconv.frontend.clang import Cursor, Place
-from halfconv.frontend.conditionals import Conditional, evaluated_tests
+from halfconv.frontend.conditionals import Conditional
 from halfconv.frontend.constants import Source
+from halfconv.frontend.options import NUMBERS, tests_in
 from halfconv.frontend.parsing import DEFINITIONS
 from halfconv.frontend.text import Text, encode
 from halfconv.frontend.translation_unit import Problem
@@ -18,10 +19,6 @@ _OF_COMPILER = re.compile(r"_[_A-Z]\w*|(cl|CL|CLK|FP|FLT|DBL|HALF|M|INT|UINT|CHA
 _OF_LATER_STANDARD = re.compile(
     r"'((get_)?(work|sub)_group_\w+|get_\w+_linear_id|get_enqueued_local_size|memory_(order|scope)\w*"
     r"|atomic_(fetch_\w+|load\w*|store\w*|u?int|u?long|float))'"
-)
-_NUMBERS = re.compile(r"((?P<real>float|double)|(unsigned |u)?(char|short|int|long))(?P<length>\d*)")
-_QUALIFIERS = re.compile(
-    r"(\s*(__)?(const|restrict|inline|static|kernel|global|constant|attribute__.*)(__)?)*"
 )
 _KERNEL = re.compile(rb"\b(__)?kernel\b[^;{]*\bvoid\b")
 
@@ -66,7 +63,7 @@ def warnings_for(source: Source, has_kernels: bool) -> Iterator[Diagnostic]:
     said: dict[str, Diagnostic] = {}
     for text in _texts(source):
         skipped = source.unit.inactive(text.name)
-        for end, chain in groupby(_tests(source, text), key=lambda test: test.governs.end):
+        for end, chain in groupby(tests_in(source, text), key=lambda test: test.governs.end):
             tests = list(chain)
             is_empty = len(tests) > 1 and any(
                 gap.start <= tests[0].governs.start and gap.end >= end - 1 for gap in skipped
@@ -104,7 +101,7 @@ def types_relied_on(source: Source, used: Iterable[Cursor]) -> list[str]:
             chosen[declaration.name] = declaration.canonical_spelling
     conditions = []
     for name, type_ in chosen.items():
-        if found := _NUMBERS.fullmatch(type_):
+        if found := NUMBERS.fullmatch(type_):
             conditions.append(f"sizeof({name}) == sizeof({type_})")
             if found["length"]:
                 conditions.append(f"vec_step({name}) == vec_step({type_})")
@@ -113,38 +110,15 @@ def types_relied_on(source: Source, used: Iterable[Cursor]) -> list[str]:
     return conditions
 
 
-def code_relied_on(source: Source, used: Iterable[Cursor]) -> dict[str, str]:
-    """The operators, functions and expressions that a host chooses: each macro's head, and its body."""
-    macros, found = source.macros, dict[str, str]()
-    places = sorted((one.place for one in used), key=astuple)
-    for one in macros.used_by(" ".join(source.text_of(at.file).snippet(at.start, at.end) for at in places)):
-        is_number = all(macros.is_constant(inner.name) for inner in macros.used_by(one.name))
-        if is_number or _NUMBERS.fullmatch(one.body) or _QUALIFIERS.fullmatch(one.body):
-            continue
-        text = source.text_of(one.place.file)
-        is_default = any(
-            one.place in test.governs and test.names == [one.name] for test in _tests(source, text)
-        )
-        is_quotable = "#" not in one.body and one.body.count("(") == one.body.count(")")
-        if (one.place.file == DEFINITIONS or is_default) and is_quotable and macros.is_stable(one.name):
-            head = text.snippet(one.place.start, one.place.end).partition(")")[0] + ")"
-            found[head if one.takes_arguments else one.name] = one.body
-    return found
-
-
 def _may_differ(source: Source, place: Place) -> bool:
     """Whether a definition is an option, or is in a conditional that an option could change."""
-    tests = _tests(source, source.text_of(place.file))
+    tests = tests_in(source, source.text_of(place.file))
     return place.file == DEFINITIONS or any(place in test.governs for test in tests)
 
 
 def _texts(source: Source) -> list[Text]:
     files = dict.fromkeys([source.unit.end.file, *(one.place.file for one in source.unit.cursors)])
     return [source.text_of(file) for file in files if file]
-
-
-def _tests(source: Source, text: Text) -> list[Conditional]:
-    return evaluated_tests(text, source.unit.inactive(text.name))
 
 
 def _missing(source: Source, test: Conditional) -> list[str]:
@@ -167,7 +141,7 @@ def _switches(source: Source, place: Place) -> list[str]:
     """The options that could change the conditionals around `place`."""
     return [
         f"-D {name}" + "=..." * (_reads_value(test, name) or _is_used_elsewhere(source, name))
-        for test in _tests(source, source.text_of(place.file))
+        for test in tests_in(source, source.text_of(place.file))
         if place in test.governs
         for name in _missing(source, test)
     ]
