@@ -4,7 +4,7 @@ isl needs `n` fixed before it can bound `i * n + j`. Here the variables are elim
 first, each against a condition that limits it, and so the result is a polynomial in `n`.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from halfconv.analysis.conditions import ONE, Condition, Operation
 from halfconv.analysis.polynomial import Atom, Polynomial
@@ -26,7 +26,7 @@ class Bounds:
         self, value: Polynomial, conditions: Sequence[Condition], counters: Sequence[Atom]
     ) -> list[Polynomial]:
         """Where `conditions` hold, `value` is at most one of these. Raises Unbounded."""
-        facts = [fact for condition in conditions for fact in _facts(condition)]
+        facts = [fact for condition in conditions for fact in condition.facts]
         return self._greatest(value, facts, [*self.positions, *counters])
 
     def undominated(self, values: Collection[Polynomial]) -> list[Polynomial]:
@@ -105,7 +105,7 @@ class Bounds:
         operation: Operation = atom.detail
         if operation.op == "choice":
             sides = zip(operation.operands, operation.conditions, strict=True)
-            return [(side, [*_facts(test), *facts]) for side, test in sides]
+            return [(side, [*test.facts, *facts]) for side, test in sides]
         left, right = operation.operands
         if operation.op not in ("/", "%") or not all(map(self.is_fixed, right.atoms)):
             raise Unbounded
@@ -124,15 +124,6 @@ class Bounds:
         if not _is_natural(value, value.atoms):
             raise Unbounded
         self.positive |= dict.fromkeys(sorted(value.atoms))
-
-
-def _facts(condition: Condition) -> Iterator[Polynomial]:
-    """Values that are not negative."""
-    if condition.op == "and":
-        for part in condition.parts:
-            yield from _facts(part)
-    elif condition.op in (">=", "="):
-        yield from (condition.value, -condition.value)[: 1 + (condition.op == "=")]
 
 
 def _is_natural(value: Polynomial, positive: Collection[Atom]) -> bool:

@@ -19,6 +19,13 @@ class Condition:
     def leaves(self) -> list["Condition"]:
         return [leaf for part in self.parts for leaf in part.leaves] if self.parts else [self]
 
+    @property
+    def facts(self) -> list[Polynomial]:
+        """Values that are not negative where it holds."""
+        if self.op == "and":
+            return [fact for part in self.parts for fact in part.facts]
+        return {">=": [self.value], "=": [self.value, -self.value]}.get(self.op, [])
+
 
 UNKNOWN = Condition("unknown")
 

@@ -6,10 +6,10 @@
 The parts always add up to the index, so only a use of them as quotient and remainder needs the proof.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 from halfconv.analysis.accesses import Access
-from halfconv.analysis.conditions import ONE, Condition
+from halfconv.analysis.conditions import ONE
 from halfconv.analysis.polynomial import Atom, Polynomial, constant_value, expand, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol, binary, converted, number
@@ -132,7 +132,7 @@ def _signed(part: Expr) -> Expr:
 def bounds_of_column(column: Access, length: Length) -> tuple[Proof, Proof]:
     """`column.index` is at least 0, and it is below the length."""
     limit = expand(length, lambda read: Polynomial.of(Atom(reads(read).pop().name, "parameter")))
-    facts = [fact for condition in column.conditions for fact in _facts(condition)]
+    facts = [fact for condition in column.conditions for fact in condition.facts]
     for atom in column.index.atoms:
         if atom.kind == "operation" and atom.detail.op == "%" and all(map(_is_natural, atom.detail.operands)):
             facts.append(atom.detail.operands[1] - ONE - Polynomial.of(atom))
@@ -145,15 +145,6 @@ def bounds_of_column(column: Access, length: Length) -> tuple[Proof, Proof]:
 def _may_wrap(value: Polynomial) -> bool:
     """An unsigned number this large may stand for a negative one."""
     return any(abs(factor) > INT.limits[1] for _, factor in value.substituted(constant_value).terms)
-
-
-def _facts(condition: Condition) -> Iterator[Polynomial]:
-    """Values that are not negative."""
-    if condition.op == "and":
-        for part in condition.parts:
-            yield from _facts(part)
-    elif condition.op in (">=", "="):
-        yield from (condition.value, -condition.value)[: 1 + (condition.op == "=")]
 
 
 def _proof(value: Polynomial, facts: list[Polynomial]) -> Proof:
