@@ -231,6 +231,19 @@ def test_an_extent_holds_every_access_and_little_more(body):
         assert high < at_launch(extent.end, *given) <= high + 1 + ("+= 3" in body) * 2 * 11
 
 
+def test_an_extent_is_not_trusted_where_its_size_may_wrap_or_has_a_namesake():
+    source = f"__global__ void k(const float *a, float *y, size_t m) {{ {INDEX} if (i < m) y[i] = a[i]; }}"
+    function = convert(source, memory="never")._conversion.attempts[0].kernel.function
+    tests = restricted(function, positions_of(function)).tests
+    assert [all(at_launch(one, (1, 1, 1), (1, 1, 1), {"m": m}) for one in tests) for m in (5, -1)] == [
+        True,
+        False,
+    ]
+    helper = "const int n = 64;\n__device__ float last(const float *x) { return x[n - 1]; }\n"
+    result = convert(helper + by_rows(ROWS["sum"].replace("y[i] = s", "y[i] = s * last(x)")), **FLOAT)
+    assert entry(result)["mapped_entry"] is None and "names both" in str(entry(result)["memory"])
+
+
 def test_a_gathered_buffer_has_no_extent():
     source = f"__global__ void k(const float *a, const int *at, float *y) {{ {INDEX} y[i] = a[at[i]]; }}"
     function = convert(source)._conversion.attempts[0].kernel.function

@@ -17,8 +17,8 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, binary, read
 from halfconv.ir.traverse import copied, find, rewrite_body, substitution
 from halfconv.ir.types import VOID, innermost
-from halfconv.passes.memory.geometry import WIDE, Extent, wide
-from halfconv.passes.memory.positions import Positions
+from halfconv.passes.memory.geometry import WIDE, Declined, Extent, wide
+from halfconv.passes.memory.positions import Positions, is_huge
 
 
 class Reach:
@@ -33,7 +33,12 @@ class Reach:
         values = (*(wide(read(one)) for one in function.parameters[:own]), *positions.arguments)
         self._values = {one.name: value for one, value in zip(function.parameters, values, strict=True)}
         self._added = {one.name for one in function.parameters[own:]}
-        self._values |= {one.name: wide(one) for one in find(function.body, ir.Literal) if one.name}
+        constants = {one.name: wide(one) for one in find(function.body, ir.Literal) if one.name}
+        if clashes := sorted(constants.keys() & self._values.keys()):  # Atoms with one name are one quantity.
+            raise Declined(f"{clashes[0]} names both a parameter and a constant")
+        self._values |= constants
+        self._huge = {one.name for one in function.parameters if is_huge(one.type)}
+        self._signs: dict[Expr, None] = {}
 
     @cached_property
     def every_access(self) -> list[Access]:
@@ -51,7 +56,8 @@ class Reach:
         """What the bounds found so far rest on, each after those that it needs."""
         atoms = sorted(self.bounds.positive, key=lambda atom: len(atom.inputs))
         unsure = (atom for atom in atoms if atom.name not in self._added)
-        return tuple(binary(">", self.expression(Polynomial.of(atom)), wide(0)) for atom in unsure)
+        positive = [binary(">", self.expression(Polynomial.of(atom)), wide(0)) for atom in unsure]
+        return (*self._signs, *positive)
 
     def greatest(self, values: Iterable[tuple[Polynomial, Access]], sign: int = 1) -> Expr:
         """Of each value where its access happens; with a sign of -1, the least. Raises Unbounded."""
@@ -90,6 +96,8 @@ class Reach:
             return binary(atom.detail.op, *map(self.expression, atom.detail.operands))
         if atom.name not in self._values:
             raise Unbounded
+        if atom.name in self._huge and atom not in self.bounds.positive:  # SIZE_MAX would be taken for -1.
+            self._signs[binary(">=", copied(self._values[atom.name]), wide(0))] = None
         return copied(self._values[atom.name])
 
 

@@ -232,7 +232,7 @@ def _own_ends(body: Body, at: Mapping[str, Symbol], fixed: set[Symbol]) -> dict[
                 # A negative end that is compared as unsigned stops no thread.
                 is_kept = end.type == test.right.type or (isinstance(end, ir.Literal) and end.value >= 0)
                 is_fixed = isinstance(end, ir.Literal) or (isinstance(end, ir.Read) and end.symbol in fixed)
-                if is_kept and is_fixed and is_integer(end.type) and not _is_huge(end.type):
+                if is_kept and is_fixed and is_integer(end.type) and not is_huge(end.type):
                     ends.setdefault(axis, end)
     return ends
 
@@ -247,7 +247,7 @@ def _is_wide(type_: Type) -> bool:
     return is_integer(type_) and bits_of(type_) >= 32
 
 
-def _is_huge(type_: Type) -> bool:
+def is_huge(type_: Type) -> bool:
     """Whether a launcher's signed arithmetic may not hold it."""
     return isinstance(type_, Scalar) and type_.kind == "unsigned" and type_.bits == 64
 
