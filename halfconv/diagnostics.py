@@ -1,6 +1,7 @@
 """What halfconv has to say about a place in the user's source."""
 
 import traceback
+from ctypes import ArgumentError
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -53,7 +54,10 @@ def as_refusal(cause: Exception, span: Span) -> Unsupported:
         raise cause
     if isinstance(cause, Unsupported):
         return cause
-    if isinstance(cause, RecursionError):
+    # ctypes wraps what is raised while it converts an argument, and keeps only the text.
+    if isinstance(cause, RecursionError) or (
+        isinstance(cause, ArgumentError) and "RecursionError" in str(cause)
+    ):
         return Unsupported("it is nested too deeply", span)
     frame = traceback.extract_tb(cause.__traceback__)[-1]
     where = f"{Path(frame.filename).name}:{frame.lineno}"

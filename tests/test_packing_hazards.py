@@ -8,6 +8,7 @@ import pytest
 from harness import INDEX, convert, entry, launch, original, run, uniform
 
 from halfconv.files import cuda_root
+from halfconv.passes.memory.mappings import MAPPINGS
 
 COUNT = 128
 PARAMETERS = "const float4 *x, float4 *y, const int *next, float *out"
@@ -81,7 +82,10 @@ def test_packed_entries_build_with_no_warning_and_no_local_memory(vectors, tmp_p
     assert set(re.findall(r"(\d+) bytes stack frame", done.stdout + done.stderr)) == {"0"}
 
 
-def test_a_counter_that_starts_below_zero_as_unsigned_runs_no_iteration():
+@pytest.mark.parametrize("mapping", [None, "spread", "tiled"])
+def test_a_counter_that_starts_below_zero_as_unsigned_runs_no_iteration(mapping, monkeypatch):
+    for other in set(MAPPINGS) - {mapping}:
+        monkeypatch.delitem(MAPPINGS, other)
     result = convert("""__global__ void k(const float *x, float *y, unsigned n) {
       const float *row = x + threadIdx.x * n;
       float sum = 0;
@@ -89,7 +93,7 @@ def test_a_counter_that_starts_below_zero_as_unsigned_runs_no_iteration():
       y[threadIdx.x] = sum;
     }""")
     arguments = np.round(uniform(8 * 21, -9, 9)), np.ones(8, np.float32), 21
-    assert entry(result)["width"] > 1
+    assert entry(result)["width"] > 1 or entry(result)["mapped_entry"] == f"k_half_{mapping}"
     assert run(result, 1, 8, *arguments)[1].tolist() == run(original(result), 1, 8, *arguments)[1].tolist()
 
 

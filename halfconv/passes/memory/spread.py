@@ -25,7 +25,7 @@ from halfconv.diagnostics import listed
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import without_returns
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coordinate, number, read
-from halfconv.ir.traverse import contains, defined, map_bodies, operands, walk
+from halfconv.ir.traverse import contains, defined, map_bodies, operands, rewrite, substitution, walk
 from halfconv.ir.types import INT, UNSIGNED, VOID, Array, is_floating
 from halfconv.passes.memory.extents import Reach
 from halfconv.passes.memory.geometry import Declined, Mapped, wide
@@ -232,13 +232,15 @@ class _Spreader:
             yield ir.If(binary("!=", replace(lane), number(0)), (zero,))
         first = converted(lane, counter.type)
         step = binary("+", read(counter), converted(number(self.team.size), counter.type))
-        yield replace(
-            loop,
-            start=(
-                replace(start, value=first if _is_zero(start.value) else binary("+", start.value, first)),
-            ),
-            step=(ir.Assign(counter, step, sugar="op="),),
-        )
+        own = replace(start, value=first if _is_zero(start.value) else binary("+", start.value, first))
+        dealt = replace(loop, start=(own,), step=(ir.Assign(counter, step, sugar="op="),))
+        is_unsigned = any(getattr(side.type, "kind", "") == "unsigned" for side in operands(loop.condition))
+        if is_unsigned and not _is_zero(
+            start.value
+        ):  # From below zero, a later member would wrap into range.
+            yield ir.If(rewrite(loop.condition, substitution({counter: start.value})), (dealt,))
+        else:
+            yield dealt
         for fold in found.folds:
             yield from self.team.gathered(fold)
 
