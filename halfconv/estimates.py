@@ -1,7 +1,5 @@
 """The estimated cost of a conversion, through whichever entry its launcher would pick."""
 
-from dataclasses import replace
-
 from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.relations import Setting
 from halfconv.diagnostics import Diagnostic, Unsupported
@@ -11,7 +9,7 @@ from halfconv.passes.memory.changes import Change
 from halfconv.passes.pipeline import Entries, run_passes
 from halfconv.plan import Plan
 from halfconv.planner import Planner
-from halfconv.remapping import TIE
+from halfconv.remapping import TIE, relaunched
 
 _APART = 1 << 44  # In bytes.
 
@@ -25,10 +23,8 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
     given = launch.grid, launch.block, {**arguments, **launch.values}
     if not entries.packed or not (launcher := launcher_for(plan, entries)).accepts(*given):
         return estimate(entries.scalar, launch)
-    grid, block, added = launcher.packed(*given)
-    names = [symbol.name for symbol in entries.packed.function.parameters[len(function.parameters) :]]
-    values = {**launch.values, **dict(zip(names, added, strict=True))}
-    return estimate(entries.packed.function, replace(launch, block=block, grid=grid, values=values))
+    entry = entries.packed.function
+    return estimate(entry, relaunched(launch, entry, *launcher.packed(*given)))
 
 
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:

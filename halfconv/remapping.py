@@ -9,7 +9,7 @@ from statistics import fmean
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
 from halfconv.analysis.evaluation import at_launch
-from halfconv.analysis.relations import Setting
+from halfconv.analysis.relations import Dim3, Setting
 from halfconv.frontend.hints import Hints
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import walk
@@ -150,11 +150,7 @@ class Remapper:
         given = launch.grid, launch.block, launch.values
         if not all(at_launch(test, *given) for test in geometry.tests):
             raise Declined("it would not take a launch of this shape and size")
-        grid, block, added = geometry.launch(*given)
-        names = [symbol.name for symbol in mapped.function.parameters[len(self.function.parameters) :]]
-        return replace(
-            launch, block=block, grid=grid, values={**launch.values, **dict(zip(names, added, strict=True))}
-        )
+        return relaunched(launch, mapped.function, *geometry.launch(*given))
 
     def _best(self, versions: Sequence[_Version]) -> _Version:
         """Of those that are about as fast as any, the one that touches least."""
@@ -181,6 +177,13 @@ class Remapper:
 
 def _is_slower(seconds: float, other: float) -> bool:
     return seconds > max(other * TIE, other + MOMENT)
+
+
+def relaunched(launch: Setting, entry: Function, grid: Dim3, block: Dim3, added: Sequence[int]) -> Setting:
+    """`added` has the values of the entry's last parameters."""
+    names = [symbol.name for symbol in entry.parameters[len(entry.parameters) - len(added) :]]
+    values = {**launch.values, **dict(zip(names, added, strict=True))}
+    return replace(launch, block=block, grid=grid, values=values)
 
 
 def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:

@@ -23,6 +23,7 @@ from halfconv.ir.types import (
 )
 from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.coordinates import coordinate_shapes
+from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.loops import walked_accesses
 from halfconv.passes.memory.interleaved import as_judged
 from halfconv.passes.packing import multiples_of
@@ -93,8 +94,7 @@ class _Judge:
     def useful_multiples(self) -> tuple[str, ...]:
         """The fewest parameters which, as multiples of the width, make `i / n` and `i % n` worth packing."""
         body = self.function.body
-        divides = any(node.op in ("/", "%") and is_integer(node.type) for node in find(body, ir.Binary))
-        if not divides or not self.no_gain(()):
+        if not divides_integers(body) or not self.no_gain(()):
             return ()
         fixed = (
             one for one in self.function.parameters if is_integer(one.type) and one not in assigned(body)

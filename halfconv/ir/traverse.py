@@ -5,10 +5,12 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from halfconv.ir.nodes import (
+    TRUE,
     AddressOf,
     Assign,
     Atomic,
     Barrier,
+    Binary,
     Body,
     Collective,
     Declare,
@@ -110,6 +112,12 @@ def surely_loaded(node: Node) -> Iterator[Load]:
         yield from surely_loaded(part)
     if isinstance(node, Load):
         yield node
+
+
+def conjuncts(test: Expr) -> tuple[Expr, ...]:
+    if isinstance(test, Binary) and test.op == "&&":
+        return conjuncts(test.left) + conjuncts(test.right)
+    return () if test == TRUE else (test,)
 
 
 def reads(tree: Tree) -> set[Symbol]:

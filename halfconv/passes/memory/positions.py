@@ -18,6 +18,7 @@ from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol, binary, converted, coordinate, read
 from halfconv.ir.traverse import (
     assigned,
+    conjuncts,
     contains,
     copied,
     declared,
@@ -33,6 +34,7 @@ from halfconv.ir.traverse import (
     without_variables,
 )
 from halfconv.ir.types import UNSIGNED, Scalar, Type, bits_of, is_integer
+from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
     MOST_POSITIONS,
@@ -226,7 +228,7 @@ def _own_ends(body: Body, at: Mapping[str, Symbol], fixed: set[Symbol]) -> dict[
                 holds = condition
             case _:
                 break
-        for test in _conjuncts(holds):
+        for test in conjuncts(holds):
             if isinstance(test, ir.Binary) and test.op == "<" and (axis := _axis_of(test.left, names)):
                 end = test.right.operand if isinstance(test.right, ir.Convert) else test.right
                 # A negative end that is compared as unsigned stops no thread.
@@ -252,14 +254,8 @@ def is_huge(type_: Type) -> bool:
     return isinstance(type_, Scalar) and type_.kind == "unsigned" and type_.bits == 64
 
 
-def _conjuncts(test: Expr) -> list[Expr]:
-    is_both = isinstance(test, ir.Binary) and test.op == "&&"
-    return [part for side in operands(test) for part in _conjuncts(side)] if is_both else [test]
-
-
 def _may_fault(expr: Expr) -> bool:
-    divides = any(one.op in ("/", "%") and is_integer(one.type) for one in find(expr, ir.Binary))
-    return divides or contains(expr, ir.Load, ir.Call, ir.Foreign)
+    return divides_integers(expr) or contains(expr, ir.Load, ir.Call, ir.Foreign)
 
 
 def _is_plain(expr: Expr) -> bool:

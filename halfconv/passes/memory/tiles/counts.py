@@ -13,7 +13,7 @@ from halfconv.analysis.inductions import steps_of
 from halfconv.analysis.polynomial import local_form, variable_atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol, binary, converted, number, read
-from halfconv.ir.traverse import contains, defined, find, map_operands, reads, walk
+from halfconv.ir.traverse import conjuncts, contains, defined, find, map_operands, reads, walk
 from halfconv.ir.types import INT, UNSIGNED, Pointer, Scalar, bits_of, element_of, is_integer
 from halfconv.passes.memory.geometry import WIDE, Declined, wide
 from halfconv.passes.memory.tiles.forms import (
@@ -21,7 +21,6 @@ from halfconv.passes.memory.tiles.forms import (
     Values,
     all_of,
     bound,
-    conjuncts,
     is_total,
     is_wide,
     plain_value,

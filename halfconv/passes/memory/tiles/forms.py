@@ -15,7 +15,17 @@ from halfconv.analysis.buffers import Buffers, holds_pointers, is_address
 from halfconv.analysis.polynomial import Polynomial, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
-from halfconv.ir.traverse import Tree, copied, defined, map_operands, operands, rewrite, substitution, walk
+from halfconv.ir.traverse import (
+    Tree,
+    conjuncts,
+    copied,
+    defined,
+    map_operands,
+    operands,
+    rewrite,
+    substitution,
+    walk,
+)
 from halfconv.ir.types import Array, Scalar, Type, bits_of, count_of, element_of, is_floating, is_integer
 
 MOST_NODES = 200  # In one closed form.
@@ -157,12 +167,6 @@ def _replaced(expr: Expr, values: Values) -> Expr:
 
 def without(values: Values, symbols: Set[Symbol]) -> dict[Symbol, Expr]:
     return {symbol: value for symbol, value in values.items() if symbol not in symbols}
-
-
-def conjuncts(test: Expr) -> Path:
-    if isinstance(test, ir.Binary) and test.op == "&&":
-        return conjuncts(test.left) + conjuncts(test.right)
-    return () if test == ir.TRUE else (test,)
 
 
 def all_of(tests: Iterable[Expr]) -> Expr:

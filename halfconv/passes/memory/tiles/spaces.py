@@ -13,7 +13,7 @@ from halfconv.analysis.polynomial import local_form
 from halfconv.analysis.relations import Dim3
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Node, Symbol, binary, converted, read
-from halfconv.ir.traverse import assigned, copied, find, rewrite_body
+from halfconv.ir.traverse import assigned, conjuncts, copied, find, rewrite_body
 from halfconv.ir.types import UNSIGNED
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
@@ -29,7 +29,6 @@ from halfconv.passes.memory.tiles.forms import (
     Forms,
     Path,
     bound,
-    conjuncts,
     is_wide,
     plain_value,
     unconverted,
