@@ -48,6 +48,7 @@ def convert(
     extra_args: Iterable[str] = (),
     narrow_double: bool = False,
     memory: str = "auto",
+    fast_math: bool = False,
 ) -> Result:
     """Converts the kernels in `source`. The keywords are those of the command line.
 
@@ -60,7 +61,7 @@ def convert(
         defines = [f"{name}={value}" for name, value in defines.items()]
     names, folders, macros, extra = map(_strings, (kernels, include_dirs, defines, extra_args))
     settings = storage, arith, pack, device, tolerance, check, replace, arch
-    options = Options(*settings, names, folders, macros, extra, narrow_double, memory, language)
+    options = Options(*settings, names, folders, macros, extra, narrow_double, memory, language, fast_math)
     if path is None:
         path = "source.cu" if language == "cuda" else "source.cl"
     sources = sources_of([os.fspath(path)], options)

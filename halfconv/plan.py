@@ -45,6 +45,17 @@ class Options:
     narrow_double: bool = False
     memory: str = "auto"
     language: str = "cuda"
+    fast_math: bool = False
+
+    @property
+    def keeps_bits(self) -> bool:
+        """Whether every entry must give the bits of the scalar one, so that no sum may be reordered."""
+        return self.pack == "always" or (self.stored == FLOAT and self.arith == "float")
+
+    @property
+    def capability(self) -> int:
+        """That of the oldest GPU that the output is for, such as 80. It must still build for any."""
+        return int((self.arch or ARCHITECTURES[0])[3:].rstrip("af"))
 
     @property
     def stored(self) -> Scalar:
@@ -85,6 +96,9 @@ class Plan:
     tunings: tuple[str, ...] = ()  # Which of those changes pay.
     uniform: tuple[str, ...] = ()  # The buffers that warps read alike. They are read-only where that is safe.
     constants: tuple[str, ...] = ()  # Those of them that a packed entry takes as `__constant`.
+    fast_math: bool = False
+    capability: int = 75  # Of the GPU that choices are made for.
+    tolerance: float = 1e-2
 
     @property
     def has_second_entry(self) -> bool:
@@ -101,6 +115,11 @@ class Plan:
         return replace(
             self, width=1, least_threads=0, lanes="threads", multiples=(), mapping="", constants=()
         )
+
+    @property
+    def of_precision(self) -> "Plan":
+        """Only what bears on the format of each value."""
+        return replace(self.plain, tunes_accesses=False, tunings=(), uniform=())
 
     @property
     def narrow(self) -> Scalar:

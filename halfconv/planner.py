@@ -116,7 +116,9 @@ class Planner:
         for buffer, pin in self._mixed_structs().items() if options.storage != "float" else ():
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
-        plan, obstacle = self._with_accesses(replace(plan, language=options.language))
+        plan = replace(plan, language=options.language, capability=options.capability)
+        plan = replace(plan, fast_math=options.fast_math, tolerance=options.tolerance)
+        plan, obstacle = self._with_accesses(plan)
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
         return plan
@@ -135,7 +137,7 @@ class Planner:
         options = self.options
         tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
         plan, obstacle = with_packing(tuner.with_tunings(plan), self.function, self.hints, options)
-        if options.memory == "always" or may_gain(self.accesses):
+        if options.memory == "always" or may_gain(self.function, self.accesses):
             remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
             plan, changes = remapper.choose(plan)
             self.changes += changes

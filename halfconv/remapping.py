@@ -9,11 +9,11 @@ from statistics import fmean
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
 from halfconv.analysis.evaluation import at_launch
+from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.relations import Dim3, Setting
 from halfconv.frontend.hints import Hints
-from halfconv.ir.nodes import Function
-from halfconv.ir.traverse import walk
-from halfconv.ir.types import FLOAT
+from halfconv.ir.nodes import Atomic, Function
+from halfconv.ir.traverse import contains, meets, walk
 from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.geometry import Declined, Mapped
@@ -31,8 +31,10 @@ WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their few
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
 
-def may_gain(accesses: Sequence[Access]) -> bool:
-    """A quick test: whether some access is uncoalesced, or is repeated in a loop by other threads."""
+def may_gain(function: Function, accesses: Sequence[Access]) -> bool:
+    """A quick test: whether threads meet, or an access is uncoalesced or repeated by other threads."""
+    if meets(function.body) or contains(function.body, Atomic):
+        return True
     axes = {atom.name for access in accesses for atom in access.index.all_atoms if "threadIdx" in atom.name}
     for access in (access for access in accesses if access.buffer.space == "parameter"):
         atoms, stride = access.index.all_atoms, access.lane_stride
@@ -124,12 +126,17 @@ class Remapper:
         with suppress(Declined):
             launches += [self._launch_of(mapped, other) for other in others]
         for one in self._packings(mapped, plan):
-            costs = [_cost(mapped.function, launch, one) for launch in launches]
+            costs = [
+                _cost(mapped.function, launch, one.plain if mapped.is_packed else one) for launch in launches
+            ]
             yield _Version(replace(one, mapping=plan.mapping), mapped, costs)
 
     def _packings(self, mapped: Mapped, plan: Plan) -> Iterator[Plan]:
         """Packed, if it can be, and unless packing is demanded, unpacked."""
         geometry = mapped.geometry
+        if mapped.is_packed:
+            yield replace(plan.plain, width=ACCESS_BYTES * 8 // plan.stored.bits)
+            return
         packed = replace(
             with_packing(plan.plain, mapped.function, self.hints, self.options)[0], least_threads=0
         )
@@ -165,8 +172,7 @@ class Remapper:
         options = self.options
         if options.memory == "always":
             return None if after.sectors < before.sectors else "it would touch no fewer sectors"
-        is_exact = options.pack == "always" or (options.stored == FLOAT and options.arith == "float")
-        if mapped.reorders and is_exact:
+        if mapped.reorders and options.keeps_bits:
             return "it would reorder a sum, where these options change no bits; --memory always allows that"
         if after.sectors * LEAST_GAIN > before.sectors and after.seconds * LEAST_GAIN > before.seconds:
             return "it would gain too little"

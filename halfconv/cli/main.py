@@ -50,6 +50,7 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
         add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
         add("--narrow-double", action="store_true", help="narrow double buffers and arithmetic too")
         add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
+        add("--fast-math", action="store_true", help="allow approximate exp, tanh, division and their kin")
         add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
         add("--memory", choices=CHOICES["memory"], default="auto", help="when memory access is rearranged")
     if command in ("run", "check"):

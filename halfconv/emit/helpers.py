@@ -22,6 +22,15 @@ def read_sections(file_name: str) -> dict[str, tuple[list[str], str]]:
     return {name: (needs.split(), code.strip()) for name, needs, code in found}
 
 
+@cache
+def _sections() -> dict[str, tuple[list[str], str]]:
+    """A file may need the sections of those whose names sort before its own."""
+    names = sorted(one.name for one in files("halfconv.emit").joinpath("kernel_helpers").iterdir())
+    return {
+        key: section for name in names for key, section in read_sections(f"kernel_helpers/{name}").items()
+    }
+
+
 def helper_name(name: str, narrow: Scalar) -> str:
     """Operations get a prefix, because C programs define macros called `min`, `max` and `abs`."""
     return f"h{name}" if name in _OPERATIONS else f"to_{narrow.name}" if name == "rounded" else name
@@ -33,7 +42,7 @@ def _section_of(name: str) -> str:
 
 def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
     """`hide_half` keeps CUDA from declaring `half` and `half2`, for a program that has its own."""
-    sections, pending, names = read_sections("helpers.cuh"), list(used), set()
+    sections, pending, names = _sections(), list(used), set()
     while pending:
         names.add(name := pending.pop())
         pending += [*sections[_section_of(name)][0], *filter(None, [CUDA.emulated.get((narrow, name))])]
@@ -53,7 +62,7 @@ def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
 
 
 def _helper(name: str, narrow: Scalar) -> str:
-    code, spelling = read_sections("helpers.cuh")[_section_of(name)][1], CUDA.formats[narrow]
+    code, spelling = _sections()[_section_of(name)][1], CUDA.formats[narrow]
     words = asdict(spelling) | {"format": narrow.name, "name": helper_name(name, narrow)}
     operation = CUDA.operation(name, narrow) if name in _OPERATIONS else None
     if operation:

@@ -1,4 +1,4 @@
-// The host code that converted programs call at their copies, in sections as in helpers.cuh. A line that
+// The host code that converted programs call at their copies, in sections as in kernel_helpers/. A line that
 // starts with `@half` or `@bfloat16` is kept for that format only.
 //
 // This goes above the user's own text, so it keeps to headers that declare few names: <mutex> or <atomic>

@@ -14,6 +14,7 @@ from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.joining import join_members
+from halfconv.passes.lifting.liftings import lifted
 from halfconv.passes.loops import pack_loops, walked_accesses
 from halfconv.passes.memory.extents import Restricted, restricted
 from halfconv.passes.memory.geometry import Mapped
@@ -77,6 +78,8 @@ class Mapper:
     """Does once what the mappings of one kernel share. Raises Declined if none can apply."""
 
     def __init__(self, function: Function, plan: Plan, stated: Stated) -> None:
+        self.lifted = lifted(function)
+        function = self.lifted.function if self.lifted else function
         self.turns, self.covered = turns_of(function), covered(function)
         self.function = self.turns.function if self.turns else self.covered.function
         self.plan, self.stated = plan, stated
@@ -105,6 +108,10 @@ class Mapper:
             (*self.covered.tests, *own.tests), own.apart, function.parameters
         )
         geometry = self.turns.geometry(geometry, own.function) if self.turns else geometry
+        if self.lifted:
+            geometry = self.lifted.geometry(geometry)
+            summary = f"{mapped.summary}, in place of {self.lifted.summary}"
+            mapped = replace(mapped, summary=summary, reorders=mapped.reorders or self.lifted.reorders)
         return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
 
 
@@ -117,9 +124,7 @@ _mapper_once = lru_cache(REMEMBERED)(Mapper)
 
 
 def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
-    return _narrowest_once(
-        function, Plan(plan.storage, plan.narrowed, plan.arith, 1, language=plan.language), stated
-    )
+    return _narrowest_once(function, plan.of_precision, stated)
 
 
 @lru_cache(REMEMBERED)
@@ -133,6 +138,8 @@ def _narrowest_once(function: Function, plan: Plan, stated: Stated) -> Narrowed:
 
 
 def _pack_mapped(mapped: Mapped, plan: Plan) -> Packed:
+    if mapped.is_packed:
+        return Packed(mapped.function, "nothing", premises=frozenset(mapped.aligned), mapped=mapped)
     packed = (_pack(mapped.function, plan) if plan.width > 1 else None) or Packed(mapped.function, "nothing")
     geometry = mapped.geometry
     if packed.shrinks != "nothing":

@@ -3,7 +3,7 @@
     for (lane...) in[lane] = i + lane < n;      ->      in_0 = i + 0 < n; in_1 = i + 1 < n; ...
     load_masked(&x[i], in)                              all && aligned ? wide : {in_0 ? x[i] : 0, ...}
 
-It follows emit/helpers.cuh. Packs of floats stay as they are, since they steer nothing that can be known.
+It follows emit/kernel_helpers. Packs of floats stay as they are, since they steer nothing that can be known.
 """
 
 from collections.abc import Iterator

@@ -79,6 +79,8 @@ class Mapped:
     geometry: Geometry
     summary: str  # What was done, such as "a and b staged in tiles of 32 by 32".
     reorders: bool = False  # Whether a sum adds its terms in another order.
+    is_packed: bool = False  # Whether it makes its own accesses of 16 bytes, so that packing leaves it alone.
+    aligned: tuple[Symbol, ...] = ()  # The buffers that it then takes to start on 16 bytes.
 
     def trimmed(self) -> "Mapped":
         """Less the added parameters that it does not read."""
