@@ -94,6 +94,7 @@ class Counts:
     global_accesses: int
     global_bytes: int
     global_sectors: int  # Distinct 32-byte sectors of each warp-wide access.
+    bank_conflicts: int = 0  # The passes over shared memory that warps take beyond the least.
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Loads, stores and atomics, each checked for bounds and alignment."""
 
+from collections.abc import Callable
+
 from halfconv.devices.cpu import layout
 from halfconv.devices.cpu.builder import Value
 from halfconv.devices.cpu.layout import Fault, Slot, fail, field, setting
@@ -80,11 +82,12 @@ def copy(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
 
     if thread.counting:
         with code.when(length().test("ne", 0)):
-            _count(thread, "global", source.inside, size)
+            _count(thread, generic(thread, "global", source.inside), size)
+        _count(thread, generic(thread, "shared", target.inside), size)
     into = checked(thread, "shared", target.inside, size, Fault.WRITE)
     into.store(code.constant(f"i{8 * size}", 0))
     with code.each(length()) as index:
-        byte = _host_pointer(thread.context, _generic(thread, "global", source.inside), index, 1, Fault.READ)
+        byte = _host_pointer(thread.context, generic(thread, "global", source.inside), index, 1, Fault.READ)
         into.at(index).store(byte.load("i8"))
 
 
@@ -122,8 +125,8 @@ def _elements(thread: Thread, opcode: Opcode, address: Operand, kind: Fault) -> 
     space = opcode.choice(*_SPACES)
     first = _known_place(thread, address.inside, size)
     if first is None:
-        if thread.counting and space in ("global", None):
-            _count(thread, space, address.inside, size)
+        if thread.counting and space in ("global", "shared", None):
+            _count(thread, generic(thread, space, address.inside), size)
         elif "volatile" in opcode or (
             opcode.base == "ld" and opcode.choice("acquire", "relaxed")
         ):  # Code that predates __syncwarp relies on a warp's moving in step.
@@ -145,19 +148,25 @@ def _known_place(thread: Thread, address: Operand, size: int) -> Value | None:
     return None
 
 
-def _count(thread: Thread, space: str | None, operand: Operand, size: int) -> None:
+def _count(thread: Thread, address: Value, size: int) -> None:
     """The scheduler counts the access once the warp has gathered. The size rides in the top byte."""
 
     def posting(address: Value, size: Value) -> Value:
-        return _is_in(address, layout.GLOBAL_SLOTS).select((address >> 5) | (size << 56), 0)
+        is_counted = _is_in(address, layout.GLOBAL_SLOTS) | _is_in(address, layout.SHARED_SLOTS)
+        return is_counted.select(address | (size << layout.SIZE_SHIFT), 0)
 
-    address = _generic(thread, space, operand)
-    thread.converge(
-        layout.COUNTS_SECTORS, thread.code.helper("posting", posting, address, address.like(size))
-    )
+    posted = thread.code.helper("posting", posting, address, address.like(size))
+    thread.converge(layout.COUNTS_ACCESS, posted)
 
 
-def _generic(thread: Thread, space: str | None, operand: Operand) -> Value:
+def touch(thread: Thread, address: Callable[[], Value], size: int, kind: Fault) -> Value:
+    """The host's pointer for a generic address, which is worked out anew after counting has paused."""
+    if thread.counting:
+        _count(thread, address(), size)
+    return _host_pointer(thread.context, address(), thread.code.constant("i64", 0), size, kind)
+
+
+def generic(thread: Thread, space: str | None, operand: Operand) -> Value:
     named = thread.resolve(operand.text) if isinstance(operand, Name) else None
     address = thread.read(operand, "u64")
     if space == "shared" or (isinstance(named, Variable) and named.space == "shared"):
@@ -176,7 +185,7 @@ def _from_shared(address: Value) -> Value:
 def checked(thread: Thread, space: str | None, operand: Operand, size: int, kind: Fault) -> Value:
     """The slot is found from the base of `[base+8]`, so that neighbouring accesses share the look-up."""
     displacement = operand.offset if isinstance(operand, Name) else 0
-    base = _generic(thread, space, Name(operand.text) if isinstance(operand, Name) else operand)
+    base = generic(thread, space, Name(operand.text) if isinstance(operand, Name) else operand)
     return _host_pointer(thread.context, base, base.like(displacement), size, kind)
 
 

@@ -208,6 +208,7 @@ class _Launch:
             context.global_accesses,
             context.global_bytes,
             context.global_sectors,
+            context.bank_conflicts,
         )
         return Run(counts if self.count else None, seconds, bytes(output))
 

@@ -31,6 +31,8 @@ def _describe(context: Context, memory: Memory) -> str:
         case Fault.MASK:
             lane, mask = context.fault_detail, context.fault_address
             return f"mask {mask:#010x} leaves out lane {lane}, which takes part in a warp operation of {who}"
+        case Fault.MATRIX:
+            return f"misaligned matrix, or one that is not the whole warp's, in {who}"
         case access:
             return _bad_access(context, memory, _ACCESSES[access], who)
 

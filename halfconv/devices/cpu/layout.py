@@ -45,7 +45,7 @@ class Context(ctypes.Structure):
         *_words("record_size shared_size dynamic_size contrary strict_masks"),
         *_words("limit allowance"),  # In instructions: for the launch, and for one thread or block.
         *_words("ctaid_x ctaid_y ctaid_z thread deadline barrier_votes barrier_threads"),
-        *_words("instructions half2_instructions global_accesses global_bytes global_sectors"),
+        *_words("instructions half2_instructions global_accesses global_bytes global_sectors bank_conflicts"),
         *_words("fault fault_address fault_detail"),
         ("escape", ctypes.c_uint64 * 128),  # A jmp_buf.
     )
@@ -58,6 +58,7 @@ class Record(ctypes.Structure):
         *_words("tid_x tid_y tid_z index"),
         *_words("site key posted"),  # Where it resumes, with whom it waits, and what it brings them.
         *_words("published members ballot"),  # What it last brought, who came, and who brought non-zero.
+        ("factors", ctypes.c_uint64 * 4),  # Its share of the two matrices that the warp multiplies.
     )
 
 
@@ -75,7 +76,8 @@ class Status(enum.IntEnum):
 
 # The key of a thread that waits IN_WARP is the mask of the lanes it needs. Without a mask it goes on with
 # whichever lanes come to the same site, and the key is that site, shifted left by 32, plus maybe this flag.
-COUNTS_SECTORS = 1 << 63
+COUNTS_ACCESS = 1 << 63
+SIZE_SHIFT = 56  # A lane then posts its address, under the size of the access.
 
 
 class Fault(enum.IntEnum):
@@ -87,6 +89,7 @@ class Fault(enum.IntEnum):
     RUNAWAY = 6
     DEADLOCK = 7
     MASK = 8
+    MATRIX = 9
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from halfconv.devices.cpu.builder import Cell, Code, Unit, Value, lowest_bit
+from halfconv.devices.cpu.counting import count_access
 from halfconv.devices.cpu.layout import (
-    COUNTS_SECTORS,
+    COUNTS_ACCESS,
     RECORD_BYTES,
     WARP,
     Context,
@@ -194,9 +195,9 @@ class _Scheduler:
                 self._lane(warp, lane, "ballot").set(ballot.get())
             if self.counting:
                 with code.when(
-                    (self._lane(warp, lowest_bit(chosen), "key").get() & COUNTS_SECTORS).test("ne", 0)
+                    (self._lane(warp, lowest_bit(chosen), "key").get() & COUNTS_ACCESS).test("ne", 0)
                 ):
-                    self._count_access(warp, ballot.get())
+                    count_access(self.context, self._record(warp * WARP), ballot.get())
 
     def _choose_group(self, warp: Value, impatient: Value) -> Value:
         """Lanes with the same key are a group. It is complete if no living lane of its mask is missing."""
@@ -218,22 +219,6 @@ class _Scheduler:
                 earliest.set(rank)
                 chosen.set(group.get())
         return chosen.get()
-
-    def _count_access(self, warp: Value, lanes: Value) -> None:
-        """Each lane posted its sector, under the size of the access."""
-        code = self.code
-        highest = code.cell(self.zero)
-        with code.each_bit(lanes) as lane:
-            sector = self._lane(warp, lane, "posted").get()
-            self._shared("global_accesses").add(1)
-            self._shared("global_bytes").add(sector >> 56)
-            new = code.cell(sector.test("ne", highest.get()))
-            # Addresses mostly rise with the lane, and then there is nothing to search.
-            doubtful = sector.test("ult", highest.get()).select(lanes & ((lanes.like(1) << lane) - 1), 0)
-            with code.each_bit(doubtful) as earlier:
-                new.set(new.get() & self._lane(warp, earlier, "posted").get().test("ne", sector))
-            highest.set(highest.get().intrinsic("umax", sector))
-            self._shared("global_sectors").add(new.get().resize(64))
 
     def _release_barrier(self, warps: Value) -> None:
         code = self.code

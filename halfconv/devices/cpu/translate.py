@@ -16,6 +16,7 @@ from halfconv.devices.cpu import (  # noqa: F401 - four of these are imported fo
     conversions,
     floats,
     integers,
+    matrices,
 )
 from halfconv.devices.cpu.builder import Unit, Value
 from halfconv.devices.cpu.flow import Block, Graph, Repeat, graph_of
@@ -77,6 +78,7 @@ _EFFECTS: dict[str, Callable[..., None]] = {
     "shfl": collectives.shuffle,
     "match": collectives.match,
     "redux": collectives.reduce,
+    "wmma": matrices.wmma,
     "trap": _trap,
     "brkpt": _trap,
     **dict.fromkeys(("membar", "fence", "prefetch", "prefetchu", "nanosleep", "pmevent"), _nothing),
