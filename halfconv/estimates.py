@@ -22,9 +22,12 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
     arguments |= {buffer.name: (k + 1) * _APART for k, buffer in enumerate(function.buffers)}
     given = launch.grid, launch.block, {**arguments, **launch.values}
     if not entries.packed or not (launcher := launcher_for(plan, entries)).accepts(*given):
+        if entries.fallback:
+            return converted_cost(planner, plan.fallen_back, entries.fallback, launch)
         return estimate(entries.scalar, launch)
-    entry = entries.packed.function
-    return estimate(entry, relaunched(launch, entry, *launcher.packed(*given)))
+    entry, mapped = entries.packed.function, entries.packed.mapped
+    launch = relaunched(launch, entry, *launcher.packed(*given))
+    return mapped.cost(launch) if mapped and mapped.cost else estimate(entry, launch)
 
 
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:

@@ -82,6 +82,16 @@ class Options:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """The fields of a plan that say how it packs."""
+
+    width: int
+    least_threads: int
+    lanes: Literal["threads", "iterations"]
+    multiples: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Plan:
     storage: str
     narrowed: tuple[str, ...]  # The buffers that are stored in that format.
@@ -99,6 +109,7 @@ class Plan:
     fast_math: bool = False
     capability: int = 75  # Of the GPU that choices are made for.
     tolerance: float = 1e-2
+    fallback: Packing | None = None  # Of a third entry, for the launches that the second refuses.
 
     @property
     def has_second_entry(self) -> bool:
@@ -112,9 +123,17 @@ class Plan:
     @property
     def plain(self) -> "Plan":
         """With the scalar entry alone."""
-        return replace(
-            self, width=1, least_threads=0, lanes="threads", multiples=(), mapping="", constants=()
-        )
+        return replace(self, **vars(Packing(1, 0, "threads", ())), mapping="", constants=(), fallback=None)
+
+    @property
+    def fallen_back(self) -> "Plan":
+        """With the third entry as its second."""
+        return replace(self.plain, **vars(self.fallback)) if self.fallback else self.plain
+
+    def falling_back_to(self, other: "Plan") -> "Plan":
+        """OpenCL's launchers choose between two entries only."""
+        packing = Packing(other.width, other.least_threads, other.lanes, other.multiples)
+        return replace(self, fallback=packing) if other.width > 1 and self.language == "cuda" else self
 
     @property
     def of_precision(self) -> "Plan":

@@ -139,7 +139,8 @@ class Planner:
         plan, obstacle = with_packing(tuner.with_tunings(plan), self.function, self.hints, options)
         if options.memory == "always" or may_gain(self.function, self.accesses):
             remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
-            plan, changes = remapper.choose(plan)
+            chosen, changes = remapper.choose(plan)
+            plan = chosen.falling_back_to(plan) if chosen.mapping and plan.narrowed else chosen
             self.changes += changes
         return tuner.with_placements(plan, self.accesses), obstacle
 

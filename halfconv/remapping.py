@@ -26,7 +26,7 @@ from halfconv.widths import with_packing
 TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
 MOMENT = TYPICAL_GPU.launch_seconds / 4  # The model cannot tell times apart that differ by less.
-CLEARLY_FEWER, CLEARLY_FASTER = 1.25, 3
+CLEARLY_FASTER = 1.25
 WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their fewer instructions, are given up.
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
@@ -62,10 +62,8 @@ class _Version:
         return fmean(cost.seconds for cost in self.costs)
 
     def yields_to(self, other: "_Version") -> bool:
-        """Sectors are known and times only predicted, so they alone seldom justify a change of bits."""
-        is_leaner = (
-            other.sectors * CLEARLY_FEWER < self.sectors and other.seconds < self.seconds * CLEARLY_FASTER
-        )
+        """Times are only predicted, so a small gain does not justify more sectors and a change of bits."""
+        is_leaner = other.sectors < self.sectors and other.seconds < self.seconds * CLEARLY_FASTER
         return self.mapped.reorders and not other.mapped.reorders and is_leaner
 
 
@@ -126,9 +124,7 @@ class Remapper:
         with suppress(Declined):
             launches += [self._launch_of(mapped, other) for other in others]
         for one in self._packings(mapped, plan):
-            costs = [
-                _cost(mapped.function, launch, one.plain if mapped.is_packed else one) for launch in launches
-            ]
+            costs = [mapped_cost(mapped, launch, one) for launch in launches]
             yield _Version(replace(one, mapping=plan.mapping), mapped, costs)
 
     def _packings(self, mapped: Mapped, plan: Plan) -> Iterator[Plan]:
@@ -194,3 +190,9 @@ def relaunched(launch: Setting, entry: Function, grid: Dim3, block: Dim3, added:
 
 def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:
     return estimate(function, launch, width=plan.width, lanes=plan.lanes)
+
+
+def mapped_cost(mapped: Mapped, launch: Setting, plan: Plan) -> Cost:
+    if mapped.cost:
+        return mapped.cost(launch)
+    return _cost(mapped.function, launch, plan.plain if mapped.is_packed else plan)

@@ -29,6 +29,8 @@ class Machine:
     stored_sector_cycles: float = 2.0  # Stores write through to the second-level cache.
     pass_cycles: float = 1.0
     barrier_cycles: float = 2.0  # For each warp.
+    issue_cycles: float = 2.0  # For an instruction, on each of the schedulers.
+    schedulers: int = 4  # In one multiprocessor.
     # The cycles for which a warp waits.
     global_latency: float = 400.0
     shared_latency: float = 30.0
@@ -46,7 +48,8 @@ class Cost:
     exact: bool  # No address, branch or trip count that matters to `sectors` had to be guessed.
     shares: tuple[Share, ...] = ()
     dram_bytes: int = 0
-    bound: str = ""  # What takes longest: "DRAM", "the caches" or "latency".
+    bound: str = ""  # What takes longest: "DRAM", "the caches", "latency" or "instructions".
+    instructions: float = 0.0  # Issued by warps. A rough figure.
 
 
 def estimate(
@@ -65,12 +68,19 @@ def estimate(
 
     if _loop_depth(function.body) > MAX_ESTIMATED_LOOPS:
         raise Unsupported(f"its loops nest more than {MAX_ESTIMATED_LOOPS} deep", function.span, NAME)
-    shares = shares_of(function, setting, sizes, width, lanes)
-    blocks, dram_bytes = math.prod(setting.grid or ()), _distinct_bytes(shares)
+    return cost_of(*shares_of(function, setting, sizes, width, lanes), math.prod(setting.grid or ()), machine)
+
+
+def cost_of(
+    shares: tuple[Share, ...], instructions: float, blocks: int, machine: Machine = TYPICAL_GPU
+) -> Cost:
+    dram_bytes, warps = _distinct_bytes(shares), max((share.warps for share in shares), default=1)
+    issuing = max(min(min(machine.multiprocessors, blocks) * machine.schedulers, warps), 1)
     times = {
         "DRAM": dram_bytes / machine.dram_bytes_per_second,
         "the caches": sum(busy_seconds(share, blocks, machine) for share in shares),
         "latency": sum(_waiting_seconds(share, machine) for share in shares),
+        "instructions": instructions * machine.issue_cycles / issuing / machine.hertz,
     }
     return Cost(
         round(sum(share.sectors for share in shares)),
@@ -79,6 +89,7 @@ def estimate(
         shares,
         dram_bytes,
         max(times, key=times.__getitem__),
+        instructions,
     )
 
 

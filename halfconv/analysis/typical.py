@@ -66,8 +66,8 @@ def with_hints(setting: Setting, function: Function, hints: Hints) -> Setting:
 def _extent(usage: Usage) -> int:
     products = (atoms for value in usage.polynomials for atoms, _ in value.terms)
     has_planes = any(sum(atom.kind == "parameter" for atom in atoms) > 1 for atoms in products)
-    is_box = usage.dimensions == 3 and (len(usage.axes) == 3 or has_planes)
-    return _BOX_EXTENT if is_box else _EXTENTS.get(usage.dimensions, _SMALL_EXTENT)
+    is_box = usage.growth == 3 and (len(usage.axes) == 3 or has_planes)
+    return _BOX_EXTENT if is_box else _EXTENTS.get(usage.growth, _SMALL_EXTENT)
 
 
 def _room(usage: Usage, name: str) -> Iterator[int]:

@@ -67,12 +67,23 @@ class Usage:
 
     @property
     def dimensions(self) -> int:
-        """The power to which the work grows with the sizes."""
+        """The power to which the work grows with the sizes, were every loop as long as one."""
+        return self._power(self.loops)
+
+    @property
+    def growth(self) -> int:
+        """The same without the loops of a fixed length, unless that is as long as a row."""
+        tests = (test.substituted(constant_value) for test in self._tests)
+        short = (test for test in tests if all(atoms or abs(end) < LONG_ROW for atoms, end in test.terms))
+        fixed = {atom for test in short if len(test.all_atoms) == 1 for atom in test.all_atoms}
+        return self._power(max((len(set(one.counters) - fixed) for one in self.accesses), default=0))
+
+    def _power(self, loops: int) -> int:
         grid_strides = sum(self.reads("gridDim", axis) for axis in "xyz")
         tested, indexed = _degree(self._tests), _degree(self._indices)
         # In `row < B * T` and `x[row * C + i]`, no one term shows all three.
         degree = max(tested, indexed, min(tested + indexed, 3) if self.cooperates else 0)
-        return max(len(self.axes) + max(self.loops - grid_strides, 0), degree, 1 + self._has_long_rows)
+        return max(len(self.axes) + max(loops - grid_strides, 0), degree, 1 + self._has_long_rows)
 
     @property
     def _has_long_rows(self) -> bool:

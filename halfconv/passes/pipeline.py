@@ -52,10 +52,17 @@ class Entries:
     scalar: Function
     packed: Packed | None
     guards: tuple[Expr, ...]  # Values that the format must hold for the packed entry to be right.
+    fallback: "Entries | None" = None  # Of `Plan.fallen_back`.
 
 
 def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
     """Raises Declined if the plan's mapping does not apply."""
+    entries = _two_entries(function, plan, stated)
+    fallback = _two_entries(function, plan.fallen_back, stated) if plan.fallback else None
+    return replace(entries, fallback=fallback) if fallback and fallback.packed else entries
+
+
+def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
     narrowed = _narrowest(function, plan, stated)
     # The rest changes no precision, so both entries share every decision about it.
     if plan.mapping:

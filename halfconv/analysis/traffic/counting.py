@@ -53,7 +53,8 @@ class _Prepared:
 
 def shares_of(
     function: Function, setting: Setting, sizes: Mapping[str, int], width: int, lanes: str
-) -> tuple[Share, ...]:
+) -> tuple[tuple[Share, ...], float]:
+    """With the instructions that warps issue, roughly."""
     prepared = _prepared(function)
     threads = width if lanes == "threads" else 1
     rows = max(min(_MOST_ROWS, _MOST_WORK // prepared.size) // threads, _LEAST_ROWS)
@@ -65,11 +66,15 @@ def shares_of(
         counter = _Counter(prepared, threads, width // threads)
         with np.errstate(all="ignore"):
             run = Interpreter(prepared.buffers, setting, sizes, sample, rows, counter.observe)
+            run.lanes, run.iterations = threads, width // threads
             run.body(prepared.function.body)
         # Where most of a sample is idle, the rest is too few to go by.
         busy = busy_box(sample, counter.busy, box) if counter.busy and sample.weights.max() > 1 else box
         if 2 * math.prod(map(len, busy)) > math.prod(map(len, box)):
-            return (*counter.shares, *_unseen(prepared))
+            accesses = sum(
+                max(one.requests, one.passes * isinstance(one.node, ir.Collective)) for one in counter.shares
+            )
+            return (*counter.shares, *_unseen(prepared)), run.instructions + accesses
         box = busy
 
 

@@ -18,6 +18,7 @@ from halfconv.analysis.traffic.arithmetic import (
     doubted,
 )
 from halfconv.analysis.traffic.expressions import Evaluator
+from halfconv.analysis.traffic.instructions import instructions_in
 from halfconv.analysis.traffic.sampling import Grid, Value, iterations_of, unrolled_turns
 from halfconv.analysis.traffic.unrolling import label, partial_unrolling
 from halfconv.ir import nodes as ir
@@ -30,12 +31,23 @@ _ENDLESS = 1 << 40
 
 
 class Interpreter(Evaluator):
+    instructions = 0.0  # Issued by the launch's warps, besides accesses.
+    lanes, iterations = 1, 1  # How many threads, or rounds of an innermost loop, packing would take at once.
+    _share = 1.0  # Of a statement's runs, that would be left then.
+
+    def count(self, stmt: Stmt) -> None:
+        if not self._is_silent:
+            lanes = round(self.lanes / self._share)
+            each = instructions_in(stmt, lanes, self.warps is not None) * self._share
+            self.instructions += each and each * float(self.sample.weights @ self.sample.active.any(axis=1))
+
     def body(self, body: Body) -> None:
         for stmt in body:
             self.statement(stmt)
 
     def statement(self, stmt: Stmt) -> None:
         sample = self.sample
+        self.count(stmt)
         match stmt:
             case ir.Declare(symbol, value):
                 result = self.value(value) if value else None
@@ -99,7 +111,10 @@ class Interpreter(Evaluator):
             self.sample.values["turn", label(loop)] = Value(turn[:, None])
             self.sample.values["trips", label(loop)] = Value(reach[rows].max(axis=1, keepdims=True))
             is_in_step = np.all((iteration == turn[:, None]) | ~self.sample.active)
+            self._share = 1.0 if contains(loop.body, ir.Loop) else 1 / self.iterations
+            self.count(loop)
             self.iterate(loop, moves, turn[:, None] if is_in_step else iteration, whole=True)
+            self._share = 1.0
         self.sample, self.warps, self._left = outer, warps, left
         self.is_doubtful = was_doubtful or (self.is_doubtful and contains(loop.body, ir.Return))
         if contains(loop.body, ir.Return):

@@ -1,10 +1,11 @@
 """A launch that differs from the author's, in terms of hers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
+from halfconv.analysis.cost import Cost
 from halfconv.analysis.evaluation import at_launch
-from halfconv.analysis.relations import Dim3
+from halfconv.analysis.relations import Dim3, Setting
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol, binary, converted, coordinate, number
 from halfconv.ir.traverse import contains, find, reads
@@ -81,6 +82,7 @@ class Mapped:
     reorders: bool = False  # Whether a sum adds its terms in another order.
     is_packed: bool = False  # Whether it makes its own accesses of 16 bytes, so that packing leaves it alone.
     aligned: tuple[Symbol, ...] = ()  # The buffers that it then takes to start on 16 bytes.
+    cost: Callable[[Setting], Cost] | None = None  # At its own launch, if helpers hide its accesses.
 
     def trimmed(self) -> "Mapped":
         """Less the added parameters that it does not read."""
