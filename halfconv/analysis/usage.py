@@ -74,7 +74,8 @@ class Usage:
     def growth(self) -> int:
         """The same without the loops of a fixed length, unless that is as long as a row."""
         tests = (test.substituted(constant_value) for test in self._tests)
-        short = (test for test in tests if all(atoms or abs(end) < LONG_ROW for atoms, end in test.terms))
+        ends = (test for test in tests if all(factor < 0 for atoms, factor in test.terms if atoms))
+        short = (test for test in ends if all(atoms or 0 < end < LONG_ROW for atoms, end in test.terms))
         fixed = {atom for test in short if len(test.all_atoms) == 1 for atom in test.all_atoms}
         return self._power(max((len(set(one.counters) - fixed) for one in self.accesses), default=0))
 
