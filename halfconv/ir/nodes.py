@@ -204,6 +204,8 @@ class Declare(Stmt):
 class Assign(Stmt):
     symbol: Symbol
     value: Expr
+    # Where it adds to a float sum: how many terms may be added up in half before they join the sum.
+    half_terms: int = field(default=0, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
