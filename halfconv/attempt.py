@@ -139,6 +139,10 @@ def apply(attempt: Attempt, plan: Plan) -> None:
         entries = run_passes(attempt.planner.function, plan, attempt.planner.stated)
     except Declined:  # It was chosen for other formats.
         return apply(attempt, attempt.planner.unmapped(plan))
+    except Unsupported:
+        if not plan.fallback:
+            raise
+        return apply(attempt, replace(plan, fallback=None))
     if plan.width > 1 and not entries.packed:  # Its loops could be packed only as the author wrote them.
         attempt.tried.append(plan := replace(plan, width=1))
     attempt.emitted = emit_kernel(
@@ -180,6 +184,8 @@ def back_off(attempt: Attempt) -> None:
 def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
     plan, verdict, planner, emitted = attempt.plan, attempt.verdict, attempt.planner, attempt.emitted
     assert plan and planner and emitted
+    if verdict.blames in ("fallback", "everything") and plan.fallback:
+        yield replace(plan, fallback=None), "without the packed entry behind the mapped one"
     if verdict.blames != "precision" and plan.mapping:
         yield planner.unmapped(plan), "with the threads as they were"
     if verdict.blames != "precision" and plan.width > 1:

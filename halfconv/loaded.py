@@ -211,15 +211,14 @@ class LoadedKernel:
         return list(by_member(parameter.name, record, value)) if parameter.name else []
 
     def _best_entry(self, launch: Launch) -> Launch:
-        if not self.emitted or not self.emitted.launcher or not self.emitted.packed_name:
+        if not self.emitted or any(launch.offset) or launch.any_block or not takes(self.module, launch):
             return launch
-        if any(launch.offset) or launch.any_block or not takes(self.module, launch):
-            return launch
-        if not self.emitted.launcher.accepts(launch.grid, launch.block, by_name(launch, self.inputs)):
-            return launch
-        entry = self.module.names[qualified(self.kernel, self.emitted.packed_name)]
-        packed = as_packed(launch, entry, self.emitted)
-        return packed if takes(self.module, packed) else launch
+        for name, launcher in self.emitted.choices:
+            if launcher.accepts(launch.grid, launch.block, by_name(launch, self.inputs)):
+                entry = self.module.names[qualified(self.kernel, name)]
+                if takes(self.module, packed := as_packed(launch, entry, self.emitted, launcher)):
+                    return packed
+        return launch
 
     def _is_written(self, symbol: Symbol) -> bool:
         is_const = isinstance(symbol.type, Pointer) and symbol.type.const

@@ -103,11 +103,16 @@ def _instantiated(attempt: Attempt, arguments: Arguments) -> Attempt:
         return attempt
     kernel = copy.copy(attempt.kernel)
     kernel.template = replace(template, arguments=arguments)
-    if emitted and emitted.launcher:
+    constants = kernel.template.constants
+    for choice in emitted.choices if emitted else ():
         # The generated launcher tests these in C++. Only a parameter's own value is known here.
-        launcher, constants = emitted.launcher, kernel.template.constants
-        for name in (literal.name or "" for literal in launcher.multiples):
+        for name in (literal.name or "" for literal in choice.launcher.multiples):
             code = " ".join([name, *(macro.body for macro in attempt.program.macros.used_by(name))])
-            if constants.keys() & identifiers(code) and constants.get(name, 1) % launcher.width:
-                emitted = replace(emitted, launcher=None)
+            if (
+                emitted
+                and constants.keys() & identifiers(code)
+                and constants.get(name, 1) % choice.launcher.width
+            ):
+                is_first = choice.name == emitted.packed_name
+                emitted = replace(emitted, launcher=None) if is_first else replace(emitted, fallback=None)
     return replace(attempt, kernel=kernel, emitted=emitted)

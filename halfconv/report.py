@@ -77,6 +77,7 @@ def _kernel(attempt: Attempt) -> dict[str, Any]:
         "launched": attempt.is_launched,
         "width": plan.width if emitted and plan else 1,
         "mapped_entry": emitted.packed_name if emitted and plan and plan.mapping else None,
+        "fallback_entry": emitted.fallback.name if emitted and emitted.fallback else None,
         "memory": [change_of(change) for change in attempt.changes],
         "narrowed": list(plan.narrowed) if emitted and plan else [],
         "half_arithmetic": bool(emitted and emitted.has_narrow_arithmetic),

@@ -7,11 +7,25 @@ from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
-from halfconv.ir.traverse import changed, map_operands, walk
+from halfconv.ir.traverse import changed, find, map_operands, rewrite, walk
 from halfconv.ir.types import INT, element_of, innermost
-from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Extent, Geometry, threads_along
+from halfconv.passes.memory.geometry import (
+    MOST_BLOCKS,
+    MOST_POSITIONS,
+    MOST_THREADS,
+    WIDE,
+    Extent,
+    Geometry,
+    threads_along,
+    wide,
+)
 
 _CONJUNCT = CONDITIONAL + 3
+_LIMITS = {
+    MOST_POSITIONS: ("most_positions", "1 << 30;  // So that an int holds a surplus thread's position too."),
+    MOST_BLOCKS: ("most_blocks", f"{MOST_BLOCKS};  // That a grid may have along y and z."),
+    MOST_THREADS: ("largest_int", f"{MOST_THREADS:#x};"),
+}
 
 
 class GeometryText:
@@ -19,7 +33,9 @@ class GeometryText:
         self.geometry, self.expressions = geometry, printer.expressions
         names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
         threads: dict[Expr, str] = {threads_along(axis): name for axis, name in names.items()}
+        limits = {value: printer.fresh(name) for value, (name, _) in _LIMITS.items()}
         self.names = LaunchNames(threads, {"gridDim": grid, "blockDim": block})
+        self._limits = {wide(value): name for value, name in limits.items()}
         ends = (end for pair in geometry.apart for one in pair for end in (one.first, one.end))
         used = set(walk((*geometry.grid, *geometry.arguments, *geometry.tests, *ends)))
         self.declarations = [
@@ -27,9 +43,23 @@ class GeometryText:
             for axis, name in names.items()
             if threads_along(axis) in used  # Compilers warn of the others.
         ]
+        bounds = {one.right for one in find(geometry.tests, ir.Binary) if self._is_limited(one)}
+        self.declarations += [
+            f"const long long {name} = {_LIMITS[value][1]}"
+            for value, name in limits.items()
+            if wide(value) in bounds
+        ]
+
+    def _is_limited(self, test: ir.Node) -> bool:
+        return isinstance(test, ir.Binary) and test.op in ("<", "<=") and test.right in self._limits
 
     def tests(self) -> Iterator[str]:
-        yield from (self._text(test, _CONJUNCT) for test in self.geometry.tests)
+        def named(test: Expr) -> Expr:
+            if isinstance(test, ir.Binary) and self._is_limited(test):
+                return changed(test, right=ir.Foreign(self._limits[test.right], type=WIDE))
+            return test
+
+        yield from (self._text(rewrite(test, named), _CONJUNCT) for test in self.geometry.tests)
         for pair in self.geometry.apart:
             self.expressions.helpers.add("disjoint")
             yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"

@@ -48,6 +48,7 @@ def helper_block(used: Iterable[str], narrow: Scalar, hide_half: bool) -> str:
         pending += [*sections[_section_of(name)][0], *filter(None, [CUDA.emulated.get((narrow, name))])]
     ordered = sorted(names, key=lambda name: (list(sections).index(_section_of(name)), name))
     lines = ["#define CUDA_NO_HALF"] * hide_half + [f"#include <{CUDA.formats[narrow].header}>"]
+    lines += ["#include <mma.h>"] * ("product_tile" in names)
     if ordered:
         lines += [
             "",

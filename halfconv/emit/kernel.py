@@ -11,7 +11,7 @@ from halfconv.emit.checks import branch_checks, checks_text, code_expanded, cons
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.host_macros import under_macros
-from halfconv.emit.launcher import Launcher, launcher_for, launcher_text, prototype_text
+from halfconv.emit.launcher import Choice, Launcher, launcher_for, launcher_text, prototype_text
 from halfconv.emit.layout import MARK, bracketed, comment
 from halfconv.emit.names import namespace_members
 from halfconv.emit.opencl.heads import (
@@ -65,6 +65,13 @@ class Emitted:
     vectors: frozenset[Array] = frozenset()  # The narrowed vectors that it names.
     language: str = "cuda"
     definitions: tuple[str, ...] = ()  # OpenCL's helpers, each after those that it needs.
+    fallback: Choice | None = None  # For the launches that `launcher` refuses.
+
+    @property
+    def choices(self) -> list[Choice]:
+        """In the order in which they are tried."""
+        first = [Choice(self.packed_name, self.launcher)] if self.packed_name and self.launcher else []
+        return [*first, *filter(None, [self.fallback])]
 
 
 def scalar_name(kernel: Kernel) -> str:
@@ -109,7 +116,7 @@ def emit_kernel(
         printers.append(kind(function, parameters, reserved, hidden, plan.narrow, indent))
         return printers[-1]
 
-    def entry(function: Function, entry_name: str, description: str) -> str:
+    def entry(function: Function, entry_name: str, description: str, launcher: Launcher | None) -> str:
         check_lengths(kernel, function)
         printer = printer_for(function)
         types[entry_name] = tuple(printer.expressions.type(printer.type_of(one)) for one in printer.signature)
@@ -118,23 +125,26 @@ def emit_kernel(
         definition = with_contraction(program, kernel, definition) if is_opencl else definition
         return f"{comment(f'{MARK} {description}')}\n{template.entry_head()}{definition}"
 
-    packed: str | None = None
-    launcher: Launcher | None = None
     stored = f"{listed(list(plan.narrowed)) or 'its buffers'} stored as {plan.storage}"
     stored += f", and {kernel.rearranged}" * bool(kernel.rearranged)
-    parts = [entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.")]
-    if entries.packed:
-        packed, launcher = scalar + plan.ending, launcher_for(plan, entries)
-        changes = [f"with {entries.packed.mapped.summary}"] if entries.packed.mapped else []
-        changes += [f"{plan.width} {plan.lanes} in one"] * (plan.width > 1)
-        description = f"{scalar}, {', '.join(changes)}. Launch with {launcher_name(kernel)}."
-        parts.append(entry(entries.packed.function, packed, description))
+    parts = [
+        entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.", None)
+    ]
+    choices: list[Choice] = []
+    for its_plan, its in ((plan, entries), (plan.fallen_back, entries.fallback)):
+        if its and its.packed:
+            choices.append(choice := Choice(scalar + its_plan.ending, launcher_for(its_plan, its)))
+            changes = [f"with {its.packed.mapped.summary}"] if its.packed.mapped else []
+            changes += [f"{its_plan.width} {its_plan.lanes} in one"] * (its_plan.width > 1)
+            description = f"{scalar}, {', '.join(changes)}. Launch with {launcher_name(kernel)}."
+            parts.append(entry(its.packed.function, choice.name, description, choice.launcher))
+    packed, launcher = choices[0] if choices else (None, None)
     launch, prototype, assumptions = "", "", list[str]()
     if is_opencl and launcher:
         parts[-1], assumptions = under_macros(program, launcher, parts[-1])
     if not is_opencl:  # Its launchers are in a header of their own.
         host = printer_for(entries.scalar, on_device=False)
-        launch = _launcher(kernel, template, host, types, launcher, exported)
+        launch = _launcher(kernel, template, host, types, choices, exported)
         early = list(signature.early_types(entries.scalar, printers[0].expressions.type))
         opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=False)
         prototype = template.launcher_head(is_definition=False) + prototype_text(opening, early)
@@ -175,6 +185,7 @@ def emit_kernel(
         vectors_in(entries.scalar),
         plan.language,
         tuple(definitions.values()),
+        next(iter(choices[1:]), None),
     )
 
 
@@ -190,16 +201,19 @@ def _launcher(
     template: TemplateText,
     printer: Printer,
     types: Mapping[str, tuple[str, ...]],
-    launcher: Launcher | None,
+    choices: Sequence[Choice],
     exported: bool,
 ) -> str:
     scalar = scalar_name(kernel)
-    packed = next((name for name in types if name != scalar), None)
     opening = _launcher_head(kernel, template.launcher_result, exported, is_definition=True)
-    names = scalar + template.forwarded, packed and packed + template.forwarded
-    is_ambiguous = packed and (kernel.is_overloaded or template.chooses)
-    address = f"static_cast<void (*)({', '.join(types[packed or ''])})>({names[1]})" if is_ambiguous else None
-    launch = launcher_text(opening, printer, *names, launcher, address)
+    addressed = []
+    for name, launcher in choices:
+        called = name + template.forwarded
+        cast = f"static_cast<void (*)({', '.join(types[name])})>({called})"
+        addressed.append(
+            (Choice(called, launcher), cast if kernel.is_overloaded or template.chooses else called)
+        )
+    launch = launcher_text(opening, printer, scalar + template.forwarded, addressed)
     instantiations = template.instantiations(launcher_name(kernel), types[scalar]) if exported else ()
     launch = "\n".join([template.launcher_head(is_definition=True) + launch, *instantiations])
     purpose = comment(f"Stands for {kernel.name}{template.forwarded}<<<grid, block, shared, stream>>>(...).")

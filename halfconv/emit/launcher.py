@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.evaluation import at_launch
@@ -78,6 +79,13 @@ class Launcher:
         return (-(-grid[0] // self.width), grid[1], grid[2]), block, (grid[0] * block[0],)
 
 
+class Choice(NamedTuple):
+    """An entry that a launcher prefers to the scalar one."""
+
+    name: str
+    launcher: Launcher
+
+
 def launcher_for(plan: Plan, entries: Entries) -> Launcher:
     packed = entries.packed
     assert packed
@@ -139,21 +147,13 @@ def prototype_text(head: str, types: Sequence[str]) -> str:
     return "\n".join(wrapped(f"{head}({', '.join(['dim3', 'dim3', 'size_t', 'cudaStream_t', *types])});"))
 
 
-def launcher_text(
-    head: str,
-    printer: Printer,
-    scalar: str,
-    packed: str | None,
-    launcher: Launcher | None,
-    address: str | None = None,
-) -> str:
+def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tuple[Choice, str]]) -> str:
     """`printer` is a fresh one for the scalar entry, whose parameters the launcher shares.
 
-    `scalar` and `packed` come with any template arguments. `address` is the packed entry's, where its name
-    alone is ambiguous.
+    Names come with any template arguments, and each choice with its address, as its name may be ambiguous.
     """
-    grid, block, shared, stream, threads = map(
-        printer.fresh, ("grid", "block", "shared", "stream", "threads")
+    grid, block, shared, stream, threads, least = map(
+        printer.fresh, ("grid", "block", "shared", "stream", "threads", "least_threads")
     )
     geometry = f"dim3 {grid}, dim3 {block}, size_t {shared}, cudaStream_t {stream}"
     arguments = [printer.name_of(symbol) for symbol in printer.signature]
@@ -162,61 +162,54 @@ def launcher_text(
     def launch(entry: str, *more: str, shape: tuple[str, ...] = (grid, block, shared)) -> str:
         return f"{entry}<<<{', '.join(shape)}, {stream}>>>({', '.join([*arguments, *more])});"
 
-    lines = [f"{head}({', '.join([geometry, *printer.parameters])}) {{"]
-    if launcher is None or packed is None:
-        lines.append(one + launch(scalar))
-    elif launcher.geometry:
-        text = GeometryText(launcher.geometry, printer, grid, block)
-        tests = [*text.tests(), *_premises(launcher, printer)]
-        lines += [
-            *(one + line for line in text.declarations),
-            f"{one}if ({' && '.join(tests)}) {{",
-            two + launch(packed, *text.arguments(), shape=(*text.shape(), "0")),
-            f"{one}}} else {{",
-            two + launch(scalar),
-            f"{one}}}",
-        ]
-    else:
-        width, names = launcher.width, (grid, block, threads)
-        shrinking = {
-            "grid": [
-                f"{grid}.x = ({grid}.x + {width - 1}) / {width};",
-                launch(packed, f"unsigned({threads})"),
-            ],
-            "block": [f"{block}.x /= {width};", launch(packed)],
-            "nothing": [launch(packed)],
-        }[launcher.shrinks]
-        if launcher.shrinks != "nothing":
-            lines.append(f"{one}const size_t {threads} = size_t({grid}.x) * {block}.x;")
-        lines += [
-            f"{one}if ({' && '.join(_tests(launcher, printer, names, address or packed))}) {{",
-            *(two + line for line in shrinking),
-            f"{one}}} else {{",
-            two + launch(scalar),
-            f"{one}}}",
-        ]
-    return "\n".join([*(part for line in lines for part in wrapped(line)), "}"])
+    declarations, branches = list[str](), list[str]()
+    for (name, launcher), address in choices:
+        width = launcher.width
+        if launcher.geometry:
+            text = GeometryText(launcher.geometry, printer, grid, block)
+            declarations += text.declarations
+            tests = [*text.tests(), *_premises(launcher, printer)]
+            statements = [launch(name, *text.arguments(), shape=(*text.shape(), "0"))]
+        else:
+            if launcher.shrinks != "nothing":
+                declarations.append(f"const size_t {threads} = size_t({grid}.x) * {block}.x;")
+            if launcher.least_threads:
+                why = "Once packed, fewer would leave a GPU idle."
+                declarations.append(f"const size_t {least} = {launcher.least_threads};  // {why}")
+            tests = [*size_tests(launcher, grid, block, threads, least), *_premises(launcher, printer)]
+            tests += _register_tests(launcher, printer, block, address)
+            statements = {
+                "grid": [
+                    f"{grid}.x = ({grid}.x + {width - 1}) / {width};",
+                    launch(name, f"unsigned({threads})"),
+                ],
+                "block": [f"{block}.x /= {width};", launch(name)],
+                "nothing": [launch(name)],
+            }[launcher.shrinks]
+        branches.append(f"{one}{'} else ' * bool(branches)}if ({' && '.join(tests)}) {{")
+        branches += [two + line for line in statements]
+    last = [f"{one}}} else {{", two + launch(scalar), f"{one}}}"] if branches else [one + launch(scalar)]
+    opening = wrapped(f"{head}({', '.join([geometry, *printer.parameters])}) {{")
+    rest = (part for line in (*branches, *last) for part in wrapped(line))
+    return "\n".join([*opening, *(one + line for line in declarations), *rest, "}"])
 
 
-def _tests(launcher: Launcher, printer: Printer, names: tuple[str, str, str], entry: str) -> Iterator[str]:
-    """Those of `Launcher.accepts`, and one for registers."""
-    (grid, block, threads), width, expressions = names, launcher.width, printer.expressions
-    yield from size_tests(launcher, grid, block, threads)
-    yield from _premises(launcher, printer)
+def _register_tests(launcher: Launcher, printer: Printer, block: str, entry: str) -> Iterator[str]:
+    width = launcher.width
     if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
-        expressions.helpers.add("takes_block")
+        printer.expressions.helpers.add("takes_block")
         shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
         yield f"halfconv::takes_block({entry}, {shrunk})"
 
 
-def size_tests(launcher: Launcher, grid: str, block: str, threads: str) -> Iterator[str]:
-    """As C, where `threads` names the count along x."""
+def size_tests(launcher: Launcher, grid: str, block: str, threads: str, least: str = "") -> Iterator[str]:
+    """As C, where `threads` names the count along x, and `least` may name `Launcher.least_threads`."""
     if launcher.shrinks != "nothing":
         multiple = launcher.block_multiple
         yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {launcher.width} == 0"
         yield f"{threads} <= {MOST_THREADS:#x}"
     if launcher.least_threads:
-        yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {launcher.least_threads}"
+        yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {least or launcher.least_threads}"
     if launcher.least_block:
         yield f"{block}.x * {block}.y * {block}.z >= {launcher.least_block}"
 

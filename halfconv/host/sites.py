@@ -175,7 +175,7 @@ class Sites:
         arguments = self.syntax.arguments(site.cursor)
         explicit = template_arguments(self.facts, site.reference, arguments[0])
         entries = ""
-        for name in filter(None, (emitted.scalar_name, emitted.packed_name)):
+        for name in (emitted.scalar_name, *(choice.name for choice in emitted.choices)):
             entry = kernel.scope + name + explicit
             if kernel.is_overloaded or (kernel.template and kernel.template.has_rivals):
                 entry = f"static_cast<void (*)({', '.join(emitted.types[name])})>({entry})"

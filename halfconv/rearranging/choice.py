@@ -185,7 +185,7 @@ class Rearranger:
         while pending := [variant for variant in variants.values() if variant.needs_validation]:
             validate(pending)
             for variant in pending:
-                if variant.verdict.status == "failed" and variant.verdict.blames == "packing":
+                if variant.verdict.status == "failed" and variant.verdict.blames in ("packing", "fallback"):
                     with suppress(Unsupported):
                         back_off(variant)
         return {

@@ -16,6 +16,7 @@ from halfconv.devices.nvrtc import Compiled
 from halfconv.devices.select import open_device
 from halfconv.diagnostics import as_refusal, listed
 from halfconv.emit.kernel import Emitted
+from halfconv.emit.launcher import Choice
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir.types import BFLOAT16, FLOAT, HALF, Pointer, Scalar
 from halfconv.passes.inline import inline_calls
@@ -214,9 +215,9 @@ class Validator:
                 tuple(worst.values()),
                 tuple(problems),
             )
-        if self.emitted.launcher:
+        for choice in self.emitted.choices:
             try:
-                self._check_packing(runs)
+                self._check_packing(choice, runs)
             except _Failure as failure:
                 return failure.verdict
         return Verdict("passed", buffers=tuple(worst.values()), crossings=crossed)
@@ -244,12 +245,14 @@ class Validator:
                     crossed += int(jumps.sum())
         return list(found.values()), crossed
 
-    def _check_packing(self, runs: list[tuple[Trial, Launch, Results]]) -> None:
-        launcher, name = self.emitted.launcher, self.emitted.packed_name
-        assert launcher and name
+    def _check_packing(self, choice: Choice, runs: list[tuple[Trial, Launch, Results]]) -> None:
+        name, launcher = choice
 
         def failure(reason: str) -> _Failure:
-            return _Failure(Verdict("failed", reason=f"{name} {reason}", blames="packing"))
+            verdict = Verdict("failed", reason=f"{name} {reason}", blames="packing")
+            return _Failure(
+                replace(verdict, blames="fallback") if choice is self.emitted.fallback else verdict
+            )
 
         def accepts(sizes: Sizes) -> bool:
             scalars = {
@@ -280,7 +283,7 @@ class Validator:
                 runs.append((trial, launch, self._run(launch)))
         digits = min(LIMITS[self.plan.narrow if self.plan.narrowed else FLOAT].digits, 16)
         for trial, launch, scalar in runs:
-            best = as_packed(launch, self.module.names[qualified(self.kernel, name)], self.emitted)
+            best = as_packed(launch, self.module.names[qualified(self.kernel, name)], self.emitted, launcher)
             if not takes(self.module, best):
                 self._untested.append(f"{name}, because the device does not take its block of {best.block}")
                 continue

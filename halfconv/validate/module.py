@@ -10,7 +10,7 @@ from halfconv.devices.interface import Address, Argument, Launch, Struct
 from halfconv.devices.nvrtc import Compiled, compile_ptx
 from halfconv.emit.homes import home_of, inside, namespaces_of
 from halfconv.emit.kernel import Emitted
-from halfconv.emit.launcher import size_key
+from halfconv.emit.launcher import Launcher, size_key
 from halfconv.emit.records import definition, needed
 from halfconv.emit.source import preamble
 from halfconv.frontend.clang import Cursor
@@ -136,9 +136,10 @@ def address_of(pointer: Address) -> int:
     return ((pointer.buffer + 1) << 48) + pointer.offset
 
 
-def as_packed(launch: Launch, entry: str, emitted: Emitted) -> Launch:
-    """What the generated launcher makes of a launch of the scalar entry."""
-    assert emitted.launcher
-    grid, block, added = emitted.launcher.packed(launch.grid, launch.block, by_name(launch, emitted.inputs))
+def as_packed(launch: Launch, entry: str, emitted: Emitted, launcher: Launcher | None = None) -> Launch:
+    """What the generated launcher makes of a launch of the scalar entry: by default, for its first choice."""
+    launcher = launcher or emitted.launcher
+    assert launcher
+    grid, block, added = launcher.packed(launch.grid, launch.block, by_name(launch, emitted.inputs))
     arguments = (*launch.arguments, *map(np.uint32, added))
     return replace(launch, entry=entry, grid=grid, block=block, arguments=arguments)

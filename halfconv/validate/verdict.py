@@ -23,7 +23,7 @@ class Verdict:
     status: Literal["passed", "failed", "skipped"]
     device: str | None = None
     reason: str | None = None
-    blames: Literal["packing", "precision", "everything"] = "everything"
+    blames: Literal["packing", "fallback", "precision", "everything"] = "everything"
     buffers: tuple["Comparison", ...] = ()  # The worst run of each.
     wrong: tuple[str, ...] = ()  # The names of those that failed.
     crossings: int = 0  # Elements that were judged on rounded inputs, because they lie at a threshold.

@@ -104,7 +104,9 @@ def _run(case, attempt, module, format_, made):
         is_exact = case.is_exact or reorders
         scalar, names = _launch(case, setting, is_exact, module, emitted.scalar_name, emitted.inputs, formats)
         launches = {"scalar": scalar}
-        if emitted.packed_name and (packed := _packed(emitted, scalar, module)):
+        if emitted.fallback and (packed := _packed(emitted, emitted.fallback, scalar, module)):
+            launches["fallback"] = replace(packed, contrary=setting.is_contrary)
+        if emitted.packed_name and (packed := _packed(emitted, emitted.choices[0], scalar, module)):
             # Building an OpenCL program again, with its work-items backwards, would double the time.
             launches["packed"] = replace(packed, contrary=setting.is_contrary and case.language == "cuda")
             finding = replace(finding, ran_packed=True, exercised=finding.exercised | made | {mapping} - {""})
@@ -152,14 +154,12 @@ def _launch(case, setting, is_exact, module, entry, parameters, formats):
     return launch, list(arrays)
 
 
-def _packed(emitted, launch, module):
+def _packed(emitted, choice, launch, module):
     """What the launcher would run in place of `launch`, if anything."""
     arguments = by_name(launch, emitted.inputs)
-    if any(launch.offset) or not emitted.launcher.accepts(
-        launch.grid, launch.block, arguments, any_size=True
-    ):
+    if any(launch.offset) or not choice.launcher.accepts(launch.grid, launch.block, arguments, any_size=True):
         return None
-    packed = as_packed(launch, module.names[emitted.packed_name], emitted)
+    packed = as_packed(launch, module.names[choice.name], emitted, choice.launcher)
     return packed if takes(module, packed) else None
 
 

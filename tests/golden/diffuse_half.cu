@@ -14,20 +14,6 @@ struct alignas(sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) pack
   __device__ Element operator[](int lane) const { return lanes[lane]; }
 };
 #endif
-#ifndef HALFCONV_COPY
-#define HALFCONV_COPY
-// Moves a pack in accesses of its own alignment, at most 16 bytes.
-template <int Bytes> struct word { typedef uint4 type; };
-template <> struct word<8> { typedef uint2 type; };
-template <> struct word<4> { typedef unsigned type; };
-template <> struct word<2> { typedef unsigned short type; };
-template <int Bytes> __device__ inline void copy(void *to, const void *from) {
-  typedef typename word<Bytes>::type Word;
-#pragma unroll
-  for (unsigned lane = 0; lane < Bytes / sizeof(Word); ++lane)
-    static_cast<Word *>(to)[lane] = static_cast<const Word *>(from)[lane];
-}
-#endif
 #ifndef HALFCONV_ALIGNED
 #define HALFCONV_ALIGNED
 template <int Width, class Element> __host__ __device__ inline bool aligned(const Element *start) {
@@ -37,15 +23,13 @@ template <int Width, class Element> __host__ __device__ inline bool aligned(cons
 #ifndef HALFCONV_LOAD
 #define HALFCONV_LOAD
 template <int Width, class Element> __device__ inline pack<Element, Width> load(const Element *from) {
-  pack<Element, Width> values;
-  copy<sizeof values>(&values, from);
-  return values;
+  return *reinterpret_cast<const pack<Element, Width> *>(from);
 }
 #endif
 #ifndef HALFCONV_STORE
 #define HALFCONV_STORE
 template <int Width, class Element> __device__ inline void store(Element *to, pack<Element, Width> values) {
-  copy<sizeof values>(to, &values);
+  *reinterpret_cast<pack<Element, Width> *>(to) = values;
 }
 #endif
 #ifndef HALFCONV_SHIFTED
@@ -170,8 +154,10 @@ __global__ void diffuse_half_x8(const __half *__restrict__ before, __half *__res
 inline void halfconv_launch_diffuse(dim3 grid, dim3 block, size_t shared, cudaStream_t stream,
     const __half *__restrict__ before, __half *__restrict__ after, int height, real rate) {
   const size_t threads = size_t(grid.x) * block.x;
-  if (threads % 8 == 0 && threads <= 0x7fffffff && threads * grid.y * block.y * grid.z * block.z >= 65536 &&
-      WIDTH % 8 == 0 && halfconv::aligned<8>(before) && halfconv::aligned<8>(after) &&
+  const size_t least_threads = 65536;  // Once packed, fewer would leave a GPU idle.
+  if (threads % 8 == 0 && threads <= 0x7fffffff &&
+      threads * grid.y * block.y * grid.z * block.z >= least_threads && WIDTH % 8 == 0 &&
+      halfconv::aligned<8>(before) && halfconv::aligned<8>(after) &&
       halfconv::takes_block(diffuse_half_x8, block)) {
     grid.x = (grid.x + 7) / 8;
     diffuse_half_x8<<<grid, block, shared, stream>>>(before, after, height, rate, unsigned(threads));

@@ -28,16 +28,14 @@ template <int Width, class Element> __host__ __device__ inline bool aligned(cons
   return reinterpret_cast<size_t>(start) % (sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) == 0;
 }
 
-//@ load: pack copy
+//@ load: pack
 template <int Width, class Element> __device__ inline pack<Element, Width> load(const Element *from) {
-  pack<Element, Width> values;
-  copy<sizeof values>(&values, from);
-  return values;
+  return *reinterpret_cast<const pack<Element, Width> *>(from);
 }
 
-//@ store: pack copy
+//@ store: pack
 template <int Width, class Element> __device__ inline void store(Element *to, pack<Element, Width> values) {
-  copy<sizeof values>(to, &values);
+  *reinterpret_cast<pack<Element, Width> *>(to) = values;
 }
 
 //@ any: pack
