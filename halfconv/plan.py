@@ -17,9 +17,8 @@ CHOICES = {
 }
 DEFAULT_ARCH = "sm_80"
 REARRANGED = "_rearranged"  # Ends the names of what takes buffers in another layout than the author's.
-ENTRY_ENDING = (
-    r"_half(_x\d|_(exchanged|spread|tiled|rearranged)\w*)?$"  # What an entry adds to its kernel's name.
-)
+# What an entry adds to its kernel's name.
+ENTRY_ENDING = r"_half(_x\d|_(exchanged|spread|summed|tensor|tiled|rearranged)\w*)?$"
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
 
@@ -109,6 +108,7 @@ class Plan:
     fast_math: bool = False
     capability: int = 75  # Of the GPU that choices are made for.
     tolerance: float = 1e-2
+    keeps_bits: bool = False  # Whether every entry must give the bits of the scalar one.
     fallback: Packing | None = None  # Of a third entry, for the launches that the second refuses.
 
     @property

@@ -117,7 +117,9 @@ class Planner:
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, language=options.language, capability=options.capability)
-        plan = replace(plan, fast_math=options.fast_math, tolerance=options.tolerance)
+        plan = replace(
+            plan, fast_math=options.fast_math, tolerance=options.tolerance, keeps_bits=options.keeps_bits
+        )
         plan, obstacle = self._with_accesses(plan)
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")
