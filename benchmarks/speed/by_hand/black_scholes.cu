@@ -7,10 +7,10 @@ INLINE half2 log2_ratio(half2 a, half2 b)
     return __floats2half2_rn(log2_ratio(float(a.x), float(b.x)), log2_ratio(float(a.y), float(b.y)));
 }
 
-template <class T> INLINE Word<T> fast_cdf(Word<T> x)
+template <class T> INLINE Word<T> fast_cdf(Word<T> x, float sign)
 {
-    Word<T> inner = x * mad(x * x, word<T>(0.0356774f), word<T>(0.7978846f));
-    return mad(fast_tanh(inner), word<T>(0.5f), word<T>(0.5f));
+    Word<T> inner = x * mad(x * x, literal<T>(0.0356774f), literal<T>(0.7978846f));
+    return mad(fast_tanh(inner), literal<T>(0.5f * sign), literal<T>(0.5f * sign));
 }
 
 template <class T>
@@ -29,7 +29,7 @@ __global__ void fast(T *__restrict__ call, T *__restrict__ put, const T *__restr
             Word<T> scaled = mad(log2_ratio(s[w], k[w]), per_log, drift * t[w]);
             Word<T> d1 = scaled * inverse_root, d2 = mad(fall, t[w], scaled) * inverse_root;
             Word<T> discounted = k[w] * fast_exp2(decay * t[w]);
-            calls[w] = s[w] * fast_cdf<T>(d1) - discounted * fast_cdf<T>(d2);
+            calls[w] = mad(s[w], fast_cdf<T>(d1, 1), discounted * fast_cdf<T>(d2, -1));
             puts[w] = calls[w] + (discounted - s[w]);
         }
         bounds.write(call, at, calls);

@@ -38,6 +38,14 @@ template <class T> INLINE Word<T> word(float value)
         return value;
 }
 
+// The same for a constant among the normal halves, in arithmetic that the compiler folds.
+template <class T> INLINE Word<T> literal(float value)
+{
+    unsigned bits = bits_as<unsigned>(value);
+    unsigned narrow = (bits >> 31 << 15) | ((bits & 0x7fffffff) - 0x38000000 + 0x1000) >> 13;
+    return bits_as<Word<T>>(sizeof(T) == 2 ? narrow * 0x10001 : bits);
+}
+
 INLINE float mad(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE half2 mad(half2 a, half2 b, half2 c) { return __hfma2(a, b, c); }
 INLINE float across(float a) { return a; }

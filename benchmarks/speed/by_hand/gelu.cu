@@ -6,12 +6,12 @@ constexpr float SQRT_2_OVER_PI = 0.7978845608f, GELU_CUBIC = 0.044715f;
 template <class T> __global__ void fast(const T *__restrict__ in, T *__restrict__ out, int n)
 {
     stream<T, 2>(n, [&](auto bounds, int at) {
-        Word<T> linear = word<T>(SQRT_2_OVER_PI), cubic = word<T>(SQRT_2_OVER_PI * GELU_CUBIC);
+        Word<T> linear = literal<T>(SQRT_2_OVER_PI), cubic = literal<T>(SQRT_2_OVER_PI * GELU_CUBIC);
         Pack<T> packs[2];
         EACH(p, 2) packs[p] = bounds.read(in, at + p * BLOCK_STEP<T>);
         EACH(p, 2) {
             EACH(w, 4) {
-                Word<T> x = packs[p][w], halved = x * word<T>(0.5f);
+                Word<T> x = packs[p][w], halved = x * literal<T>(0.5f);
                 packs[p][w] = mad(halved, fast_tanh(x * mad(x * x, cubic, linear)), halved);
             }
             bounds.write(out, at + p * BLOCK_STEP<T>, packs[p]);

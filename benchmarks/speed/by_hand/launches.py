@@ -119,3 +119,13 @@ def _layer_norm(kind, rows, cols, **_):
 @_rivals()
 def _nbody(kind, n, **_):
     return _line(_blocks(n, 128), kind)
+
+
+@_rivals()
+def _matmul(kind, m, n, k, **_):
+    is_aligned = n % _PER_PACK[kind] == k % _PER_PACK[kind] == 0
+    grid, variant = (_blocks(n, 128), _blocks(m, 128), 1), str(is_aligned).lower()
+    if kind == "float":
+        return Entry(f"in_registers<{variant}>", grid, (_THREADS, 1, 1))
+    stages, stage_bytes = 3 if is_aligned else 2, 2 * (128 * 40 + 32 * 136)
+    return Entry(f"on_tensor_cores<{variant}>", grid, (128, 1, 1), stages * stage_bytes)

@@ -20,7 +20,7 @@ __global__ void fast(T *__restrict__ out, const T *__restrict__ in, const T *__r
     EACH(p, PACKS) if (has(p)) packs[p] = load(in + at + p * 32 * N);
     float loose = row.has_loose ? float(in[start + row.loose_col]) : 0.0f;
 
-    Word<T> sum, squares = word<T>(0.0f);
+    Word<T> sum, squares = {};
     EACH(p, PACKS) {
         Word<T> part = (packs[p][0] + packs[p][1]) + (packs[p][2] + packs[p][3]);
         sum = p ? sum + part : part;

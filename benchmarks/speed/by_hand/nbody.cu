@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     const T *sources[4] = {x, y, z, mass};
     T *pulls[3] = {ax, ay, az};
 
-    Word<T> own[BODIES][3], softening = word<T>(SOFTENING);
+    Word<T> own[BODIES][3], softening = literal<T>(SOFTENING);
     float totals[BODIES][3] = {};
     EACH(b, BODIES) EACH(axis, 3) own[b][axis] = splat(sources[axis][min(first_body + b * 32 + lane, n - 1)]);
 
@@ -39,7 +39,8 @@ __global__ void __launch_bounds__(THREADS, 2)
                         apart[axis] = source[axis][w] - own[b][axis];
                         squared = mad(apart[axis], apart[axis], squared);
                     }
-                    Word<T> inverse = fast_rsqrt(squared), pull = (source[3][w] * inverse) * (inverse * inverse);
+                    Word<T> inverse = fast_rsqrt(squared);
+                    Word<T> pull = (source[3][w] * inverse) * (inverse * inverse);
                     EACH(axis, 3) sums[b][axis] = mad(pull, apart[axis], sums[b][axis]);
                 }
             }

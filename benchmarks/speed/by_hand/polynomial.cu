@@ -9,7 +9,8 @@ __global__ void fast(const T *__restrict__ x, const T *__restrict__ coefficients
     stream<T, PACKS>(n, [&](auto bounds, int at) {
         Pack<T> t[PACKS], value[PACKS];
         EACH(p, PACKS) t[p] = bounds.read(x, at + p * BLOCK_STEP<T>);
-        EACH(p, PACKS) EACH(w, 4) value[p][w] = splat(coefficients[DEGREE]);
+        Word<T> leading = splat(coefficients[DEGREE]);
+        EACH(p, PACKS) EACH(w, 4) value[p][w] = leading;
         EACH(group, DEGREE / PER_PACK<T>) {
             Pack<T> some = load(coefficients + DEGREE - (group + 1) * PER_PACK<T>);
             EACH(e, PER_PACK<T>) {

@@ -5,7 +5,8 @@ template <class T> __global__ void fast(int n, float a, const T *__restrict__ x,
 {
     stream<T, 1>(n, [&](auto bounds, int at) {
         Pack<T> xs = bounds.read(x, at), ys = bounds.read(y, at);
-        EACH(w, 4) ys[w] = mad(word<T>(a), xs[w], ys[w]);
+        Word<T> factor = word<T>(a);
+        EACH(w, 4) ys[w] = mad(factor, xs[w], ys[w]);
         bounds.write(y, at, ys);
     });
 }

@@ -12,7 +12,7 @@ __global__ void fast(const T *__restrict__ in, T *__restrict__ out, int cols)
     auto has = [&](int p) { return p < PACKS - 1 || p * 32 + lane < row.packs; };
 
     Pack<T> packs[PACKS];
-    EACH(w, 4) packs[PACKS - 1][w] = word<T>(-1000.0f);
+    EACH(w, 4) packs[PACKS - 1][w] = literal<T>(-1000.0f);
     EACH(p, PACKS) if (has(p)) packs[p] = load(in + at + p * 32 * N);
     float loose = row.has_loose ? fast_exp2(float(in[start + row.loose_col]) * LOG2_E) : 0.0f;
 
@@ -20,7 +20,7 @@ __global__ void fast(const T *__restrict__ in, T *__restrict__ out, int cols)
     Word<T> sum;
     EACH(p, PACKS) {
         EACH(w, 4) {
-            packs[p][w] = fast_exp2(packs[p][w] * word<T>(LOG2_E));
+            packs[p][w] = fast_exp2(packs[p][w] * literal<T>(LOG2_E));
             sum = p % 4 + w ? sum + packs[p][w] : packs[p][w];
         }
         if (p % 4 == 3 || p == PACKS - 1)
