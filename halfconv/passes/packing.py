@@ -27,6 +27,7 @@ from halfconv.ir.traverse import (
     assigned,
     contains,
     declared,
+    find,
     map_operands,
     meets,
     reads,
@@ -47,10 +48,11 @@ from halfconv.ir.types import (
 )
 from halfconv.passes.branches import expose_accesses
 from halfconv.passes.collectives import Collectives
-from halfconv.passes.coordinates import Shrunk, map_coordinates
+from halfconv.passes.coordinates import Mapping, Shrunk, map_coordinates
 from halfconv.passes.elementwise import only_selects
 from halfconv.passes.fusion import fused
 from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.peeling import PeeledLanes, peeled
 from halfconv.passes.structure import structured
 from halfconv.passes.vectors import row_of, stores_of_vector
 from halfconv.passes.widen import can_be_wide
@@ -65,17 +67,25 @@ class Packed:
     premises: frozenset[Premise] = frozenset()
     remarks: tuple[Diagnostic, ...] = ()
     mapped: Mapped | None = None  # What was packed, if not the author's own threads.
+    is_peeled: bool = False  # Whether each row takes one more packed thread.
 
 
 def pack_threads(function: Function, plan: Plan) -> Packed:
-    function = expose_accesses(structured(function))
-    mapping = map_coordinates(function, plan.width)
-    lanes = Lanes(mapping.function, plan.width, mapping.shapes | multiples_of(function, plan))
+    mapping, lanes = lanes_of(expose_accesses(structured(function)), plan)
     packer = _Packer(mapping.function, lanes, plan)
     body = fused(packer.body(mapping.function.body, None), packer.lane)
     packed = replace(mapping.function, body=mapping.prologue + body)
     premises = frozenset(packer.premises | lanes.required)
-    return Packed(packed, mapping.shrinks, mapping.block_multiple, premises, tuple(packer.remarks))
+    result = Packed(packed, mapping.shrinks, mapping.block_multiple, premises, tuple(packer.remarks))
+    return replace(result, is_peeled=isinstance(lanes, PeeledLanes))
+
+
+def lanes_of(function: Function, plan: Plan) -> tuple[Mapping, Lanes]:
+    """`function` is structured. OpenCL loads a misaligned vector as it is, so its rows are not peeled."""
+    mapping = map_coordinates(function, plan.width)
+    mapping = replace(mapping, shapes=mapping.shapes | multiples_of(function, plan))
+    lanes = Lanes(mapping.function, plan.width, mapping.shapes)
+    return (peeled(mapping, lanes) if plan.language == "soon" else None) or (mapping, lanes)
 
 
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
@@ -92,6 +102,9 @@ class _Packer(Collectives):
         self.remarks: dict[Diagnostic, None] = {}
         self.flags = alias_flags(function.body)
         self.declared_under: dict[Symbol, Symbol | None] = {}
+        # A kernel along x alone has one ragged pack in the launch, and any other has some in every row.
+        has_rows = any(one.axis != "x" for one in find(function.body, ir.Coordinate))
+        self.has_many_edges = has_rows and not self.has_vectors
 
     def body(self, body: Body, mask: Symbol | None) -> Body:
         with self.scope(mask) as output:
@@ -233,14 +246,24 @@ class _Packer(Collectives):
         if always is None or not gains:
             return self.masked(stmt) if gains else self.lane_by_lane(stmt, self.in_lane(condition))
         with self.scope(None) as ragged:
-            # Eight copies of a loop, one after another, would hold up the whole warp.
-            self.masked(stmt) if contains(stmt, ir.Loop) else self.lane_by_lane(stmt)
+            self.edge(stmt)
         result = tuple(ragged)
         never = self.in_all_lanes(ir.negation(condition)) if code_of(stmt.otherwise) else None
         for test, branch in ((never, stmt.otherwise), (always, stmt.then)):
             if test is not None and test != ir.FALSE:
                 result = (ir.If(test, self.body(branch, None), result, span=stmt.span),)
         self.output += result
+
+    def edge(self, stmt: ir.If) -> None:
+        """For lanes that disagree about an index. One after another, they would hold up the whole warp."""
+        if not self.has_many_edges:
+            return self.masked(stmt) if contains(stmt, ir.Loop) else self.lane_by_lane(stmt)
+        never = None if code_of(stmt.otherwise) else self.in_all_lanes(ir.negation(stmt.condition))
+        self.is_at_edge = True
+        with self.scope(None) as body:
+            self.masked(stmt)
+        self.is_at_edge = False
+        self.output += [ir.If(ir.negation(never), tuple(body))] if never and never != ir.FALSE else body
 
     def gains(self, body: Body) -> bool:
         """Whether anything in `body` is better done for all lanes at once."""

@@ -36,6 +36,7 @@ class Widener:
         self.lane = Symbol("lane", INT)
         self.packs: dict[Symbol, Symbol] = {}  # For each varying variable.
         self.mask: Symbol | None = None  # None while all lanes are active.
+        self.is_at_edge = False  # Whether some lane is sure to be inactive.
         self.output: list[Stmt] = []
         self.premises: set[Premise] = set()
         self._loaded: dict[Place, tuple[Symbol, ir.Load]] = {}
@@ -108,7 +109,8 @@ class Widener:
         """The wide load or store that fits what is known of the mask and the alignment."""
         address, shape = ir.address(access.base, access.index), self.lanes.address(access.base, access.index)
         if self.mask:
-            return self.helper(f"{verb}_masked", type_, address, *value, ir.read(self.mask))
+            name = f"{verb}_lanes" if self.is_at_edge else f"{verb}_masked"
+            return self.helper(name, type_, address, *value, ir.read(self.mask))
         if not self.lanes.is_aligned(shape):
             return self.helper(f"{verb}_any", type_, address, *value)
         self.premises |= shape.premises

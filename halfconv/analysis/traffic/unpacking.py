@@ -12,13 +12,14 @@ from typing import Any
 
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, lanes_of
+from halfconv.analysis.traffic.rows import spelt_out
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, number
 from halfconv.ir.traverse import contains, copied, map_bodies, map_operands, rewrite_body, substitution
 from halfconv.ir.types import BOOL, LONG, Pack, Pointer, element_of, is_index
 
-_LOADS = ("load", "load_any", "load_masked", "load_members")
-_STORES = ("store", "store_any", "store_masked", "store_members")
+_LOADS = ("load", "load_any", "load_masked", "load_lanes", "load_members")
+_STORES = ("store", "store_any", "store_masked", "store_lanes", "store_members")
 
 
 def unpacked(body: Body) -> Body:
@@ -62,8 +63,8 @@ class _Unpacker:
                 yield ir.Declare(held, self.expression(value))
                 wide = ir.Store(to, number(0), ir.read(held), span=stmt.span)
                 each = tuple(
-                    ir.If(test, (ir.Store(copied(to), number(k), ir.load(ir.read(held), number(k))),))
-                    for k, test in enumerate(self.tests(mask, value.type))
+                    ir.If(test, (ir.Store(copied(at), number(0), ir.load(ir.read(held), number(0))),))
+                    for test, at in self.parts(name, to, mask, value.type)
                 )
                 yield wide if name == "store" else ir.If(self.is_wide(to, mask, value.type), (wide,), each)
             case _:
@@ -88,6 +89,29 @@ class _Unpacker:
     def tests(self, mask: list[Expr], pack: Any) -> list[Expr]:
         return [self.lane(mask[0], position) if mask else ir.TRUE for position in range(lanes_of(pack))]
 
+    def parts(self, name: str, start: Expr, mask: list[Expr], pack: Any) -> Iterator[tuple[Expr, Expr]]:
+        """When each access of a pack that is not moved whole happens, and where it starts."""
+        size, count = element_bytes(start.type), lanes_of(pack)
+        if not name.endswith("_any") or size not in (2, 4) or size * count % WIDEST_ACCESS:
+            yield from ((test, ir.address(start, number(k))) for k, test in enumerate(self.tests(mask, pack)))
+            return
+
+        def bit(value: Expr, mask: int) -> Expr:
+            return binary("&", value, number(mask, LONG))
+
+        place = ir.Helper("trusted", (copied(start),), type=LONG)
+        odd, step = bit(place, 2), number(size, LONG)
+        lead = bit(binary("+", place, odd), 4)
+        two, one = (
+            binary("+", odd, lead),
+            binary("-", binary("+", odd, number(8, LONG)), binary("+", lead, lead)),
+        )
+        ends = [(ir.TRUE, two), (ir.TRUE, one), (ir.TRUE, binary("+", odd, number(12, LONG)))]
+        ends += [(binary("!=", odd, number(0, LONG)), number(0, LONG))] * (size == 2)
+        for part in range(0, size * count, WIDEST_ACCESS):
+            for test, offset in ends:
+                yield test, ir.address(start, binary("/", binary("+", offset, number(part, LONG)), step))
+
     def is_wide(self, address: Expr, mask: list[Expr], pack: Any) -> Expr:
         size = min(lanes_of(pack) * element_bytes(address.type), WIDEST_ACCESS)
         rest = binary("&", ir.Helper("trusted", (copied(address),), type=LONG), number(size - 1, LONG))
@@ -106,11 +130,11 @@ class _Unpacker:
                 loads = (
                     ir.Select(
                         test,
-                        one := ir.load(copied(start), number(k), expr.span),
+                        one := ir.load(copied(at), number(0), expr.span),
                         number(0, one.type),
                         type=one.type,
                     )
-                    for k, test in enumerate(self.tests(mask, expr.type))
+                    for test, at in self.parts(name, start, mask, expr.type)
                 )
                 each = ir.Aggregate(tuple(loads), type=expr.type)
                 return (
@@ -125,4 +149,4 @@ class _Unpacker:
                 start = ir.Convert(self.expression(start), type=opaque)
                 fresh = (ir.load(copied(start), number(k), expr.span) for k in lacking)
                 return ir.Aggregate((held, *fresh), type=expr.type)
-        return map_operands(expr, self.expression)
+        return map_operands(spelt_out(expr), self.expression)

@@ -1,0 +1,95 @@
+"""Where a contiguous access starts, as a polynomial over what a thread knows before it does anything."""
+
+from collections.abc import Iterator, Mapping
+from functools import reduce
+
+from halfconv.analysis.polynomial import Atom, Polynomial, expand, local_form
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Body, Expr, Function, Symbol
+from halfconv.ir.traverse import assigned, children, copied, find, operands, walk
+from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_integer
+
+Transfer = ir.Load | ir.Store
+
+
+class Streams:
+    """Indices are multiplied out through the variables that never change. Nothing is taken to wrap."""
+
+    def __init__(self, function: Function) -> None:
+        self.changing = assigned(function.body)
+        self.values: dict[Symbol, Expr] = {
+            stmt.symbol: stmt.value
+            for stmt in find(function.body, ir.Declare)
+            if stmt.value and stmt.symbol not in self.changing and not ir.has_effects(stmt.value)
+        }
+        self._forms: dict[Symbol, Polynomial] = {}
+        self.leaves: dict[Atom, Expr] = {}  # For the atoms that mean the same throughout a thread.
+
+    def form(self, expr: Expr) -> Polynomial:
+        for leaf in walk(expr):
+            is_named = isinstance(leaf, ir.Literal) and leaf.name and is_integer(leaf.type)
+            if isinstance(leaf, ir.Coordinate | ir.Literal) and (is_named or isinstance(leaf, ir.Coordinate)):
+                self.leaves |= dict.fromkeys(local_form(leaf).atoms, leaf)
+        return expand(expr, self._leaf)
+
+    def _leaf(self, expr: Expr) -> Polynomial:
+        if not isinstance(expr, ir.Read) or not is_integer(expr.type):
+            return local_form(expr)
+        symbol = expr.symbol
+        if symbol in self.values and bits_of(symbol.type) >= 32:
+            if symbol not in self._forms:
+                form = self.form(self.values[symbol])
+                # What it was made from may have changed since.
+                self._forms[symbol] = form if form.atoms <= self.leaves.keys() else local_form(expr)
+            return self._forms[symbol]
+        form = local_form(expr)
+        if symbol.space == "parameter" and symbol not in self.changing:
+            self.leaves |= dict.fromkeys(form.atoms, expr)
+        return form
+
+    def know(self, symbol: Symbol) -> Atom:
+        """Takes it for given, like a parameter."""
+        (atom,) = local_form(ir.read(symbol)).atoms
+        self.leaves[atom] = ir.read(symbol)
+        return atom
+
+    def place(self, base: Expr, index: Expr) -> tuple[Symbol, Polynomial] | None:
+        """A parameter that points to scalars, and the element of it; None unless all of that is known."""
+        offset = self.form(index)
+        while isinstance(base.type, Pointer) and isinstance(element_of(base.type), Scalar):
+            match base:
+                case ir.Read(symbol) if symbol in self.values:
+                    base = self.values[symbol]
+                case ir.Read(symbol) if symbol.space == "parameter" and symbol not in self.changing:
+                    return (symbol, offset) if offset.atoms <= self.leaves.keys() else None
+                case ir.Binary("+" | "-" as op, start, step):
+                    base, offset = start, offset + (self.form(step) if op == "+" else -self.form(step))
+                case ir.Convert(start) if getattr(start.type, "element", None) == base.type.element:
+                    base = start
+                case _:
+                    break
+        return None
+
+    def expression(self, value: Polynomial, type_: Type) -> Expr:
+        return written_out(value, self.leaves, type_)
+
+
+def written_out(value: Polynomial, leaves: Mapping[Atom, Expr], type_: Type) -> Expr:
+    result: Expr | None = None
+    for monomial, coefficient in sorted(value.terms, key=lambda term: (term[1] < 0, -len(term[0]))):
+        scale = coefficient if result is None else abs(coefficient)
+        factors = [ir.converted(copied(leaves[atom]), type_) for atom in monomial]
+        factors += [ir.number(scale, type_)] * (scale != 1 or not monomial)
+        term = reduce(lambda a, b: ir.binary("*", a, b), factors)
+        result = term if result is None else ir.binary("+" if coefficient > 0 else "-", result, term)
+    return result or ir.number(0, type_)
+
+
+def transfers_in(body: Body, depth: int = 0) -> Iterator[tuple[Transfer, int]]:
+    """Each load and store, with the number of loops around it."""
+    for stmt in body:
+        yield from ((load, depth) for load in find(operands(stmt), ir.Load))
+        if isinstance(stmt, ir.Store):
+            yield stmt, depth
+        inner = tuple(child for child in children(stmt) if isinstance(child, ir.Stmt))
+        yield from transfers_in(inner, depth + isinstance(stmt, ir.Loop))
