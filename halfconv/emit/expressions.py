@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 from typing import NamedTuple
 
+from halfconv.analysis.formats import GENERATED
 from halfconv.emit.helpers import helper_name
 from halfconv.emit.target import CUDA, Target
 from halfconv.ir import nodes as ir
@@ -117,6 +118,8 @@ class ExpressionPrinter:
             case ir.Convert():
                 return self._conversion(expr)
             case ir.Call(name, arguments):
+                if name.startswith(GENERATED):
+                    self.helpers.add(name.removeprefix(GENERATED))
                 if any(is_narrow(argument.type) for argument in arguments):
                     self.helpers.update(filter(None, [self.target.emulated.get((self.narrow, name))]))
                     name = self.target.operation(name, self.narrow).scalar

@@ -30,7 +30,7 @@ class Target:
     formats: Mapping[Scalar, Format]
     operations: Mapping[str, Operation]
     comparisons: Mapping[str, Operation]  # The pair form gives 16 set bits for each lane that holds.
-    emulated: Mapping[tuple[Scalar, str], str]  # The helper for an operation that some GPUs lack.
+    emulated: Mapping[tuple[Scalar, str], str]  # The helper for an operation that CUDA or some GPUs lack.
     restrict: str
     shared: str
     alignment: str  # A format string.
@@ -42,6 +42,8 @@ class Target:
             Operation(operation.arity, f"halfconv::{helper}", f"halfconv::{helper}") if helper else operation
         )
 
+
+_APPROXIMATE = ("exp2", "tanh", "erf")  # Helpers do these, and in half alone.
 
 CUDA = Target(
     formats={
@@ -70,6 +72,8 @@ CUDA = Target(
         **{name: Operation(2, f"__h{name}", f"__h{name}2") for name in ("min", "max")},
         **{name: Operation(1, f"__h{name}", f"__h{name}2") for name in ("neg", "abs")},
         **{name: Operation(1, f"h{name}", f"h2{name}") for name in MATHS},
+        **{f"{name}_approx": Operation(1, "", "") for name in _APPROXIMATE},
+        "rcp": Operation(1, "hrcp", "h2rcp"),
         "fma": Operation(3, "__hfma", "__hfma2"),
         "div": Operation(2, "__hdiv", "__h2div"),
     },
@@ -77,7 +81,7 @@ CUDA = Target(
         **{name: Operation(2, f"__h{name}", f"__h{name}2_mask") for name in ("lt", "le", "gt", "ge", "eq")},
         "ne": Operation(2, "__hneu", "__hneu2_mask"),  # C's `!=` holds for a NaN.
     },
-    emulated={(BFLOAT16, "fma"): "fused"},
+    emulated={(BFLOAT16, "fma"): "fused"} | {(HALF, f"{one}_approx"): f"half_{one}" for one in _APPROXIMATE},
     restrict="__restrict__",
     shared="__shared__",
     alignment="__align__({})",

@@ -1,0 +1,1 @@
+"""Cheaper arithmetic: algebra before precision is chosen, and the choice of instructions after."""
