@@ -21,7 +21,8 @@ __global__ void fast(T *__restrict__ call, T *__restrict__ put, const T *__restr
     stream<T, 1>(options, [&](auto bounds, int at) {
         Pack<T> s = bounds.read(spot, at), k = bounds.read(strike, at), t = bounds.read(years, at);
         float inverse = fast_rcp(volatility);
-        Word<T> per_log = word<T>(inverse * (1 / LOG2_E)), drift = word<T>(rate * inverse + 0.5f * volatility);
+        Word<T> per_log = word<T>(inverse * (1 / LOG2_E));
+        Word<T> drift = word<T>(rate * inverse + 0.5f * volatility);
         Word<T> fall = word<T>(-volatility), decay = word<T>(-rate * LOG2_E);
         Pack<T> calls, puts;
         EACH(w, 4) {

@@ -45,10 +45,11 @@ __global__ void fast(T *__restrict__ out, const T *__restrict__ in, const T *__r
         }
     });
     if (row.has_loose)
-        out[start + row.loose_col] = loose * scale * float(weight[row.loose_col]) + float(bias[row.loose_col]);
+        out[start + row.loose_col] = fmaf(loose * scale, weight[row.loose_col], bias[row.loose_col]);
 }
 
-template <class T> __global__ void naive(T *out, const T *in, const T *weight, const T *bias, int rows, int cols)
+template <class T>
+__global__ void naive(T *out, const T *in, const T *weight, const T *bias, int rows, int cols)
 {
     int row = (blockIdx.x * blockDim.x + threadIdx.x) / 32, lane = threadIdx.x % 32;
     if (row >= rows)

@@ -25,7 +25,8 @@ template <int PITCH> INLINE void copy_async(unsigned to, const half *matrix, int
         EACH(p, 4) {
             bool is_inside = at + stride * p < size;
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + 2 * PITCH * p),
-                         "l"(is_inside ? from + (long long)stride * p : matrix), "r"(16 * is_inside) : "memory");
+                         "l"(is_inside ? from + (long long)stride * p : matrix), "r"(16 * is_inside)
+                         : "memory");
         }
     }
 }

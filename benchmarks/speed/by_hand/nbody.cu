@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(THREADS, 2)
     for (int start = warp * 32 * N; start < n; start += BLOCK_STEP<T>) {
         __syncwarp();
         EACH(array, 4)  // Past the end, a source has no mass.
-            tiles[warp][array][lane] = bits_as<uint4>(Bounds<false>{n}.read(sources[array], start + lane * N));
+            store((T *)&tiles[warp][array][lane], Bounds<false>{n}.read(sources[array], start + lane * N));
         __syncwarp();
 #pragma unroll 1
         for (int group = 0; group < 32; group += FLUSH) {
@@ -58,7 +58,8 @@ __global__ void __launch_bounds__(THREADS, 2)
         }
 }
 
-template <class T> __global__ void naive(int n, const T *x, const T *y, const T *z, const T *mass, T *ax, T *ay, T *az)
+template <class T>
+__global__ void naive(int n, const T *x, const T *y, const T *z, const T *mass, T *ax, T *ay, T *az)
 {
     int i = blockIdx.x * blockDim.x + threadIdx.x;
     if (i >= n)
