@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CODE := halfconv grammars kernels benchmarks tests
-BENCHMARKS := cpu_device saxpy_counts sectors conversion_time host_conversion opencl_streaming
+BENCHMARKS := approximations cpu_device saxpy_counts sectors conversion_time host_conversion opencl_streaming
 COUNT := 5000
 SEED := 0
 
@@ -45,7 +45,9 @@ demo: install
 
 # A miss in one does not stop the others.
 bench: install
-	@status=0; for name in $(BENCHMARKS); do \
+	@status=0; echo "== benchmarks/speed/counted.py"; \
+	$(BIN)/python benchmarks/speed/counted.py --chart docs/speed.svg || status=1; \
+	for name in $(BENCHMARKS); do \
 	    echo; echo "== benchmarks/$$name.py"; $(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
 

@@ -36,14 +36,28 @@ def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results, records = results_in(tmp_path)
     assert (results["format"], results["card"], results["rehearsal"]) == (1, "cpu", True)
-    assert {step for step, _ in records} == {"convert", "agreement", "tests", "opencl", "copy", "timing"}
+    assert {step for step, _ in records} == {
+        "convert",
+        "agreement",
+        "tests",
+        "opencl",
+        "copy",
+        "speed",
+        "timing",
+    }
     assert records["tests", None]["passed"] + records["tests", None]["skipped"] > 0
     assert list(records["timing", "spmv_csr"]["entries"]) == ["float", "scalar"]
     entries = records["timing", "saxpy"]["entries"]
     assert entries["float"]["data_bytes"] == 2 * entries["packed"]["data_bytes"] >= 8 * results["l2_bytes"]
     assert 0 < entries["packed"]["relative_l2"] < 1e-3
-    table = done.stdout.splitlines()[-8:]
-    assert table[0].startswith("REHEARSAL")
+    versions = records["speed", "saxpy"]["versions"]
+    assert (
+        versions["float"]["bytes"]
+        == 2 * versions["by hand"]["bytes"]
+        == 12 * records["speed", "saxpy"]["side"] ** 2
+    )
+    assert all(one["with_transfers"] > one["seconds"] > 0 for one in versions.values())
+    table = done.stdout[done.stdout.rindex("REHEARSAL") :].splitlines()
     assert [line.split()[0] for line in table[2:4]] == ["saxpy", "spmv_csr"]
     assert table[-2].startswith("OpenCL on" if os.environ.get("HALFCONV_REQUIRE_OPENCL") else "OpenCL")
 

@@ -20,6 +20,7 @@ from card import find_card
 
 ROOT = Path(__file__).resolve().parents[2]
 WHEELS = ROOT / ".wheels"
+SHARED = [ROOT / "benchmarks", ROOT / "benchmarks/speed"]  # The suite imports from these.
 FOR_TESTS = ["hypothesis", "pytest"]
 FOR_OPENCL = ["pyopencl", "pytools", "siphash24"]  # Installed only if .wheels/ has them.
 
@@ -84,7 +85,9 @@ def main() -> None:
     site = options.build.resolve() / "gpu-site"
     optional = [name for name in FOR_OPENCL if any(WHEELS.glob(f"{name}-*.whl"))]
     prepare(site, [wanted for wanted in requirements() + FOR_TESTS + optional if not is_installed(wanted)])
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(site), *map(str, SHARED), os.environ.get("PYTHONPATH")])
+    )
     suite = Path(__file__).with_name("suite.py")
     sys.stdout.flush()
     os.execv(sys.executable, [sys.executable, str(suite), "--device", options.device, *rest])

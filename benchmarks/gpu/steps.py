@@ -3,7 +3,6 @@
 A step fills in its record as it goes, so that its figures outlive a failure, and raises to fail.
 """
 
-import math
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,10 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
+import timed
 from launches import COPY_SOURCE, KERNELS, ROOT, copy_launch, entries, side_for
+from versions import TOLERANCE, distance
+from workloads import BENCHMARKS
 
 import halfconv
 from halfconv.devices.interface import Device, DeviceError, Launch
@@ -28,11 +30,9 @@ REPEATS = 25
 L2_MULTIPLE = 6  # For the float data, so the converted data is still three times the L2.
 TARGET_L2_MULTIPLE = 16  # A launch's few microseconds must not decide whether a target is met.
 RAGGED_SIDE = 203
-TOLERANCE = 1e-2  # Converted against float: halfconv's default.
 # The devices differ in approximate instructions and in fused multiply-adds, which can move a stored
 # half by one unit in its last place.
 AGREEMENT = {"float": 1e-4, "scalar": 2**-10, "packed": 2**-10}
-SAMPLE = 1 << 20  # Of a timed launch's results, at most about so many elements are compared.
 
 OPENCL_KERNELS = Path(__file__).with_name("opencl_kernels.cl")
 
@@ -46,6 +46,7 @@ class Context:
     device: Device
     l2_bytes: int
     conversions: dict[str, halfconv.Result] = field(default_factory=dict)
+    copy: Record = field(default_factory=dict)
 
     @property
     def is_rehearsal(self) -> bool:
@@ -66,15 +67,6 @@ class Context:
 def require(condition: bool, message: str) -> None:
     if not condition:
         raise Failure(message)
-
-
-def distance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
-    """The worst relative L2 of any buffer; infinite if either holds a NaN or an infinity."""
-    errors = []
-    for pair in zip(expected, actual, strict=True):
-        want, got = (values[:: values.size // SAMPLE | 1].astype(np.float64) for values in pair)
-        errors.append(math.sqrt(np.square(got - want).sum() / np.square(want).sum()))
-    return max(errors) if np.isfinite(errors).all() else math.inf
 
 
 def convert(context: Context, record: Record, name: str) -> None:
@@ -152,6 +144,17 @@ def time_entries(context: Context, record: Record, name: str) -> None:
         require(speedup >= target, f"{speedup:.2f}x over float misses the target of {target}x")
 
 
+def compare_versions(context: Context, record: Record, name: str) -> None:
+    side = timed.side_for(name, L2_MULTIPLE * context.l2_bytes, not context.is_rehearsal)
+    record.update(side=side, versions=(found := {}))
+    timed.time_versions(found, name, side, context.device, REPEATS)
+    if not context.copy:
+        measure_copy(context, context.copy)
+    record["copy_bytes_per_second"] = rate = context.copy["bytes_per_second"]
+    problems = [*timed.errors(found), *(() if context.is_rehearsal else timed.misses(name, found, rate))]
+    require(not problems, "; ".join(problems))
+
+
 def check_opencl(context: Context, record: Record) -> None:
     """A machine with no OpenCL is no failure of halfconv's, so it passes, and says so."""
     kind = context.device.kind
@@ -178,14 +181,16 @@ class Step:
     run: Callable[..., None]
     per_kernel: bool  # If so, `run` also takes the kernel's name.
     limit_seconds: float  # For each call.
+    kernels: Sequence[str] = ()  # Those that it takes, if not the files in kernels/.
 
 
-# Timing is last because it is the longest: if time runs out, only its last kernels are lost.
+# Timings are last because they are the longest: if time runs out, only the last kernels are lost.
 STEPS = [
     Step("convert", convert, per_kernel=True, limit_seconds=60),
     Step("agreement", compare_devices, per_kernel=True, limit_seconds=30),
     Step("tests", run_tests, per_kernel=False, limit_seconds=150),
     Step("opencl", check_opencl, per_kernel=False, limit_seconds=60),
     Step("copy", measure_copy, per_kernel=False, limit_seconds=45),
+    Step("speed", compare_versions, per_kernel=True, limit_seconds=75, kernels=tuple(BENCHMARKS)),
     Step("timing", time_entries, per_kernel=True, limit_seconds=75),
 ]

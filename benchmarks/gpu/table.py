@@ -1,9 +1,11 @@
 """The suite's results as a short table."""
 
+from collections.abc import Iterator
 from typing import Any
 
 REHEARSAL = "REHEARSAL on the CPU device at small sizes: these figures say nothing about a GPU."
 _ROW = "{:17}{:>6}{:>10}{:>12}{:>10}{:>8}{:>8}{:>8}"
+_OF_KERNELS = ("convert", "agreement", "timing")
 
 
 def table(results: dict[str, Any]) -> str:
@@ -14,9 +16,9 @@ def table(results: dict[str, Any]) -> str:
         REHEARSAL if results["rehearsal"] else heading,
         _ROW.format("kernel", "lanes", "error", "CPU differs", "float us", "scalar", "packed", "target"),
     ]
-    for name in dict.fromkeys(record["kernel"] for record in records if record["kernel"]):
-        steps = ("convert", "agreement", "timing")
-        lines.append(_row(name, *(found.get((step, name), {}) for step in steps)))
+    for name in dict.fromkeys(record["kernel"] for record in records if record["step"] in _OF_KERNELS):
+        lines.append(_row(name, *(found.get((step, name), {}) for step in _OF_KERNELS)))
+    lines += _side_by_side(records)
     if "spread" in (copy := found.get(("copy", None), {})):
         rate = copy["bytes_per_second"] / 1e9
         lines.append(f"copy: {rate:.0f} GB/s read and written; two timings differ by {copy['spread']:.1%}")
@@ -33,6 +35,22 @@ def table(results: dict[str, Any]) -> str:
     lines += [f"FAILED {title(record)}: {record['reason'][:160]}" for record in failures]
     lines.append(f"{len(records) - len(failures)} of {len(records)} passed in {results['seconds']:.0f} s")
     return "\n".join(lines)
+
+
+def _side_by_side(records: list[dict[str, Any]]) -> Iterator[str]:
+    row = "{:24}{:>10}{:>12}{:>16}{:>9}"
+    for record in records:
+        if versions := record.get("versions"):
+            yield row.format(record["kernel"], "us", "over float", "with transfers", "of copy")
+            original, copy = versions["float"], record.get("copy_bytes_per_second")
+            for version, own in versions.items():
+                gains = (f"{original[key] / own[key]:.2f}x" for key in ("seconds", "with_transfers"))
+                share = f"{own['bytes'] / own['seconds'] / copy:.0%}" if copy else "-"
+                yield row.format(f"  {version}", f"{own['seconds'] * 1e6:.0f}", *gains, share)
+        elif record["step"] == "overall":
+            yield "over float: a geometric mean of {geometric_mean:.2f}x, {best:.2f}x at best".format(
+                **record
+            )
 
 
 def title(record: dict[str, Any]) -> str:

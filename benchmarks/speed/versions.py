@@ -1,6 +1,7 @@
 """The versions of one benchmark that are set side by side, each as a launch on the same data."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,9 +15,10 @@ from halfconv.devices.interface import Address, Launch, Outcome
 from halfconv.devices.nvrtc import compile_ptx
 
 HERE = Path(__file__).parent
-TOLERANCE = 1e-2
+TOLERANCE = 1e-2  # Against float: halfconv's default.
+SAMPLE = 1 << 22  # Of a large result, at most about so many elements are compared.
 FLOAT, TUNED, NAIVE, BASELINE = "float", "float, tuned", "naive half", "by hand"
-DEFAULT, FAST = "halfconv", "halfconv --fast-math"
+DEFAULT, FAST, PYTORCH = "halfconv", "halfconv --fast-math", "PyTorch"
 VERSIONS = FLOAT, TUNED, NAIVE, DEFAULT, FAST, BASELINE
 
 
@@ -75,10 +77,10 @@ def _arguments(case: Case, buffers: tuple[str, ...]) -> tuple[Address | np.gener
     )
 
 
-def error_of(results: list[np.ndarray], expected: list[np.ndarray]) -> float:
-    """The worst relative L2 error of any output. One that is not a number counts as infinite."""
-    errors = [
-        np.linalg.norm(one.astype(np.float64) - other) / np.linalg.norm(other.astype(np.float64))
-        for one, other in zip(results, expected, strict=True)
-    ]
-    return float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf))
+def distance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
+    """The worst relative L2 of any buffer; infinite if either holds a NaN or an infinity."""
+    errors = []
+    for pair in zip(expected, actual, strict=True):
+        want, got = (values[:: values.size // SAMPLE | 1].astype(np.float64) for values in pair)
+        errors.append(math.sqrt(np.square(got - want).sum() / np.square(want).sum()))
+    return max(errors) if np.isfinite(errors).all() else math.inf

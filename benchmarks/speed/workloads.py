@@ -5,6 +5,7 @@ ends and misaligned rows.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +24,17 @@ class Benchmark(NamedTuple):
     outputs: tuple[str, ...]
     bound: str  # What limits the float kernel on a GPU: "memory" or "arithmetic".
     sides: tuple[int, int]  # Those that are counted: a round one and an odd one.
+    updates: bool  # Whether it reads its outputs too.
+    timed_side: int | None  # Where the work grows faster than the data, so that the cache does not matter.
 
 
 BENCHMARKS: dict[str, Benchmark] = {}
 _LINE = (256, 1, 1)
 
 
-def _benchmark(outputs: str, bound: str = "memory", sides: tuple[int, int] = (1024, 1001)):
+def _benchmark(outputs, bound="memory", sides=(1024, 1001), updates=False, timed_side=None):
     def enter(build: Callable[..., Case]) -> None:
+        @lru_cache(1)
         def case(side: int) -> Case:
             random = np.random.default_rng(side)
 
@@ -42,7 +46,9 @@ def _benchmark(outputs: str, bound: str = "memory", sides: tuple[int, int] = (10
 
             return build(side, floats)
 
-        BENCHMARKS[build.__name__] = Benchmark(case, tuple(outputs.split()), bound, sides)
+        BENCHMARKS[build.__name__.rstrip("_")] = Benchmark(
+            case, tuple(outputs.split()), bound, sides, updates, timed_side
+        )
 
     return enter
 
@@ -57,7 +63,7 @@ def _row_length(side: int) -> int:
     return min(side, 1001 if side % 2 else 1024)
 
 
-@_benchmark("y")
+@_benchmark("y", updates=True)
 def saxpy(side, floats):
     n = side * side
     return _covering((n,), _LINE, n=n, a=1.7, x=floats(n), y=floats(n))
@@ -75,7 +81,7 @@ def stencil2d(side, floats):
     return _covering((side, side), (32, 8, 1), **plates, width=side, height=side, diffusion=0.2)
 
 
-@_benchmark("call put", sides=(512, 501))
+@_benchmark("call put", "arithmetic", (512, 501))
 def black_scholes(side, floats):
     n = side * side
     prices = {name: floats(n, 5, 200) for name in ("call", "put", "spot", "strike")}
@@ -93,14 +99,15 @@ def matvec(side, floats):
     return _covering((side,), _LINE, rows=side, cols=side, A=floats(side**2), x=floats(side), y=floats(side))
 
 
-@_benchmark("C", "arithmetic", (256, 251))
+@_benchmark("C", "arithmetic", (1280, 1275), timed_side=4096)
 def matmul(side, floats):
-    matrices = {name: floats(side * side) for name in "ABC"}
-    return _covering((side, side), (16, 16, 1), m=side, n=side, k=side, **matrices)
+    k = side // 5 if 1024 < side < 2048 else side  # Enough tiles to fill a GPU, yet quick to count.
+    matrices = {"A": floats(side * k), "B": floats(k * side), "C": floats(side * side)}
+    return _covering((side, side), (16, 16, 1), m=side, n=side, k=k, **matrices)
 
 
-@_benchmark("total", sides=(2048, 2001))
-def sum(side, floats):
+@_benchmark("total", sides=(2048, 2001), updates=True)
+def sum_(side, floats):
     n = side * side
     return _covering((n,), _LINE, x=floats(n, 0, 1), total=np.zeros(1, np.float32), n=n)
 
@@ -123,7 +130,7 @@ def layer_norm(side, floats):
     return _covering((rows * 32,), _LINE, **buffers, rows=rows, cols=cols)
 
 
-@_benchmark("ax ay az", "arithmetic", (2048, 2001))
+@_benchmark("ax ay az", "arithmetic", (2048, 2001), timed_side=131_072)
 def nbody(side, floats):
     places = {name: floats(side) for name in ("x", "y", "z")}
     pulls = {name: floats(side) for name in ("ax", "ay", "az")}
