@@ -108,6 +108,8 @@ class Mapper:
             narrowed = _narrowest(own.function, self.plan, self.stated.of(renamed))
             self._prepared[is_apart] = own, narrowed, positions_of(with_sums_held(narrowed.fast))
         own, narrowed, positions = self._prepared[is_apart]
+        if self.lifted:
+            self.lifted.check_apart(own.function)
         mapped = MAPPINGS[mapping](positions, self.plan)
         function = replace(mapped.function, body=copied_body(mapped.function.body), required_block=())
         verify(function, mapping)
@@ -152,6 +154,7 @@ def _pack_mapped(mapped: Mapped, plan: Plan) -> Packed:
     if packed.shrinks != "nothing":
         shrunk = geometry.with_fewer_threads if packed.shrinks == "block" else geometry.with_fewer_blocks
         geometry = shrunk(plan.width)
+        geometry = geometry.with_one_more_block() if packed.is_peeled else geometry
     return replace(packed, shrinks="nothing", block_multiple=1, mapped=replace(mapped, geometry=geometry))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Node, converted
 from halfconv.ir.traverse import copied, rewrite
-from halfconv.passes.memory.geometry import Extent, Geometry
+from halfconv.passes.memory.geometry import Declined, Extent, Geometry
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,14 @@ class Lifted:
     launch: Mapping[ir.Coordinate, Expr] = field(default_factory=dict)  # Its sizes, where they differ.
     arguments: tuple[Expr, ...] = ()
     reorders: bool = False  # Whether a sum adds its terms in another order.
+    apart: tuple[tuple[str, str], ...] = ()  # Pairs of buffers that it takes to share no memory.
+
+    def check_apart(self, function: Function) -> None:
+        """`function` has the marks that a launcher's tests have earned. Raises Declined."""
+        marked = {one.name for one in function.parameters if one.restrict}
+        for one, other in self.apart:
+            if not marked & {one, other}:
+                raise Declined(f"{one} may overlap {other}")
 
     def geometry(self, geometry: Geometry) -> Geometry:
         """One for a mapping of `function`, in terms of the author's launch."""

@@ -59,6 +59,9 @@ class Geometry:
             apart=tuple((one, other) for one, other in pairs),
         )
 
+    def with_one_more_block(self) -> "Geometry":
+        return replace(self, grid=(binary("+", self.grid[0], wide(1)), *self.grid[1:]))
+
     def with_fewer_threads(self, width: int) -> "Geometry":
         return replace(self, block=(self.block[0] // width, *self.block[1:]))
 
