@@ -134,7 +134,8 @@ class Remapper:
             yield replace(plan.plain, width=ACCESS_BYTES * 8 // plan.stored.bits)
             return
         packed = replace(
-            with_packing(plan.plain, mapped.function, self.hints, self.options)[0], least_threads=0
+            with_packing(plan.plain, mapped.function, self.hints, self.options, is_mapped=True)[0],
+            least_threads=0,
         )
         is_packed = packed.width > 1 and geometry.block[0] % packed.width == 0
         if prod(geometry.block) > MOST_IN_BLOCK:

@@ -85,7 +85,7 @@ def lanes_of(function: Function, plan: Plan) -> tuple[Mapping, Lanes]:
     mapping = map_coordinates(function, plan.width)
     mapping = replace(mapping, shapes=mapping.shapes | multiples_of(function, plan))
     lanes = Lanes(mapping.function, plan.width, mapping.shapes)
-    return (peeled(mapping, lanes) if plan.language == "soon" else None) or (mapping, lanes)
+    return (peeled(mapping, lanes) if plan.language == "cuda" else None) or (mapping, lanes)
 
 
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
