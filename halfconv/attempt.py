@@ -190,6 +190,8 @@ def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
         yield planner.unmapped(plan), "with the threads as they were"
     if verdict.blames != "precision" and plan.width > 1:
         yield plan.plain, "without packing"
+    if plan.fast_math:
+        yield replace(plan, fast_math=False), "without --fast-math"
     if emitted.has_narrow_arithmetic:
         yield replace(plan, arith="float"), "float arithmetic"
     if verdict.blames == "precision":

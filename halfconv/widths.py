@@ -24,6 +24,7 @@ from halfconv.ir.types import (
 from halfconv.limits import MAX_PACKED_SIZE
 from halfconv.passes.coordinates import coordinate_shapes
 from halfconv.passes.elementwise import divides_integers
+from halfconv.passes.fragments import with_whole_rows
 from halfconv.passes.loops import walked_accesses
 from halfconv.passes.memory.interleaved import as_judged
 from halfconv.passes.packing import multiples_of
@@ -36,7 +37,9 @@ WIDTH_BY_VARIABLES = ((16, 8), (40, 4))  # Each float variable takes a register 
 MOST_IN_ARRAYS = 64  # Elements. Two lanes' worth would leave no registers for the rest.
 
 
-def with_packing(plan: Plan, function: Function, hints: Hints, options: Options) -> tuple[Plan, Pin | None]:
+def with_packing(
+    plan: Plan, function: Function, hints: Hints, options: Options, is_mapped: bool = False
+) -> tuple[Plan, Pin | None]:
     """The plan with its width, and what stands in the way of packing."""
     if options.pack == "never" or hints.width == 1:
         return plan, None
@@ -49,6 +52,8 @@ def with_packing(plan: Plan, function: Function, hints: Hints, options: Options)
     if not obstacle and options.pack == "auto" and not hints.width:
         packed = replace(packed, multiples=judge.useful_multiples())
         obstacle = judge.no_gain(packed.multiples)
+        if not obstacle and not is_mapped:  # A mapping gains enough on any rows.
+            packed, obstacle = with_whole_rows(function, packed)
     if obstacle:
         width = hints.width or _elements_in_access(plan)
         if judge.walks_memory(width):

@@ -34,6 +34,10 @@ def test_golden_files(name):
     assert output == expected.read_text()
 
 
+def test_saxpy_gains_about_a_hundred_lines():
+    assert len(convert(SAXPY).source.splitlines()) - len(SAXPY.splitlines()) <= 110
+
+
 EVERY_HELPER = elementwise(
     """
     float v = x[i] * a + x[i + 1] / x[i + n];
@@ -51,7 +55,9 @@ def test_outputs_build_together_with_no_half_operators(tmp_path, arch):
         EVERY_HELPER.replace("void k(", "void b("), arith="half", pack="always", storage="bfloat16"
     ).source
     assert "halfconv::refreshed" in half and "halfconv::hne" in bfloat16
-    (tmp_path / "all.cu").write_text(half + bfloat16 + convert("static " + SAXPY, replace=True).source)
+    texts = [half, bfloat16, convert("static " + SAXPY, replace=True).source]
+    texts.insert(0 if arch == "sm_75" else 3, (GOLDEN / "earlier_release.cu").read_text())
+    (tmp_path / "all.cu").write_text("".join(texts))
     no_bfloat16 = [flag.replace("HALF", "BFLOAT16") for flag in NO_OPERATORS]
     flags = [f"-arch={arch}", "-std=c++11", *NO_OPERATORS, *no_bfloat16, "-DN=3", "-DW=2"]
     nvcc("-c", *flags, tmp_path / "all.cu", "-o", tmp_path / "all.o")
@@ -90,13 +96,16 @@ extern "C" { const void *packed_entry = (const void *)saxpy_half_x8; }
 int main() {
   unsigned x, y, block; float a; size_t offset;
   while (scanf("%u %u %u %f %zu", &x, &y, &block, &a, &offset) == 5)
-    halfconv_launch_saxpy(dim3(x, y), block, 0, nullptr, 1, a, (__half *)256, (__half *)(512 + offset));
+    halfconv_launch_saxpy(dim3(x, y), block, 0, nullptr, 500000, a, (__half *)256, (__half *)(512 + offset));
 }
 """
 
 
-def test_the_generated_launcher_chooses_as_load_does(tmp_path):
-    result = convert(SAXPY)
+@pytest.mark.parametrize("asks_for_registers", [False, True])
+def test_the_generated_launcher_chooses_as_load_does(tmp_path, asks_for_registers):
+    printing = SAXPY.replace("y[i] = a * x[i] + y[i];", '{ y[i] = a * x[i] + y[i]; printf("."); }')
+    result = convert("#include <cstdio>\n" + printing if asks_for_registers else SAXPY)
+    assert ("takes_block" in result.source) == asks_for_registers
     (tmp_path / "driver.cu").write_text(result.source + DRIVER)
     (tmp_path / "runtime.cpp").write_text("struct dim3 { unsigned x, y, z; };" + RUNTIME)
     sources = tmp_path / "driver.cu", tmp_path / "runtime.cpp"
@@ -105,26 +114,24 @@ def test_the_generated_launcher_chooses_as_load_does(tmp_path):
         (1001, 1, 256, 2, 0),
         (1001, 1, 256, 2, 6),
         (1001, 1, 100, 2, 0),
+        (4001, 1, 256, 2, 0),
         (1002, 1, 100, 2, 16),
         (9, 1, 256, 2, 0),
     ]
     cases += [(9, 99, 256, 0, 0), (999, 1, 256, 1e-6, 0), (999, 1, 256, -7e4, 0), (1 << 23, 1, 256, 2, 0)]
-    cases.append((999, 1, 512, 2, 0))
-    lines = "\n".join(" ".join(map(str, case)) for case in [*cases, (999, 1, 1024, 2, 0)])
+    cases += [(999, 1, 512, 2, 0), (999, 1, 1024, 2, 0)]
+    lines = "\n".join(" ".join(map(str, case)) for case in cases)
     printed = subprocess.run([tmp_path / "driver"], input=lines, capture_output=True, text=True).stdout
     launcher, expected = result._conversion.attempts[0].emitted.launcher, []
     for x, y, block, a, offset in cases:
-        packs = launcher.accepts((x, y, 1), (block, 1, 1), {"a": a, "x": 256, "y": 512 + offset})
-        expected.append(
-            f"{launcher.packed((x, y, 1), (block, 1, 1), {})[0][0]} {y} {block} {x * block}"
-            if packs
-            else f"{x} {y} {block} 0"
-        )
-    assert printed.splitlines() == [
-        *expected,
-        "999 1 1024 0",
-    ]  # That block is too large for the packed entry.
-    assert [not line.endswith(" 0") for line in expected] == [1, 0, 0, 1, 0, 1, 0, 0, 0, 1]
+        given = (x, y, 1), (block, 1, 1), {"n": 500000, "a": a, "x": 256, "y": 512 + offset}
+        grid, _, (active,) = launcher.packed(*given) if launcher.accepts(*given) else (given[0], (), [0])
+        assert active in (0, min(x * block, 500000))
+        expected.append(f"{grid[0]} {y} {block} {active}")
+    assert [not line.endswith(" 0") for line in expected] == [1, 0, 1, 1, 1, 0, 1, 0, 0, 0, 1, 1]
+    if asks_for_registers:  # That block is too large for the packed entry.
+        expected[-1] = "999 1 1024 0"
+    assert printed.splitlines() == expected
 
 
 def test_converting_again_adds_nothing():

@@ -11,7 +11,14 @@ from halfconv.emit.checks import branch_checks, checks_text, code_expanded, cons
 from halfconv.emit.expressions import ExpressionPrinter
 from halfconv.emit.helpers import helper_block, helper_name
 from halfconv.emit.host_macros import under_macros
-from halfconv.emit.launcher import Choice, Launcher, launcher_for, launcher_text, prototype_text
+from halfconv.emit.launcher import (
+    MOST_IN_BLOCK,
+    Choice,
+    Launcher,
+    launcher_for,
+    launcher_text,
+    prototype_text,
+)
 from halfconv.emit.layout import MARK, bracketed, comment
 from halfconv.emit.names import namespace_members
 from halfconv.emit.opencl.heads import (
@@ -258,6 +265,7 @@ def _head(program: Program, kernel: Kernel, plan: Plan, launcher: Launcher | Non
         bounds = [
             re.sub(r"^(__launch_bounds__\([^,<()]*),.*", r"\1)", one, flags=re.DOTALL) for one in bounds
         ]
+        bounds = bounds or [f"__launch_bounds__({MOST_IN_BLOCK})"] * launcher.takes_any_block
     is_static = kernel.cursor.storage == "STATIC"
     linkage = ["static"] if is_static else ['extern "C"'] * (kernel.cursor.link_name == kernel.name)
     return " ".join([*linkage, "__global__ void", *bounds, ""])

@@ -8,13 +8,17 @@ from typing import NamedTuple
 from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.formats import LIMITS
+from halfconv.analysis.patterns import ACCESS_BYTES
+from halfconv.analysis.pressure import is_light
 from halfconv.analysis.relations import Dim3
 from halfconv.emit.geometry import GeometryText
 from halfconv.emit.layout import wrapped
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
-from halfconv.ir.types import HALF, bits_of, innermost, is_enumeration
+from halfconv.ir.traverse import find
+from halfconv.ir.types import HALF, Scalar, bits_of, innermost, is_enumeration
+from halfconv.passes.clamping import MOST_CLAMPED, Clamped
 from halfconv.passes.coordinates import Shrunk
 from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry, wide
 from halfconv.passes.memory.readonly import CONSTANT_BYTES, written_by
@@ -37,6 +41,13 @@ class Launcher:
     geometry: Geometry | None = None  # It says the whole of the launch, and `shrinks` is "nothing".
     constants: tuple[Symbol, ...] = ()  # Each must be small, and share no byte with any of `written`.
     written: tuple[Symbol, ...] = ()
+    bound: Expr | None = None  # It must be positive. The entry is told of no more threads than this.
+    takes_any_block: bool = False  # Whether the entry is built with few enough registers for every block.
+    is_peeled: bool = False  # Whether each row takes one more packed thread.
+
+    @property
+    def most_threads(self) -> int:
+        return MOST_CLAMPED if self.bound else MOST_THREADS
 
     @property
     def least_block(self) -> int:
@@ -59,7 +70,10 @@ class Launcher:
         enough = any_size or (
             prod(grid) * prod(block) >= self.least_threads and prod(block) >= self.least_block
         )
-        whole = threads % self.width == 0 and block[0] % self.block_multiple == 0 and threads <= MOST_THREADS
+        if self.bound and not _is_positive(self.bound, arguments):
+            return False
+        whole = bool(self.bound) or threads % self.width == 0
+        whole = whole and block[0] % self.block_multiple == 0 and threads <= self.most_threads
         whole = (whole or self.shrinks == "nothing") and all(
             arguments[divisor.name] % self.width == 0 for divisor in self.divisors
         )
@@ -76,7 +90,13 @@ class Launcher:
             return grid, block, ()
         if self.shrinks == "block":
             return grid, (block[0] // self.width, block[1], block[2]), ()
-        return (-(-grid[0] // self.width), grid[1], grid[2]), block, (grid[0] * block[0],)
+        threads = grid[0] * block[0]
+        active = min(threads, at_launch(self.bound, grid, block, arguments)) if self.bound else threads
+        return (
+            ((grid[0] + self.width - (not self.is_peeled)) // self.width, grid[1], grid[2]),
+            block,
+            (int(active),),
+        )
 
 
 class Choice(NamedTuple):
@@ -107,6 +127,9 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         packed.mapped.geometry if packed.mapped else None,
         tuple(buffer for buffer in entries.scalar.buffers if buffer.name in plan.constants),
         tuple(buffer for buffer in entries.scalar.buffers if buffer in written),
+        packed.bound if isinstance(packed, Clamped) else None,
+        plan.language == "cuda" and not packed.mapped and is_light(packed.function),
+        packed.is_peeled,
     )
 
 
@@ -132,6 +155,13 @@ def _suits(geometry: Geometry, grid: Dim3, block: Dim3, arguments: Mapping[str, 
     return all(at_launch(test, grid, block, arguments) for test in geometry.tests) and all(
         one.stop <= other.start or other.stop <= one.start for one, other in pairs
     )
+
+
+def _is_positive(bound: Expr, arguments: Mapping[str, float]) -> bool:
+    """And worked out with no overflow, so that Python and C++ agree on it."""
+    values = [(one.type, at_launch(one, (1, 1, 1), (1, 1, 1), arguments)) for one in find(bound, Expr)]
+    limits = ((*type_.limits, value) for type_, value in values if isinstance(type_, Scalar))
+    return values[0][1] > 0 and all(least <= value <= greatest for least, greatest, value in limits)
 
 
 def _fits(guard: Expr, arguments: Mapping[str, float]) -> bool:
@@ -178,10 +208,14 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
                 declarations.append(f"const size_t {least} = {launcher.least_threads};  // {why}")
             tests = [*size_tests(launcher, grid, block, threads, least), *_premises(launcher, printer)]
             tests += _register_tests(launcher, printer, block, address)
+            active = threads
+            if launcher.bound:
+                bound = printer.expressions.text(launcher.bound)
+                active = f"size_t({bound}) < {threads} ? size_t({bound}) : {threads}"
             statements = {
                 "grid": [
-                    f"{grid}.x = ({grid}.x + {width - 1}) / {width};",
-                    launch(name, f"unsigned({threads})"),
+                    f"{grid}.x = ({grid}.x + {width - (not launcher.is_peeled)}) / {width};",
+                    launch(name, f"unsigned({active})"),
                 ],
                 "block": [f"{block}.x /= {width};", launch(name)],
                 "nothing": [launch(name)],
@@ -196,6 +230,8 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
 
 def _register_tests(launcher: Launcher, printer: Printer, block: str, entry: str) -> Iterator[str]:
     width = launcher.width
+    if launcher.takes_any_block:
+        return
     if launcher.shrinks != "block" or MOST_IN_BLOCK // width > ALWAYS_FITS:
         printer.expressions.helpers.add("takes_block")
         shrunk = f"dim3({block}.x / {width}, {block}.y, {block}.z)" if launcher.shrinks == "block" else block
@@ -206,8 +242,9 @@ def size_tests(launcher: Launcher, grid: str, block: str, threads: str, least: s
     """As C, where `threads` names the count along x, and `least` may name `Launcher.least_threads`."""
     if launcher.shrinks != "nothing":
         multiple = launcher.block_multiple
-        yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {launcher.width} == 0"
-        yield f"{threads} <= {MOST_THREADS:#x}"
+        if multiple > 1 or not launcher.bound:
+            yield f"{block}.x % {multiple} == 0" if multiple > 1 else f"{threads} % {launcher.width} == 0"
+        yield f"{threads} <= {launcher.most_threads:#x}"
     if launcher.least_threads:
         yield f"{threads} * {grid}.y * {block}.y * {grid}.z * {block}.z >= {least or launcher.least_threads}"
     if launcher.least_block:
@@ -220,7 +257,12 @@ def _premises(launcher: Launcher, printer: Printer) -> Iterator[str]:
     for value in (*launcher.multiples, *map(ir.read, launcher.divisors)):
         count = wide(value) if is_enumeration(value.type) else value
         yield f"{expressions.text(ir.binary('%', count, ir.number(width)))} == 0"
+    if launcher.bound:
+        yield expressions.text(ir.binary(">", launcher.bound, ir.number(0)))
     for buffer in launcher.aligned:
-        expressions.helpers.add("aligned")
-        yield f"halfconv::aligned<{width}>({buffer.name})"
+        if launcher.alignment(buffer) == ACCESS_BYTES:  # Enough whatever a typedef makes of its elements.
+            yield f"size_t({buffer.name}) % {ACCESS_BYTES} == 0"
+        else:
+            expressions.helpers.add("aligned")
+            yield f"halfconv::aligned<{width}>({buffer.name})"
     yield from (f"halfconv::fits({expressions.text(guard)})" for guard in launcher.guards)

@@ -7,10 +7,12 @@ from itertools import accumulate, pairwise
 LINE_LENGTH = 110
 MARK = "halfconv:"  # Opens the comment above each generated kernel and struct.
 _TOKENS = re.compile(
-    r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|<\w[\w :*]*, \w+>|[()\[\]{}]|[,;] | (?:\|\||&&|[-+?:*/]) """
+    r"""'(?:\\.|[^'])*'|"(?:\\.|[^"])*"|<<<|>>>(?=\()|"""
+    r"""<\w[\w :*]*, \w+>|[()\[\]{}]|[,;] | (?:\|\||&&|[-+?:*/]) """
 )
 _RANK = {"; ": 0, ", ": 1, " ? ": 2, " : ": 2, " || ": 3, " && ": 4, " + ": 5, " - ": 5, " * ": 6, " / ": 6}
 _DEPTH = {"(": 1, ")": -1, "{": 1, "}": -1, "[": 9, "]": -9}  # A subscript is the last place to break.
+_DEPTH |= {"<<<": 2, ">>>": -2}
 _CONTINUATION = "    "
 
 

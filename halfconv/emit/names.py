@@ -7,7 +7,9 @@ float &r = a;                        {
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 
 from halfconv.frontend.program import Kernel, Program
 from halfconv.ir import nodes as ir
@@ -15,6 +17,13 @@ from halfconv.ir.nodes import Body, Function, Symbol
 from halfconv.ir.traverse import children, declared, rewrite_body, substitution, walk
 
 Scope = dict[str, list[Symbol]]  # Innermost last.
+_SYNONYMS = {"lane": ("slot",), "first": ("first_thread",), "threads": ("launched_threads",)}
+
+
+def spellings(name: str) -> Iterator[str]:
+    """What a generated variable may be called, best first."""
+    yield from (name, *_SYNONYMS.get(name, ()))
+    yield from (f"{name}{number}" for number in count(2))
 
 
 def unshadowed(function: Function) -> Function:

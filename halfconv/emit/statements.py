@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from halfconv.emit.expressions import ExpressionPrinter, compound_operand, is_one, lengths_of
 from halfconv.emit.layout import LINE_LENGTH, wrapped
-from halfconv.emit.names import unshadowed
+from halfconv.emit.names import spellings, unshadowed
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import declared, find, module_variables
@@ -53,8 +53,7 @@ class Printer:
         return self._names[symbol]
 
     def fresh(self, name: str) -> str:
-        candidates = (name if number == 1 else f"{name}{number}" for number in range(1, len(self._taken) + 2))
-        self._taken.add(result := next(candidate for candidate in candidates if candidate not in self._taken))
+        self._taken.add(result := next(one for one in spellings(name) if one not in self._taken))
         return result
 
     def definition(self, head: str) -> str:

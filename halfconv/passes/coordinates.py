@@ -18,12 +18,24 @@ from halfconv.analysis.lanes import COUNT, Shape
 from halfconv.analysis.polynomial import local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import ALL_AXES, Body, Expr, Function, Stmt, Symbol, binary, coordinate, read
-from halfconv.ir.traverse import contains, declared, map_bodies, map_operands, reads
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    declared,
+    find,
+    map_bodies,
+    map_operands,
+    reads,
+    rewrite,
+    substitution,
+    walk,
+    without_variables,
+)
 from halfconv.ir.types import UNSIGNED, is_integer
 
 Shrunk = Literal["grid", "block", "nothing"]
 
-_POSITION = binary("+", binary("*", coordinate("blockIdx"), coordinate("blockDim")), coordinate("threadIdx"))
+POSITION = binary("+", binary("*", coordinate("blockIdx"), coordinate("blockDim")), coordinate("threadIdx"))
 _EXTENT = binary("*", coordinate("gridDim"), coordinate("blockDim"))
 
 
@@ -78,20 +90,24 @@ def _by_grid(function: Function, width: int) -> Mapping:
         Symbol(name, UNSIGNED, const=True)
         for name in ("first", "thread_x", "block_x", "block_size", "grid_size", "thread_rank")
     )
-    wholes = {local_form(_POSITION): first, local_form(_EXTENT): threads}
+    wholes = {local_form(POSITION): first, local_form(_EXTENT): threads}
     parts = {"threadIdx": thread, "blockIdx": block, "blockDim": size, "gridDim": grid}
+
+    copies = _copies_of_coordinates(function.body)
 
     def expression(expr: Expr) -> Expr:
         if isinstance(expr, ir.Coordinate) and expr.axis == "x":
             return read(parts[expr.name])
         if expr == coordinate("threadIdx", ALL_AXES):
             return read(rank)
-        is_index = isinstance(expr, ir.Binary) and is_integer(expr.type) and contains(expr, ir.Coordinate)
-        if is_index and (whole := wholes.get(local_form(expr))):
-            return ir.converted(read(whole), expr.type)
+        if isinstance(expr, ir.Binary) and is_integer(expr.type):
+            spelt = rewrite(expr, substitution(copies)) if reads(expr) & copies.keys() else expr
+            if contains(spelt, ir.Coordinate) and (whole := wholes.get(local_form(spelt))):
+                return ir.converted(read(whole), expr.type)
         return map_operands(expr, expression)
 
     body = _mapped(function.body, expression)
+    body = without_variables(body, copies.keys() & reads(function.body) - reads(body))
     in_row = binary("%", read(first), coordinate("blockDim"))
     rows_above = binary("-", coordinate("threadIdx", ALL_AXES), coordinate("threadIdx"))
     definitions = {
@@ -103,7 +119,7 @@ def _by_grid(function: Function, width: int) -> Mapping:
     }
     used = {symbol: value for symbol, value in definitions.items() if symbol in reads(body)}
     prologue: list[Stmt] = [
-        ir.Declare(first, _times(_POSITION, width)),
+        ir.Declare(first, _times(POSITION, width)),
         ir.If(binary(">=", read(first), read(threads)), (ir.Return(),)),
         *(ir.Declare(symbol, value) for symbol, value in used.items()),
     ]
@@ -116,6 +132,18 @@ def _by_grid(function: Function, width: int) -> Mapping:
     mapped = replace(function, parameters=(*function.parameters, threads), body=body)
     block_multiple = ir.WARP if contains(body, ir.Collective) else width if used else 1
     return Mapping(mapped, tuple(prologue), shapes, block_multiple, "grid")
+
+
+def _copies_of_coordinates(body: Body) -> dict[Symbol, Expr]:
+    """Such as `int tx = threadIdx.x`."""
+    changing = assigned(body)
+    return {
+        stmt.symbol: stmt.value
+        for stmt in find(body, ir.Declare)
+        if isinstance(stmt.value, ir.Coordinate | ir.Convert)
+        and stmt.symbol not in changing
+        and all(isinstance(one, ir.Coordinate | ir.Convert) for one in walk(stmt.value))
+    }
 
 
 def _mapped(body: Body, change: Callable[[Expr], Expr]) -> Body:

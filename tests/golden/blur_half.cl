@@ -59,9 +59,9 @@ __kernel void blur_half_x8(__global const half *restrict image, __global half *r
   const float8 row_lanes = vloada_half8(0, (__local half *)row + column);
   float8 value = row_lanes;
   if (column > 0 && column + 7 < GROUP - 1) {
-    const float8 row_lanes2 = halfconv_vload_half8(0, (__local half *)row + (column - 1));
-    const float8 row_lanes3 = halfconv_vload_half8(0, (__local half *)row + (column + 1));
-    value = 0.5f * value + 0.25f * (row_lanes2 + row_lanes3);
+    const float8 row_minus_1 = halfconv_vload_half8(0, (__local half *)row + (column - 1));
+    const float8 row_plus_1 = halfconv_vload_half8(0, (__local half *)row + (column + 1));
+    value = 0.5f * value + 0.25f * (row_minus_1 + row_plus_1);
   } else {
     #pragma unroll
     for (int lane = 0; lane < 8; ++lane) {

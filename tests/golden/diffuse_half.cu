@@ -14,12 +14,6 @@ struct alignas(sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) pack
   __device__ Element operator[](int lane) const { return lanes[lane]; }
 };
 #endif
-#ifndef HALFCONV_ALIGNED
-#define HALFCONV_ALIGNED
-template <int Width, class Element> __host__ __device__ inline bool aligned(const Element *start) {
-  return reinterpret_cast<size_t>(start) % (sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) == 0;
-}
-#endif
 #ifndef HALFCONV_LOAD
 #define HALFCONV_LOAD
 template <int Width, class Element> __device__ inline pack<Element, Width> load(const Element *from) {
@@ -30,6 +24,36 @@ template <int Width, class Element> __device__ inline pack<Element, Width> load(
 #define HALFCONV_STORE
 template <int Width, class Element> __device__ inline void store(Element *to, pack<Element, Width> values) {
   *reinterpret_cast<pack<Element, Width> *>(to) = values;
+}
+#endif
+#ifndef HALFCONV_ANY
+#define HALFCONV_ANY
+template <int Width> __device__ inline bool any(pack<bool, Width> mask) {
+  bool found = false;
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane) found |= mask[lane];
+  return found;
+}
+#endif
+#ifndef HALFCONV_LOAD_LANES
+#define HALFCONV_LOAD_LANES
+template <int Width, class Element>
+__device__ inline pack<Element, Width> load_lanes(const Element *from, pack<bool, Width> mask) {
+  pack<Element, Width> values = {};
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane)
+    if (mask[lane]) values[lane] = from[lane];
+  return values;
+}
+#endif
+#ifndef HALFCONV_STORE_LANES
+#define HALFCONV_STORE_LANES
+// Never rewrites an inactive lane: its element may be another thread's.
+template <int Width, class Element>
+__device__ inline void store_lanes(Element *to, pack<Element, Width> values, pack<bool, Width> mask) {
+#pragma unroll
+  for (int lane = 0; lane < Width; ++lane)
+    if (mask[lane]) to[lane] = values[lane];
 }
 #endif
 #ifndef HALFCONV_SHIFTED
@@ -120,31 +144,48 @@ __global__ void diffuse_half_x8(const __half *__restrict__ before, __half *__res
     halfconv::pack<float, 8> centre;
     #pragma unroll
     for (int lane = 0; lane < 8; ++lane) centre[lane] = __half2float(before_lanes[lane]);
-    const auto before_lanes2 = halfconv::load<8>(&before[AT(x, y - 1)]);
-    const auto before_lanes3 = halfconv::load<8>(&before[AT(x, y + 1)]);
-    const auto before_lanes4 = halfconv::shifted<-1>(before_lanes, &before[AT(x - 1, y)]);
-    const auto before_lanes5 = halfconv::shifted<1>(before_lanes, &before[AT(x + 1, y)]);
+    const auto before_minus_WIDTH = halfconv::load<8>(&before[AT(x, y - 1)]);
+    const auto before_plus_WIDTH = halfconv::load<8>(&before[AT(x, y + 1)]);
+    const auto before_minus_1 = halfconv::shifted<-1>(before_lanes, &before[AT(x - 1, y)]);
+    const auto before_plus_1 = halfconv::shifted<1>(before_lanes, &before[AT(x + 1, y)]);
     halfconv::pack<float, 8> around;
     halfconv::pack<float, 8> result;
     #pragma unroll
     for (int lane = 0; lane < 8; ++lane) {
-      around[lane] = __half2float(before_lanes4[lane]) + __half2float(before_lanes5[lane]) +
-          __half2float(before_lanes2[lane]) + __half2float(before_lanes3[lane]);
+      around[lane] = __half2float(before_minus_1[lane]) + __half2float(before_plus_1[lane]) +
+          __half2float(before_minus_WIDTH[lane]) + __half2float(before_plus_WIDTH[lane]);
       result[lane] = centre[lane] + rate * (around[lane] - 4 * centre[lane]);
     }
     halfconv::store(&after[AT(x, y)], halfconv::to_half(result));
-  } else {
-    #pragma unroll 1
+  } else if (x + 7 >= 1 && y >= 1 && x < WIDTH - 1 && y < height - 1) {
+    halfconv::pack<bool, 8> taken;
+    #pragma unroll
     for (int lane = 0; lane < 8; ++lane) {
-      if (x + lane >= 1 && y >= 1 && x + lane < WIDTH - 1 && y < height - 1) {
-        // Five-point Laplacian.
-        real centre = __half2float(before[y * WIDTH + (x + lane)]);
-        real around = __half2float(before[y * WIDTH + (x + lane - 1)]) +
-            __half2float(before[y * WIDTH + (x + lane + 1)]) +
-            __half2float(before[(y - 1) * WIDTH + (x + lane)]) +
-            __half2float(before[(y + 1) * WIDTH + (x + lane)]);
-        after[y * WIDTH + (x + lane)] = __float2half(centre + rate * (around - 4 * centre));
+      taken[lane] = x + lane >= 1 && y >= 1 && x + lane < WIDTH - 1 && y < height - 1;
+    }
+    if (halfconv::any(taken)) {
+      // Five-point Laplacian.
+      const auto before_lanes = halfconv::load_lanes(&before[AT(x, y)], taken);
+      halfconv::pack<float, 8> centre = {};
+      #pragma unroll
+      for (int lane = 0; lane < 8; ++lane) {
+        if (taken[lane]) centre[lane] = __half2float(before_lanes[lane]);
       }
+      const auto before_minus_WIDTH = halfconv::load_lanes(&before[AT(x, y - 1)], taken);
+      const auto before_plus_WIDTH = halfconv::load_lanes(&before[AT(x, y + 1)], taken);
+      const auto before_minus_1 = halfconv::load_lanes(&before[AT(x - 1, y)], taken);
+      const auto before_plus_1 = halfconv::load_lanes(&before[AT(x + 1, y)], taken);
+      halfconv::pack<float, 8> around = {};
+      halfconv::pack<float, 8> result = {};
+      #pragma unroll
+      for (int lane = 0; lane < 8; ++lane) {
+        if (taken[lane]) {
+          around[lane] = __half2float(before_minus_1[lane]) + __half2float(before_plus_1[lane]) +
+              __half2float(before_minus_WIDTH[lane]) + __half2float(before_plus_WIDTH[lane]);
+          result[lane] = centre[lane] + rate * (around[lane] - 4 * centre[lane]);
+        }
+      }
+      halfconv::store_lanes(&after[AT(x, y)], halfconv::to_half(result), taken);
     }
   }
 }
@@ -157,8 +198,7 @@ inline void halfconv_launch_diffuse(dim3 grid, dim3 block, size_t shared, cudaSt
   const size_t least_threads = 65536;  // Once packed, fewer would leave a GPU idle.
   if (threads % 8 == 0 && threads <= 0x7fffffff &&
       threads * grid.y * block.y * grid.z * block.z >= least_threads && WIDTH % 8 == 0 &&
-      halfconv::aligned<8>(before) && halfconv::aligned<8>(after) &&
-      halfconv::takes_block(diffuse_half_x8, block)) {
+      size_t(before) % 16 == 0 && size_t(after) % 16 == 0 && halfconv::takes_block(diffuse_half_x8, block)) {
     grid.x = (grid.x + 7) / 8;
     diffuse_half_x8<<<grid, block, shared, stream>>>(before, after, height, rate, unsigned(threads));
   } else {

@@ -12,12 +12,6 @@ struct alignas(sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) pack
   __device__ Element operator[](int lane) const { return lanes[lane]; }
 };
 #endif
-#ifndef HALFCONV_ALIGNED
-#define HALFCONV_ALIGNED
-template <int Width, class Element> __host__ __device__ inline bool aligned(const Element *start) {
-  return reinterpret_cast<size_t>(start) % (sizeof(Element) * Width < 16 ? sizeof(Element) * Width : 16) == 0;
-}
-#endif
 #ifndef HALFCONV_LOAD
 #define HALFCONV_LOAD
 template <int Width, class Element> __device__ inline pack<Element, Width> load(const Element *from) {
@@ -45,18 +39,6 @@ template <int Width, class Element> __device__ inline pack<Element, Width> broad
 __host__ __device__ inline bool fits(float value) {
   return value == 0 || (fabsf(value) >= 6.103515625e-5f && fabsf(value) <= 65504.0f);
 }
-#endif
-#ifndef HALFCONV_TAKES_BLOCK
-#define HALFCONV_TAKES_BLOCK
-#ifndef __CUDACC_RTC__
-// A packed entry needs more registers than its original, and a block of over 256 threads may run out of them.
-template <class Entry> bool takes_block(Entry *entry, dim3 block) {
-  const unsigned threads = block.x * block.y * block.z;
-  cudaFuncAttributes limits;
-  if (threads <= 256) return true;
-  return cudaFuncGetAttributes(&limits, entry) == cudaSuccess && int(threads) <= limits.maxThreadsPerBlock;
-}
-#endif
 #endif
 #ifndef HALFCONV_PAIRS_HALF
 #define HALFCONV_PAIRS_HALF
@@ -95,18 +77,17 @@ __global__ void saxpy_half(int n, float a, const __half *x, __half *y) {
 }
 
 // halfconv: saxpy_half, 8 threads in one. Launch with halfconv_launch_saxpy.
-__global__ void saxpy_half_x8(int n, float a, const __half *x, __half *y, unsigned threads) {
-  const unsigned first = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
-  if (first >= threads) return;
-  int i = first;
-  if (i + 7 < n) {
+__global__ void __launch_bounds__(1024) saxpy_half_x8(int n, float a, const __half *x, __half *y,
+    int active_threads) {
+  int i = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
+  if (i + 7 < active_threads) {
     const auto x_lanes = halfconv::load<8>(&x[i]);
     const auto y_lanes = halfconv::load<8>(&y[i]);
     halfconv::store(&y[i], halfconv::hfma(halfconv::broadcast<8>(__float2half(a)), x_lanes, y_lanes));
-  } else {
+  } else if (i < active_threads) {
     #pragma unroll 1
     for (int lane = 0; lane < 8; ++lane) {
-      if (i + lane < n) y[i + lane] = __hfma(__float2half(a), x[i + lane], y[i + lane]);
+      if (i + lane < active_threads) y[i + lane] = __hfma(__float2half(a), x[i + lane], y[i + lane]);
     }
   }
 }
@@ -117,11 +98,11 @@ inline void halfconv_launch_saxpy(dim3 grid, dim3 block, size_t shared, cudaStre
     const __half *x, __half *y) {
   const size_t threads = size_t(grid.x) * block.x;
   const size_t least_threads = 65536;  // Once packed, fewer would leave a GPU idle.
-  if (threads % 8 == 0 && threads <= 0x7fffffff &&
-      threads * grid.y * block.y * grid.z * block.z >= least_threads && halfconv::aligned<8>(x) &&
-      halfconv::aligned<8>(y) && halfconv::fits(a) && halfconv::takes_block(saxpy_half_x8, block)) {
+  if (threads <= 0x7fff0000 && threads * grid.y * block.y * grid.z * block.z >= least_threads && n > 0 &&
+      size_t(x) % 16 == 0 && size_t(y) % 16 == 0 && halfconv::fits(a)) {
     grid.x = (grid.x + 7) / 8;
-    saxpy_half_x8<<<grid, block, shared, stream>>>(n, a, x, y, unsigned(threads));
+    saxpy_half_x8<<<grid, block, shared, stream>>>(n, a, x, y,
+        unsigned(size_t(n) < threads ? size_t(n) : threads));
   } else {
     saxpy_half<<<grid, block, shared, stream>>>(n, a, x, y);
   }
