@@ -15,7 +15,7 @@ from halfconv.ir.types import BOOL, DOUBLE, FLOAT, HALF, Scalar, is_floating, is
 LOGARITHMS = ("log", "log2", "log10")
 _SUMS = ("+", "-", "fma", "plus")
 _STEPS = ("floor", "ceil", "trunc", "rint", "round", "fmod", "remainder", "nextafter", "==", "!=")
-_END_AT_ONE = ("asin", "acos", "atanh", "acosh", "erfinv", "normcdfinv", "log1p")
+_END_AT_ONE = ("asin", "acos", "atanh", "acosh", "erfinv", "normcdfinv")
 _END_AT_ZERO = ("sqrt", "rsqrt", "pow", *LOGARITHMS)
 _SMOOTH = (*_SUMS, "*", "/", "exp", "exp2", "tanh", "erf", "erfc", "normcdf", "saturate")
 
@@ -124,6 +124,8 @@ class Leeway:
             return self.flow.range(operands(user)[0]).low <= 0 and any(
                 operator_of(one) == "-" and self.flow.range(one).point is None for one in terms
             )
+        if op == "log1p":
+            return self.flow.range(operands(user)[0]).low < -0.5
         is_cast = isinstance(user, ir.Convert) and user.type == BOOL
         return user.type == DOUBLE or is_integer(user.type) or is_cast or op in (*_STEPS, *_END_AT_ONE)
 

@@ -6,7 +6,6 @@ flushes subnormals needs to know, and it follows from the format of the data alo
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 
 from halfconv.analysis.flows import computes
 from halfconv.analysis.formats import LIMITS
@@ -42,21 +41,38 @@ class MixedValues(Values):
 class Magnitudes:
     def __init__(self, flow: Values, is_half_data: Callable[[Expr], bool]) -> None:
         self.flow, self.is_half_data = flow, is_half_data
-        self.flushed: set[int] = set()  # The results that are known to be zero where they would be subnormal.
+        self.given: dict[int, Interval] = {}  # By `id`: what the choice of an instruction has settled.
         self._found: dict[int, Interval] = {}
 
     def of(self, expr: Expr) -> Interval:
         if id(expr) not in self._found:
             self._found[id(expr)] = ANY  # For a value that feeds itself.
-            bounds = [self._rule(expr), self.flow.range(expr).magnitude]
+            bounds = [self._rule(expr), self.flow.range(expr).magnitude, self.given.get(id(expr), ANY)]
             bounds += [_OF_HALF] * (expr.type == HALF or self.is_half_data(expr))
-            bounds += [replace(NORMAL, high=math.inf)] * (id(expr) in self.flushed)
             low, high = max(one.low for one in bounds), min(one.high for one in bounds)
             self._found[id(expr)] = Interval(low, high)
         return self._found[id(expr)]
 
     def is_never_subnormal(self, expr: Expr) -> bool:
         return self.of(expr).low >= NORMAL.low
+
+    def is_never_negative(self, expr: Expr) -> bool:
+        def is_plainly(total: Expr) -> bool:
+            return all(self.flow.range(term).low >= 0 for term in self._terms(total))
+
+        factors = (
+            self.flow.float_inputs(one) if operator_of(one) == "/" else [one] for one in self._terms(expr)
+        )
+        return all(is_plainly(factor) for some in factors for factor in some)
+
+    def _terms(self, total: Expr) -> list[Expr]:
+        """What it adds up, with no change of sign."""
+
+        def adds(expr: Expr) -> bool:
+            op = operator_of(expr)
+            return op in ("+", "plus") or (self._passes_on(expr) and op != "-")
+
+        return self._sources(total, adds)
 
     def _passes_on(self, expr: Expr) -> bool:
         """Whether it is one of its float inputs, but for sign and rounding."""
@@ -106,10 +122,7 @@ class Magnitudes:
         def adds(expr: Expr) -> bool:
             return self._passes_on(expr) or operator_of(expr) in ("+", "-", "plus")
 
-        def adds_up(expr: Expr) -> bool:
-            return adds(expr) and operator_of(expr) != "-"
-
-        terms = self._sources(total, adds_up)
+        terms = self._terms(total)
         if all(self.flow.range(term).low >= 0 and term is not total for term in terms):
             least = self._hull(terms).low
         else:

@@ -41,7 +41,13 @@ def _own(expr: Expr, divides: bool) -> float:
         case ir.Binary("+" | "-", ir.Binary("*"), _) | ir.Binary("+" | "-", _, ir.Binary("*")):
             return 0  # It is fused with the product.
         case ir.Call(name, _, op):
-            return 1 if op in _PLAIN_CALLS else _QUICK if name.startswith("__") else _LIBRARY
+            return (
+                1
+                if op in _PLAIN_CALLS
+                else _QUICK
+                if name.startswith(("__", "halfconv::")) or name.endswith("_approx")
+                else _LIBRARY
+            )
         case ir.Helper(name):
             return not name.startswith(("load", "store", "broadcast"))
         case ir.Binary() | ir.Unary() | ir.Select() | ir.Convert():

@@ -9,57 +9,57 @@ __device__ inline float divided(float dividend, float divisor) {
 
 //@ fast_divide:
 __device__ inline float fast_divide(float dividend, float divisor) {
-  asm("div.full.f32 %0, %0, %1;" : "+f"(dividend) : "f"(divisor));
+  asm("div.full.f32 %0, %1, %2;" : "=f"(dividend) : "f"(dividend), "f"(divisor));
   return dividend;
 }
 
 //@ fast_rcp:
 __device__ inline float fast_rcp(float value) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_sqrt:
 __device__ inline float fast_sqrt(float value) {
-  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_sqrt_full:
 // It keeps subnormals, for three more instructions.
 __device__ inline float fast_sqrt_full(float value) {
-  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_rsqrt:
 __device__ inline float fast_rsqrt(float value) {
-  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_exp2:
 __device__ inline float fast_exp2(float value) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_exp2_full:
 // It keeps subnormals, for three more instructions.
 __device__ inline float fast_exp2_full(float value) {
-  asm("ex2.approx.f32 %0, %0;" : "+f"(value));
+  asm("ex2.approx.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_log2:
 __device__ inline float fast_log2(float value) {
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
 //@ fast_tanh:
 __device__ inline float fast_tanh(float value) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  asm("tanh.approx.f32 %0, %1;" : "=f"(value) : "f"(value));
   return value;
 }
 
@@ -87,44 +87,69 @@ __device__ inline float fast_sin(float angle) {
 //@ fast_cos: within_a_turn
 __device__ inline float fast_cos(float angle) { return __cosf(within_a_turn(angle)); }
 
-//@ fast_normcdf: fast_exp2
-// The polynomial is the logarithm of the tail.
-__device__ inline float fast_normcdf(float value) {
+//@ normal_tail: fast_exp2
+// The smaller tail of the normal distribution. The polynomial is its logarithm.
+__device__ inline float normal_tail(float value) {
   const float size = fabsf(value);
   float power = fmaf(size, -1.5930019e-6f, 5.6889125e-5f);
   power = fmaf(size, fmaf(size, fmaf(size, power, -8.9553238e-4f), 0.0083828997f), -0.053737334f);
   power = fmaf(size, fmaf(size, fmaf(size, power, -0.45865075f), -1.1511901f), -1.0f);
-  const float tail = fast_exp2(power);
+  return fast_exp2(power);
+}
+
+//@ fast_normcdf: normal_tail
+__device__ inline float fast_normcdf(float value) {
+  const float tail = normal_tail(value);
   return value < 0.0f ? tail : 1.0f - tail;
+}
+
+//@ fast_normcdf_above: normal_tail
+// Of -value. The compiler shares the tail with fast_normcdf(value).
+__device__ inline float fast_normcdf_above(float value) {
+  const float tail = normal_tail(value);
+  return value < 0.0f ? 1.0f - tail : tail;
+}
+
+//@ half_constant:
+// __float2half, in a form that the compiler folds.
+__device__ inline __half half_constant(float value) {
+  const unsigned bits = __float_as_uint(value), size = bits & 0x7fffffff;
+  if (size < 0x38800000 || size > 0x477fe000) return __float2half(value);
+  return __ushort_as_half((bits >> 16 & 0x8000) | (size - 0x38000000 + 0xfff + (size >> 13 & 1)) >> 13);
 }
 
 //@ half_exp2:
 __device__ inline __half half_exp2(__half value) {
-  asm("ex2.approx.f16 %0, %0;" : "+h"(reinterpret_cast<unsigned short &>(value)));
+  unsigned short &bits = reinterpret_cast<unsigned short &>(value);
+  asm("ex2.approx.f16 %0, %1;" : "=h"(bits) : "h"(bits));
   return value;
 }
 __device__ inline __half2 half_exp2(__half2 value) {
-  asm("ex2.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<unsigned &>(value)));
+  unsigned &bits = reinterpret_cast<unsigned &>(value);
+  asm("ex2.approx.f16x2 %0, %1;" : "=r"(bits) : "r"(bits));
   return value;
 }
 
 //@ half_tanh:
 __device__ inline __half half_tanh(__half value) {
-  asm("tanh.approx.f16 %0, %0;" : "+h"(reinterpret_cast<unsigned short &>(value)));
+  unsigned short &bits = reinterpret_cast<unsigned short &>(value);
+  asm("tanh.approx.f16 %0, %1;" : "=h"(bits) : "h"(bits));
   return value;
 }
 __device__ inline __half2 half_tanh(__half2 value) {
-  asm("tanh.approx.f16x2 %0, %0;" : "+r"(reinterpret_cast<unsigned &>(value)));
+  unsigned &bits = reinterpret_cast<unsigned &>(value);
+  asm("tanh.approx.f16x2 %0, %1;" : "=r"(bits) : "r"(bits));
   return value;
 }
 
-//@ half_erf: half_tanh
+//@ half_erf: half_tanh half_constant
 // erf(value / sqrt(2)), as the tanh of a cubic.
 __device__ inline __half half_erf(__half value) {
-  const __half slope = __hfma(__hmul_rn(value, value), __float2half(0.0347f), __float2half(0.8003f));
+  const __half slope = __hfma(__hmul_rn(value, value), half_constant(0.0347f), half_constant(0.8003f));
   return half_tanh(__hmul_rn(value, slope));
 }
 __device__ inline __half2 half_erf(__half2 value) {
-  const __half2 slope = __hfma2(__hmul2_rn(value, value), __float2half2_rn(0.0347f), __float2half2_rn(0.8003f));
+  const __half cubic = half_constant(0.0347f), linear = half_constant(0.8003f);
+  const __half2 slope = __hfma2(__hmul2_rn(value, value), __half2(cubic, cubic), __half2(linear, linear));
   return half_tanh(__hmul2_rn(value, slope));
 }

@@ -15,15 +15,16 @@ from halfconv.analysis.leeway import LOGARITHMS, Leeway
 from halfconv.analysis.magnitudes import NORMAL, operator_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function
-from halfconv.ir.traverse import copied_body, map_operands, operands
+from halfconv.ir.traverse import contains, copied_body, map_operands, operands
 from halfconv.ir.types import FLOAT, HALF, is_narrow
 from halfconv.passes.maths.reciprocals import (
+    MODEST,
     across_lanes,
     has_normal_reciprocal,
     is_quotient,
     widened,
     widened_source,
-    with_shared_divisors,
+    with_shared_operand,
 )
 from halfconv.passes.maths.terms import (
     LOG2_E,
@@ -45,26 +46,43 @@ APPROXIMATED = ("/", *_FUNCTIONS, *_TO_BASE_2, *LOGARITHMS)
 
 _ONLY_APPROXIMATE = ("tanh", "normcdf")  # Half has no other form of these.
 _HALF_DIVISORS = Interval(2.0**-14, 2.0**14)  # Their reciprocals are normal halves.
+_HALF_SQUARES = Interval(2.0**-30, 2.0**30)
 _NEAR_ONE = Interval(1 - 2.0**-7, 1 + 2.0**-7)
 _MOST_SHIFT = 128  # Up to here, scaling a difference's sides apart costs the exponential under 1e-5.
 _MOST_EXPONENT = 64  # Of a power, which multiplies the logarithm's error.
 _MOST_ANGLE = 2.0**24
 
 
-def approximate(leeway: Leeway) -> Function:
+def approximate(leeway: Leeway, may_narrow: bool) -> Function:
+    """`may_narrow` lets it move a last scaling from float to half."""
     function = leeway.flow.function
-    result = with_expressions(function, _Approximator(leeway).visit)
+    result = with_expressions(function, _Approximator(leeway, may_narrow).visit)
     return result if result is function else replace(result, body=copied_body(result.body))
 
 
-def note_flushes(leeway: Leeway) -> None:
+def with_folded_constants(function: Function) -> Function:
+    """CUDA's own conversion is assembly, which only the last stage of the compiler folds."""
+
+    def visit(expr: Expr) -> Expr:
+        match expr:
+            case ir.Convert(operand, None) if expr.type == HALF and operand.type == FLOAT:
+                if is_constant(operand) and not contains(operand, ir.Call):
+                    return replace(helper("half_constant", "convert", operand), type=HALF)
+        return map_operands(expr, visit)
+
+    return with_expressions(function, visit)
+
+
+def _note_flushes(leeway: Leeway) -> None:
     """Tells `leeway.magnitudes` of the exponentials that need no subnormal results."""
     for expr in leeway.flow.nodes.values():
         if expr.type == FLOAT and operator_of(expr) in _TO_BASE_2 and leeway.allows(expr):
             (argument,) = operands(expr)
             is_normal = leeway.flow.range(argument).low * _TO_BASE_2[operator_of(expr)] > -126
-            if is_normal or _is_below_maximum(leeway, argument) or not leeway.is_magnified_if_tiny(expr):
-                leeway.magnitudes.flushed.add(id(expr))
+            if _is_below_maximum(leeway, argument):
+                leeway.magnitudes.given[id(expr)] = Interval(NORMAL.low, MODEST)
+            elif is_normal or not leeway.is_magnified_if_tiny(expr):
+                leeway.magnitudes.given[id(expr)] = Interval(NORMAL.low, math.inf)
 
 
 def _is_below_maximum(leeway: Leeway, argument: Expr) -> bool:
@@ -81,10 +99,11 @@ def _is_below_maximum(leeway: Leeway, argument: Expr) -> bool:
 
 
 class _Approximator:
-    def __init__(self, leeway: Leeway) -> None:
+    def __init__(self, leeway: Leeway, may_narrow: bool) -> None:
+        self.may_narrow = may_narrow
         self.leeway, self.flow, self.magnitudes = leeway, leeway.flow, leeway.magnitudes
-        note_flushes(leeway)
-        self.shared = set(map(id, with_shared_divisors(self.flow)))
+        _note_flushes(leeway)
+        self.shared = set(map(id, with_shared_operand(self.flow, with_products=True)))
         self.varying = across_lanes(self.flow)
 
     def visit(self, expr: Expr) -> Expr:
@@ -93,6 +112,8 @@ class _Approximator:
             found = self._in_half(expr, op) if expr.type == HALF and self.leeway.allows(expr) else None
             if found is None and op in _ONLY_APPROXIMATE:
                 found = ir.converted(library(op, self._wide(expr.arguments[0])), expr.type)
+        elif isinstance(expr, ir.Convert) and expr.type == HALF and self.may_narrow:
+            found = self._normalised(expr.operand) if self.leeway.allows(expr) else None
         elif expr.type == FLOAT and op in (*APPROXIMATED, "+", "-") and not is_constant(expr):
             is_ours = all(part.type == FLOAT for part in operands(expr)) and self.leeway.allows(expr)
             found = self._in_float(expr, op) if is_ours else None
@@ -119,6 +140,33 @@ class _Approximator:
             return inverse if _is_one(first) else _half("mul", "mul", self.visit(first), inverse)
         found = None if op in ("sqrt", "rsqrt") else self._in_float(call, op)
         return found and ir.converted(found, HALF)
+
+    def _normalised(self, expr: Expr) -> Expr | None:
+        """A half times a float that lanes share, such as 1 / total, which half itself may not hold.
+
+        Its root is applied twice. What lies between is the geometric mean of the half and the result.
+        """
+        if not isinstance(expr, ir.Binary) or expr.op not in ("*", "/") or expr.type != FLOAT:
+            return None
+        value, shared = expr.left, expr.right
+        if expr.op == "*" and not isinstance(shared, ir.Read):
+            value, shared = shared, value
+        size = self.magnitudes.of(shared)
+        is_in_range = size.high <= _HALF_SQUARES.high if expr.op == "*" else size.low >= _HALF_SQUARES.low
+        if id(expr) not in self.shared or not is_in_range or not self.magnitudes.is_never_negative(shared):
+            return None
+        match value:
+            case ir.Convert(operand) if operand.type == HALF:
+                narrow = self.visit(operand)
+            case ir.Call(_, (ir.Convert(operand),), "exp") if operand.type == HALF:
+                if self.flow.range(value) not in _HALF_DIVISORS:
+                    return None
+                narrow = _half("exp2_approx", "exp2", self._half_scaled(operand, LOG2_E))
+            case _:
+                return None
+        op = "sqrt" if expr.op == "*" else "rsqrt"
+        root = ir.converted(helper(f"fast_{op}", op, self.visit(shared)), HALF)
+        return _half("mul", "mul", _half("mul", "mul", narrow, root), root)
 
     def _half_scaled(self, expr: Expr, scale: float) -> Expr:
         """A constant factor takes the scale in, if half still holds it."""
@@ -160,7 +208,9 @@ class _Approximator:
             case "tanh" if self.leeway.allows_short(expr) and not self.leeway.may_cancel_later(expr):
                 return helper("fast_tanh", op, self._wide(first))
             case "normcdf" if self._has_plain_tail(expr, first):
-                return helper("fast_normcdf", op, self._wide(first))
+                if isinstance(wide := self._wide(first), ir.Unary) and wide.op == "-":
+                    return helper("fast_normcdf_above", "normcdf_above", wide.operand)
+                return helper("fast_normcdf", op, wide)
             case "pow":
                 return self._power(first, others[0])
         return None
@@ -180,7 +230,7 @@ class _Approximator:
         return inverse if _is_one(dividend) else ir.binary("*", self._wide(dividend), inverse)
 
     def _exponential(self, call: Expr, argument: Expr, scale: float) -> Expr:
-        name = "fast_exp2" if id(call) in self.magnitudes.flushed else "fast_exp2_full"
+        name = "fast_exp2" if id(call) in self.magnitudes.given else "fast_exp2_full"
         return helper(name, "exp2", self._scaled(argument, scale))
 
     def _scaled(self, expr: Expr, scale: float) -> Expr:

@@ -20,7 +20,7 @@ from halfconv.ir.traverse import contains, defined, find, map_operands, operands
 from halfconv.ir.types import DOUBLE, FLOAT, is_floating
 from halfconv.passes.maths.terms import helper, number, plain_value, with_expressions
 
-_MODEST = 2.0**32  # Over a divisor whose reciprocal is subnormal, such a dividend gives next to nothing.
+MODEST = 2.0**32  # Over a divisor whose reciprocal is subnormal, such a dividend gives next to nothing.
 
 
 def is_quotient(node: ir.Node) -> bool:
@@ -29,7 +29,7 @@ def is_quotient(node: ir.Node) -> bool:
 
 
 def multiply_by_reciprocals(leeway: Leeway) -> Function:
-    chosen = {id(one) for one in with_shared_divisors(leeway.flow) if leeway.hides(one)}
+    chosen = {id(one) for one in with_shared_operand(leeway.flow) if leeway.hides(one)}
 
     def visit(expr: Expr) -> Expr:
         result = map_operands(expr, visit)
@@ -52,7 +52,7 @@ def widened(expr: Expr) -> Expr:
 def has_normal_reciprocal(leeway: Leeway, quotient: Expr) -> bool:
     """Whether the divisor's reciprocal can stand for it, even if subnormals are flushed."""
     dividend, divisor = (leeway.magnitudes.of(widened_source(part)) for part in operands(quotient))
-    return divisor.low >= NORMAL.low and (divisor.high <= NORMAL.high or dividend.high <= _MODEST)
+    return divisor.low >= NORMAL.low and (divisor.high <= NORMAL.high or dividend.high <= MODEST)
 
 
 def widened_source(expr: Expr) -> Expr:
@@ -60,22 +60,32 @@ def widened_source(expr: Expr) -> Expr:
     return operands(expr)[0] if isinstance(expr, ir.Convert) and expr.operand.type == FLOAT else expr
 
 
-def with_shared_divisors(flow: Values) -> Iterator[Expr]:
-    """The quotients whose divisor, unlike their dividend, stays the same across lanes or round a loop."""
-    body = flow.function.body
+def with_shared_operand(flow: Values, with_products: bool = False) -> Iterator[Expr]:
+    """The quotients or products with one side, a divisor if any, that lanes or a loop's trips share."""
     varying = across_lanes(flow)
     # Mappings unroll a loop over the grid into threads, and every entry must make the same choice.
-    loops = [loop for loop in find(body, ir.Loop) if not _strides_over_grid(flow, loop)]
-    innermost = {id(node): loop for loop in loops for node in walk(loop.body) if is_quotient(node)}
-    for quotient in filter(is_quotient, flow.nodes.values()):
-        dividend, divisor = operands(quotient)
-        if quotient.type == DOUBLE or _is_power_of_two(widened_source(divisor)):
-            continue
-        loop = innermost.get(id(quotient))
-        if (id(dividend) in varying and id(divisor) not in varying) or (
-            loop and _is_invariant(divisor, loop) and not _is_invariant(dividend, loop)
-        ):
-            yield quotient
+    loops = [loop for loop in find(flow.function.body, ir.Loop) if not _strides_over_grid(flow, loop)]
+    innermost = {id(node): loop for loop in loops for node in walk(loop.body)}
+    changing = {id(loop): defined(loop) for loop in loops}
+
+    def is_invariant(expr: Expr, loop: ir.Loop) -> bool:
+        return not contains(expr, ir.Load, ir.Foreign, ir.Helper) and not reads(expr) & changing[id(loop)]
+
+    def shares(own: Expr, shared: Expr) -> bool:
+        if id(own) in varying and id(shared) not in varying:
+            return True
+        loop = innermost.get(id(own))
+        return loop is not None and is_invariant(shared, loop) and not is_invariant(own, loop)
+
+    for expr in flow.nodes.values():
+        if is_quotient(expr) and expr.type != DOUBLE:
+            if not _is_power_of_two(widened_source(operands(expr)[1])) and shares(*operands(expr)):
+                yield expr
+        elif with_products and isinstance(expr, ir.Binary) and expr.op == "*" and expr.type == FLOAT:
+            own, shared = (
+                (expr.left, expr.right) if isinstance(expr.right, ir.Read) else (expr.right, expr.left)
+            )
+            yield from [expr] * shares(own, shared)
 
 
 def across_lanes(flow: Values) -> set[int]:
@@ -89,10 +99,6 @@ def _is_power_of_two(expr: Expr) -> bool:
     """The compiler multiplies by those itself."""
     value = plain_value(expr)
     return value is not None and abs(math.frexp(value)[0]) in (0, 0.5)
-
-
-def _is_invariant(expr: Expr, loop: ir.Loop) -> bool:
-    return not contains(expr, ir.Load, ir.Foreign, ir.Helper) and not reads(expr) & defined(loop)
 
 
 def _strides_over_grid(flow: Values, loop: ir.Loop) -> bool:

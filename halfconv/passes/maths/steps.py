@@ -14,10 +14,13 @@ from halfconv.ir.types import is_floating, is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.maths.algebra import simplify
-from halfconv.passes.maths.approximations import APPROXIMATED, approximate
+from halfconv.passes.maths.approximations import APPROXIMATED, approximate, with_folded_constants
 from halfconv.passes.maths.fusing import fuse_products
 from halfconv.passes.maths.reciprocals import is_quotient, multiply_by_reciprocals
+from halfconv.passes.maths.shifts import without_shift
 from halfconv.plan import Plan
+
+_NARROWING_TOLERANCE = 5e-3  # A half exponential that is scaled twice errs by a third of this.
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,21 @@ class Maths:
         return verify(inline_calls(function), "inlining") if is_wanted else function
 
     def before_precision(self, function: Function) -> Function:
-        return verify(simplify(self._leeway(function)), "algebra") if self.is_fast else function
+        if not self.is_fast:
+            return function
+        leeway = self._leeway(function)
+        if (unshifted := without_shift(leeway)) is not function:
+            leeway = self._leeway(verify(unshifted, "dropping a shift"))
+        return verify(simplify(leeway), "algebra")
 
     def after_precision(self, function: Function) -> Function:
         if self.is_fast and _has_maths(function):
-            function = verify(approximate(self._leeway(function)), "approximating")
+            may_narrow = self.plan.arith != "float" and self.plan.tolerance >= _NARROWING_TOLERANCE
+            function = verify(approximate(self._leeway(function), may_narrow), "approximating")
         elif self._may_use_reciprocals and any(map(is_quotient, walk(function.body))):
             function = verify(multiply_by_reciprocals(self._leeway(function)), "reciprocals")
-        return fuse_products(function)
+        function = fuse_products(function)
+        return with_folded_constants(function) if self.is_fast else function
 
     @property
     def _may_use_reciprocals(self) -> bool:
