@@ -36,6 +36,9 @@ def may_gain(function: Function, accesses: Sequence[Access]) -> bool:
     if meets(function.body) or contains(function.body, Atomic):
         return True
     axes = {atom.name for access in accesses for atom in access.index.all_atoms if "threadIdx" in atom.name}
+    loads = {(one.buffer, one.index) for one in accesses if not one.writes and one.lane_stride}
+    if len(axes) > 1 and len(loads) > len({buffer for buffer, _ in loads}):  # It may be a stencil.
+        return True
     for access in (access for access in accesses if access.buffer.space == "parameter"):
         atoms, stride = access.index.all_atoms, access.lane_stride
         if any(atom.kind in ("data", "unknown") for atom in atoms):

@@ -1,13 +1,14 @@
 """Where a contiguous access starts, as a polynomial over what a thread knows before it does anything."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import reduce
 
 from halfconv.analysis.polynomial import Atom, Polynomial, expand, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Symbol
-from halfconv.ir.traverse import assigned, children, copied, find, operands, walk
-from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_integer
+from halfconv.ir.traverse import assigned, children, copied, find, map_operands, operands, reads, walk
+from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_index, is_integer
 
 Transfer = ir.Load | ir.Store
 
@@ -17,11 +18,7 @@ class Streams:
 
     def __init__(self, function: Function) -> None:
         self.changing = assigned(function.body)
-        self.values: dict[Symbol, Expr] = {
-            stmt.symbol: stmt.value
-            for stmt in find(function.body, ir.Declare)
-            if stmt.value and stmt.symbol not in self.changing and not ir.has_effects(stmt.value)
-        }
+        self.values = dict(_set_once(function.body))
         self._forms: dict[Symbol, Polynomial] = {}
         self.leaves: dict[Atom, Expr] = {}  # For the atoms that mean the same throughout a thread.
 
@@ -70,8 +67,31 @@ class Streams:
                     break
         return None
 
+    def spelt_out(self, expr: Expr) -> Expr:
+        """With the values of its integer and pointer variables, as far as they are set once."""
+        if isinstance(expr, ir.Read) and expr.symbol in self.values:
+            return self.spelt_out(self.values[expr.symbol])
+        return map_operands(expr, self.spelt_out)
+
     def expression(self, value: Polynomial, type_: Type) -> Expr:
         return written_out(value, self.leaves, type_)
+
+
+def _set_once(body: Body) -> Iterator[tuple[Symbol, Expr]]:
+    """The indices that get one value, which does not rest on a later one."""
+    setting = [
+        stmt
+        for stmt in find(body, ir.Stmt)
+        if isinstance(stmt, ir.Assign | ir.Atomic) or (isinstance(stmt, ir.Declare) and stmt.value)
+    ]
+    pending = Counter(stmt.symbol for stmt in setting)
+    for stmt in setting:
+        if isinstance(stmt, ir.Atomic) or not stmt.value or ir.has_effects(stmt.value):
+            continue
+        is_plain = stmt.symbol.space == "local" and is_index(stmt.symbol.type) and pending[stmt.symbol] == 1
+        if is_plain and not any(pending[one] == 1 for one in reads(stmt)):
+            yield stmt.symbol, stmt.value
+        pending[stmt.symbol] -= pending[stmt.symbol] == 1
 
 
 def written_out(value: Polynomial, leaves: Mapping[Atom, Expr], type_: Type) -> Expr:

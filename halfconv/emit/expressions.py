@@ -42,7 +42,16 @@ _SUFFIXES = {
 }
 _FIRST_WORD = re.compile(r"(?<![\w:])[A-Za-z_]\w*")
 _CALLEE = re.compile(r"\A(\(&|)(\w+)(?=[(<{:])")  # Or the type, that the text of a `Foreign` opens with.
-_TAKE_CONSTANT = ("shifted", "threads_of", "shuffled", "gathered", "apart", "apart_or_same")
+_TAKE_CONSTANT = (
+    "strip_of",
+    "load_window",
+    "shifted",
+    "threads_of",
+    "shuffled",
+    "gathered",
+    "apart",
+    "apart_or_same",
+)
 _TAKE_WIDTH = ("load", "load_any", "load_masked", "load_members")
 
 

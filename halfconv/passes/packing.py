@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from halfconv.analysis.aliasing import alias_flags, needs_flag
-from halfconv.analysis.lanes import Lanes, Premise, Shape
+from halfconv.analysis.lanes import VARYING, Lanes, Premise, Shape
 from halfconv.analysis.overlap import deciding_variables, simplified
 from halfconv.diagnostics import Diagnostic
 from halfconv.ir import nodes as ir
@@ -88,6 +88,14 @@ def lanes_of(function: Function, plan: Plan) -> tuple[Mapping, Lanes]:
     return (peeled(mapping, lanes) if plan.language == "cuda" else None) or (mapping, lanes)
 
 
+def packed_statements(function: Function, plan: Plan, width: int, packs: dict[Symbol, Symbol]) -> Body:
+    """For a mapping that moves its own packs: it has `packs` for variables, and stores to arrays of them."""
+    lanes = Lanes(function, width, dict.fromkeys(packs, VARYING))
+    packer = _Packer(function, lanes, plan)
+    packer.packs |= packs
+    return fused(packer.body(function.body, None), packer.lane)
+
+
 def multiples_of(function: Function, plan: Plan) -> dict[Symbol | ir.Coordinate, Shape]:
     return {symbol: Shape(0, plan.width) for symbol in function.parameters if symbol.name in plan.multiples}
 
@@ -153,6 +161,8 @@ class _Packer(Collectives):
                 self.output.append(replace(stmt, value=self.helper("whenever", BOOL, self.in_any_lane(test))))
             case ir.Declare(symbol) | ir.Assign(symbol) if self.lanes.of_variable(symbol).stride is None:
                 self.assignment(stmt)
+            case ir.Store(ir.Read(Symbol(type=Array(Pack()))), _, value):
+                self.output.append(replace(stmt, value=self.as_pack(value)))
             case ir.Store(_, _, value) if self.is_contiguous(stmt):
                 self.output.append(
                     ir.Evaluate(self.transfer("store", stmt, VOID, self.as_pack(value)), span=stmt.span)

@@ -6,6 +6,7 @@ from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.spread import spread
+from halfconv.passes.memory.strips import strips
 from halfconv.passes.memory.summed import summed
 from halfconv.passes.memory.tiles.mapping import tiled, tiled_large
 from halfconv.plan import Plan
@@ -18,6 +19,7 @@ MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {
     "tiled_large": tiled_large,
     "spread": spread,
     "summed": summed,
+    "strips": strips,
 }
 
 # These gain nothing from `restrict`, so their launchers take buffers that overlap.

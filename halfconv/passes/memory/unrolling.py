@@ -15,18 +15,20 @@ from halfconv.ir.traverse import (
     copied_body,
     declared,
     find,
+    map_bodies,
+    operands,
     reads,
     rewrite_body,
     substitution,
     walk,
 )
-from halfconv.ir.types import Array, Pack
+from halfconv.ir.types import INT, Array, Pack
 
 MOST_TRIPS = 16
 MOST_NODES = 800
 
 
-def unrolled(loop: ir.Loop) -> tuple[Body, list[ir.Literal]] | None:
+def unrolled(loop: ir.Loop, below_zero: bool = False) -> tuple[Body, list[ir.Literal]] | None:
     """With the macros whose values it rests on. None unless the loop is short and plain."""
     counter = counter_of(loop)
     if counter is None or not _is_plain(loop, counter.symbol):
@@ -38,7 +40,12 @@ def unrolled(loop: ir.Loop) -> tuple[Body, list[ir.Literal]] | None:
     values = range(first, last + (1 if counter.rises else -1), step)
     end, literals = first + len(values) * step, list(find(header, ir.Literal))
     is_short = 2 <= len(values) <= MOST_TRIPS and len(values) * sum(1 for _ in walk(loop.body)) <= MOST_NODES
-    if not is_short or min(first, last, end) < 0 or any(one.assumes for one in literals):
+    is_signed = all(one.type == INT for one in (ir.read(counter.symbol), *operands(loop.condition)))
+    if (
+        not is_short
+        or (min(first, last, end) < 0 and not (below_zero and is_signed))
+        or any(one.assumes for one in literals)
+    ):
         return None
     macros = list(dict.fromkeys(one for one in literals if one.name))
     body = [
@@ -47,6 +54,22 @@ def unrolled(loop: ir.Loop) -> tuple[Body, list[ir.Literal]] | None:
     if not declared(loop.start):
         body.append(ir.Assign(counter.symbol, ir.number(end, counter.symbol.type)))
     return tuple(body), macros
+
+
+def written_out(body: Body) -> tuple[Body, list[ir.Literal]]:
+    """With every loop unrolled that can be, from the inside out."""
+    macros: list[ir.Literal] = []
+
+    def opened(body: Body) -> Body:
+        result: list[ir.Stmt] = []
+        for stmt in (map_bodies(stmt, opened) for stmt in body):
+            found = unrolled(stmt, below_zero=True) if isinstance(stmt, ir.Loop) else None
+            inner, its = found or ((stmt,), [])
+            result += inner
+            macros.extend(its)
+        return tuple(result)
+
+    return opened(body), list(dict.fromkeys(macros))
 
 
 def differs(macro: ir.Literal) -> Expr:
