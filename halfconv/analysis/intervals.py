@@ -92,6 +92,7 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "log10": _rising(math.log10, 0),
     "tanh": _rising(math.tanh),
     "erf": _rising(math.erf),
+    "erfc": lambda a: _rising(lambda x: math.erfc(-x))(-a),
     "atan": _rising(math.atan),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint", "round"), lambda a: a + Interval(-1, 1)),
     **dict.fromkeys(("sin", "cos", "sinpi", "cospi"), lambda _: Interval(-1, 1)),

@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from halfconv.analysis.errors.budget import APPROXIMATE, Allowance, Kernel, allowance
 from halfconv.analysis.formats import LIMITS
 from halfconv.analysis.intervals import Interval
 from halfconv.analysis.pins import Pins
 from halfconv.analysis.sensitivity import Gain, Sensitivity
+from halfconv.analysis.sums import Summand, summand_of
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import assigned, contains, find, map_operands, operands
-from halfconv.ir.types import BOOL, DOUBLE, HALF, Scalar, is_floating, is_narrow
+from halfconv.ir.types import BOOL, DOUBLE, HALF, is_floating, is_narrow
+from halfconv.plan import Plan
 
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "div"}
 _OPERATORS |= {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
@@ -50,13 +53,14 @@ def operation_of(expr: Expr) -> tuple[str, list[Expr]] | None:
             return "copy", [operand]
         case ir.Select(_, chosen, other) if is_floating(expr.type):
             return "select", [chosen, other]
-        case ir.Call(_, arguments, str(op)) if op in (*MATHS, "abs", "min", "max", "fma"):
+        case ir.Call(_, arguments, str(op)) if op in (*MATHS, *APPROXIMATE, "abs", "min", "max", "fma"):
             return (op, list(arguments)) if all(is_floating(part.type) for part in arguments) else None
     return None
 
 
 class Rounding:
-    """With `proven`, a value is rounded only if it cannot overflow or vanish unless a stored result does."""
+    """Under `auto`, a value is rounded if it cannot overflow or vanish unless a stored result does, or if
+    declared ranges show that the tolerance allows for it."""
 
     def __init__(
         self,
@@ -64,9 +68,11 @@ class Rounding:
         narrowed: set[Symbol],
         kept: set[Symbol],
         declared: Mapping[Symbol, Interval],
-        narrow: Scalar,
-        proven: bool,
+        plan: Plan,
     ) -> None:
+        narrow, proven = plan.narrow, plan.arith == "auto"
+        self._has_partial_sums = plan.language == "cuda"
+        self.approximates = plan.fast_math and narrow == HALF and plan.language == "cuda"
         self.narrowed, self.narrow, self.proven, self.limits = narrowed, narrow, proven, LIMITS[narrow]
         stored = dict.fromkeys(narrowed, Interval(-self.limits.greatest, self.limits.greatest))
         self.flow = Values(function, stored | dict(declared))
@@ -79,7 +85,14 @@ class Rounding:
         loads = (expr for expr in self.flow.nodes.values() if isinstance(expr, ir.Load))
         self._from_data = set(map(id, self.flow.closure(loads, self.flow.users)))
         self.pinned = set(Pins(Values(function, declared), narrow).values)
-        self.pinned |= {id(expr) for expr in self._around_float_data() + self._cancelling()}
+        barred = set(map(id, self._around_float_data()))
+        self.pinned |= barred | set(map(id, self._cancelling()))
+        self.allowance = Allowance()
+        if narrow == HALF and narrowed:
+            kernel = Kernel(
+                self.is_narrow_load, self.stores_narrow, self.is_exact, lambda one: id(one) in barred
+            )
+            self.allowance = allowance(function, declared, kernel, plan.tolerance, plan.fast_math)
 
     def is_narrow_load(self, expr: Expr) -> bool:
         return isinstance(expr, ir.Load) and bool(self.flow.buffers.of(expr.base) & self.narrowed)
@@ -90,14 +103,21 @@ class Rounding:
     def can_narrow(self, expr: Expr) -> bool:
         """Whether the operation may be done in the narrow format."""
         operation = operation_of(expr)
-        if operation is None or id(expr) in self.pinned or self.is_set_at_launch(expr):
+        is_allowed = id(expr) in self.allowance.values
+        if operation is None or (id(expr) in self.pinned and not is_allowed) or self.is_set_at_launch(expr):
+            return False
+        if operation[0] in APPROXIMATE and not (self.approximates and (is_allowed or not self.proven)):
             return False
         return all(map(self.can_round, operation[1])) and (expr.type == BOOL or self.can_round(expr))
 
     def can_round(self, expr: Expr) -> bool:
         if self.is_exact(expr):
             return True
-        if id(expr) in self.pinned or (not self._may_guard and self.guard_for(expr) is not None):
+        if not self._may_guard and self.guard_for(expr) is not None:
+            return False
+        if id(expr) in self.allowance.values:
+            return True
+        if id(expr) in self.pinned:
             return False
         if not self.proven:
             return self._is_fair_risk(expr)
@@ -109,6 +129,14 @@ class Rounding:
             gain.absolute <= MOST_GAIN.absolute and self.flow.range(expr).greatest <= self.limits.greatest
         )
         return gain.relative <= MOST_GAIN.relative and (in_range or self.is_set_at_launch(expr))
+
+    def partial_sum(self, stmt: ir.Stmt) -> Summand | None:
+        """What the statement adds to a float sum, if several such terms may first be added up in half."""
+        is_allowed = (
+            self._has_partial_sums and isinstance(stmt, ir.Assign) and id(stmt.value) in self.allowance.terms
+        )
+        summand = summand_of(stmt) if is_allowed else None
+        return summand if summand and all(map(self.can_round, summand.factors)) else None
 
     def _is_fair_risk(self, expr: Expr) -> bool:
         """`--arith half` trusts the data to stay in range. It trusts no argument, and moves no threshold."""
@@ -125,7 +153,8 @@ class Rounding:
         fits = known.point is not None or (
             known.least and all(map(self.limits.holds, (known.least, min(known.greatest, 1e300))))
         )
-        return None if fits or self.narrow != HALF else self._in_arguments(expr)
+        is_settled = fits or self.narrow != HALF or id(expr) in self.allowance.values
+        return None if is_settled else self._in_arguments(expr)
 
     def _in_arguments(self, expr: Expr) -> Expr | None:
         match expr:

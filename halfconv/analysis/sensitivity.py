@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from halfconv.analysis.intervals import Interval
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Stmt
@@ -26,6 +27,9 @@ class Gain:
             return math.inf if math.inf in (a, b) else a * b
 
         return Gain(product(self.absolute, other.absolute), product(self.relative, other.relative))
+
+    def __add__(self, other: "Gain") -> "Gain":
+        return Gain(self.absolute + other.absolute, self.relative + other.relative)
 
     def __or__(self, other: "Gain") -> "Gain":
         return Gain(max(self.absolute, other.absolute), max(self.relative, other.relative))
@@ -75,13 +79,26 @@ class Sensitivity:
         passes = ir.Read | ir.Convert
         return self.flow.closure([expr], lambda e: self.flow.float_inputs(e) if isinstance(e, passes) else [])
 
+    def _sides(self, total: Expr) -> tuple[Interval, Interval]:
+        """The ranges of the two terms that it adds."""
+        parts = operands(total)
+        *factors, last = map(self.flow.range, parts)
+        if len(factors) == 2:
+            factors = [
+                factors[0].magnitude * factors[0].magnitude
+                if parts[0] == parts[1]
+                else factors[0] * factors[1]
+            ]
+        return factors[0], -last if getattr(total, "op", None) == "-" else last
+
+    def _signs_agree(self, total: Expr) -> bool:
+        first, last = self._sides(total)
+        return min(first.low, last.low) >= 0 or max(first.high, last.high) <= 0
+
     def _may_cancel(self, total: Expr) -> bool:
-        *factors, last = (self.flow.range(side) for side in operands(total))
-        first = factors[0] * factors[1] if len(factors) == 2 else factors[0]
-        last = -last if getattr(total, "op", None) == "-" else last
-        agree = min(first.low, last.low) >= 0 or max(first.high, last.high) <= 0
         # Cancelling needs two terms of like size, so the smaller bounds what can be lost.
-        return not agree and self.flow.range(total).least * CANCELLATION < min(first.greatest, last.greatest)
+        smaller = min(side.greatest for side in self._sides(total))
+        return not self._signs_agree(total) and self.flow.range(total).least * CANCELLATION < smaller
 
     def _weights(self, expr: Expr) -> frozenset[int]:
         """The signs that the author gave to the terms of `expr`. Data counts as positive."""
@@ -149,8 +166,14 @@ class Sensitivity:
                 return Gain(1.5 * value.reciprocal.greatest, 1.5 * result.reciprocal.greatest)
             case ir.Call(op="sqrt"):
                 return Gain(0.5 * result.reciprocal.greatest, 0.5)
-            case ir.Call(op="sin" | "cos") if value.greatest <= 1:
-                return Gain(1, 1.6)
+            case ir.Call(op="rsqrt"):
+                return Gain(0.5 * result.greatest * result.greatest * result.greatest, 0.5)
+            case ir.Call(op="sin" | "cos"):
+                return Gain(1, 1.6 if value.greatest <= 1 else math.inf)
+            case ir.Call(op="erf"):
+                return Gain(1.2, 1)
+            case ir.Call(op="erfc" | "normcdf"):
+                return Gain(1.2 if user.op == "erfc" else 0.4, 1 + 2 * value.greatest * value.greatest)
             case ir.Call(op="tanh" | "abs" | "min" | "max"):
                 return Gain(1, 1)
             case ir.Read() | ir.Unary() | ir.Select() | ir.Convert() if is_floating(user.type):

@@ -31,9 +31,16 @@ class _Held:
 
 
 class Values:
-    """Expressions are told apart by `id`. `known` gives the ranges of parameters and their buffers."""
+    """Expressions are told apart by `id`. `known` gives the ranges of parameters and their buffers, and
+    `proved` those of expressions that another analysis has bounded."""
 
-    def __init__(self, function: Function, known: Mapping[Symbol, Interval]) -> None:
+    def __init__(
+        self,
+        function: Function,
+        known: Mapping[Symbol, Interval],
+        proved: Mapping[int, Interval] | None = None,
+    ) -> None:
+        self._proved = proved or {}
         self.function, self.known, self.buffers = function, known, Buffers(function)
         self.nodes: dict[int, Expr] = {}  # Operands come before their users.
         self.depth: dict[int, int] = {}  # How many loops are around it.
@@ -206,6 +213,7 @@ class Values:
     def _evaluate(self, expr: Expr) -> Interval:
         parts = [self._evaluate(operand) for operand in operands(expr)]
         interval, key = self._rule(expr, parts), id(expr)
+        interval = self._proved.get(key, interval)
         if isinstance(expr, ir.Foreign) and ir.has_effects(expr):
             for pointer in filter(is_address, expr.arguments):
                 self._put(pointer, [expr])
@@ -240,6 +248,8 @@ class Values:
                 return whole  # Another build may give the macro any value.
             case ir.Binary("*", left, right) if left == right:
                 return result_of("*", [parts[0].magnitude] * 2, expr.type)
+            case ir.Call(_, (left, right, _), "fma") if left == right:
+                return result_of("fma", [parts[0].magnitude] * 2 + parts[2:], expr.type)
             case ir.Unary(op) | ir.Binary(op) | ir.Call(op=op):
                 return result_of(op, parts, expr.type)
         return whole

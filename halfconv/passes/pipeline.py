@@ -16,6 +16,7 @@ from halfconv.passes.inline import inline_calls
 from halfconv.passes.joining import join_members
 from halfconv.passes.lifting.liftings import lifted
 from halfconv.passes.loops import pack_loops, walked_accesses
+from halfconv.passes.maths.steps import Maths
 from halfconv.passes.memory.extents import Restricted, restricted
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.groups import merge_members
@@ -28,8 +29,10 @@ from halfconv.passes.memory.tiles.turns import turns_of
 from halfconv.passes.memory.tunings import tuned, with_sums_held
 from halfconv.passes.memory.unswitch import unswitch
 from halfconv.passes.packing import Packed, pack_threads
+from halfconv.passes.partial_sums import with_partial_sums
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.stores import round_stores
+from halfconv.passes.uniforms import with_wide_uniforms
 from halfconv.plan import Plan
 
 REMEMBERED = 4  # Planning tries the passes that conversion then runs.
@@ -69,11 +72,13 @@ def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
         mapped, guards = mapper_for(function, plan, stated).mapped(plan.mapping)
         packed: Packed | None = _pack_mapped(mapped, plan)
     else:
-        packed = _pack(_in_registers(narrowed.fast, plan), plan) if plan.width > 1 else None
+        packed = _pack(_summed(_in_registers(narrowed.fast, plan), plan), plan) if plan.width > 1 else None
         guards = narrowed.guards
     if packed:
         packed = replace(packed, function=verify(_merged(packed.function, plan), "packing"))
-    return _with_read_only(Entries(_merged(_in_registers(narrowed.safe, plan), plan), packed, guards), plan)
+    # Packing alone changes no bits, so the scalar entry takes the partial sums of one that is only packed.
+    scalar = _summed(_in_registers(narrowed.safe, plan), plan.fallen_back if plan.mapping else plan)
+    return _with_read_only(Entries(_merged(scalar, plan), packed, guards), plan)
 
 
 def scalar_form(function: Function, plan: Plan, stated: Stated) -> Function:
@@ -138,6 +143,7 @@ def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
 
 @lru_cache(REMEMBERED)
 def _narrowest_once(function: Function, plan: Plan, stated: Stated) -> Narrowed:
+    function = Maths(plan, stated.ranges, stated.keep).with_calls_opened(function)
     # Inlining costs the reader the author's calls, so it stays only if it narrows more arithmetic.
     narrowed = _narrow(function, plan, stated)
     if plan.arith != "float" and any(call.function for call in find(function.body, ir.Call)):
@@ -149,6 +155,8 @@ def _narrowest_once(function: Function, plan: Plan, stated: Stated) -> Narrowed:
 def _pack_mapped(mapped: Mapped, plan: Plan) -> Packed:
     if mapped.is_packed:
         return Packed(mapped.function, "nothing", premises=frozenset(mapped.aligned), mapped=mapped)
+    if (summed := _summed(mapped.function, plan)) is not mapped.function:
+        mapped = replace(mapped, function=summed, reorders=True)
     packed = (_pack(mapped.function, plan) if plan.width > 1 else None) or Packed(mapped.function, "nothing")
     geometry = mapped.geometry
     if packed.shrinks != "nothing":
@@ -162,10 +170,17 @@ def _pack(function: Function, plan: Plan) -> Packed | None:
     if plan.lanes == "threads":
         viewed = as_vectors(function) if plan.tunes_accesses else function
         packed = pack_threads(tuned(viewed, plan, "repeats"), plan)
-        return packed if viewed is function else replace(packed, function=without_views(packed.function))
+        packed = packed if viewed is function else replace(packed, function=without_views(packed.function))
+        return with_wide_uniforms(packed, plan.width) if plan.language == "cuda" else packed
     return (
         Packed(pack_loops(function, plan.width), "nothing") if walked_accesses(function, plan.width) else None
     )
+
+
+def _summed(function: Function, plan: Plan) -> Function:
+    """Partial sums in half pay where threads are packed."""
+    is_wanted = plan.width > 1 and plan.lanes == "threads" and not plan.keeps_bits
+    return verify(with_partial_sums(function), "partial sums") if is_wanted else function
 
 
 def _in_registers(function: Function, plan: Plan) -> Function:
@@ -196,7 +211,9 @@ def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     # Sums leave memory before precision is chosen, which then finds them as variables and pins them.
     buffers = {buffer for buffer in function.buffers if buffer.name in plan.narrowed}
     function = verify(hold_accumulators(function, buffers), "holding accumulators")
-    narrowed = narrow_precision(function, plan, stated.ranges, stated.keep)
+    maths = Maths(plan, stated.ranges, stated.keep)
+    function = maths.before_precision(function)
+    narrowed = narrow_precision(function, plan, stated.ranges, stated.keep, maths.after_precision)
     verify(narrowed.safe, "narrowing precision")
     if plan.language == "opencl":
         return replace(narrowed, fast=round_stores(narrowed.fast), safe=round_stores(narrowed.safe))

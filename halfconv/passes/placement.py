@@ -13,6 +13,8 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import find, operands, walk
 from halfconv.ir.types import FLOAT, is_floating
+from halfconv.passes.maths.costs import FAST_COSTS
+from halfconv.plan import Plan
 
 LOOP_TRIPS = 8
 TO_FLOAT, TO_NARROW = 2, 1  # One instruction packs two floats.
@@ -23,15 +25,20 @@ _COSTS |= dict.fromkeys(("exp", "exp2"), (15, 20)) | dict.fromkeys(("log", "log2
 _COSTS |= dict.fromkeys(("sin", "cos"), (30, 50)) | {"rsqrt": (5, 8)}
 _COSTS |= dict.fromkeys(("floor", "ceil", "trunc", "rint"), (3, 2))
 _PLAIN = (1, 2)
+_PARTIAL_SUM = (1.25, 2)  # With its share of the flush to float.
 _UNIT = 1000  # Leaves room for a tie to go to float.
 _NARROW, _FLOAT = "narrow", "float"
 
 
-def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
-    """The `id` of each narrow operation, and each narrow variable."""
-    flow = rounding.flow
+def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
+    """The `id` of each narrow operation and each update that takes partial sums; each narrow variable."""
+    flow, wherever_allowed = rounding.flow, plan.arith == "half"
+    costs = _COSTS | FAST_COSTS if rounding.approximates else _COSTS
     operations = {key: expr for key, expr in flow.nodes.items() if rounding.can_narrow(expr)}
-    if all(_name(expr) == "copy" for expr in operations.values()):
+    sums = {
+        id(stmt): one for stmt in find(flow.function.body, ir.Assign) if (one := rounding.partial_sum(stmt))
+    }
+    if not sums and all(_name(expr) == "copy" for expr in operations.values()):
         return set()
     variables = _variables(rounding)
     capacity: dict[tuple[Hashable, Hashable], float] = defaultdict(int)
@@ -53,7 +60,7 @@ def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
         for part in parts:
             use(part, key if operation else _FLOAT)
         if operation:
-            narrow, wide = _COSTS.get(operation[0], _PLAIN)
+            narrow, wide = costs.get(operation[0], _PLAIN)
             eager = _UNIT if wherever_allowed and operation[0] not in ("copy", "select") else 0
             capacity[key, _FLOAT] += narrow * trips * _UNIT + 1
             capacity[_NARROW, key] += (wide + eager) * trips * _UNIT
@@ -61,6 +68,13 @@ def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
                 use(value.condition, _FLOAT)
 
     for stmt in find(flow.function.body, ir.Stmt):
+        if isinstance(stmt, ir.Assign) and id(stmt) in sums:
+            trips = LOOP_TRIPS ** min(flow.depth[id(stmt.value)], 4)
+            for factor in sums[id(stmt)].factors:
+                use(factor, id(stmt))
+            capacity[id(stmt), _FLOAT] += _PARTIAL_SUM[0] * trips * _UNIT + 1
+            capacity[_NARROW, id(stmt)] += _PARTIAL_SUM[1] * trips * _UNIT
+            continue
         for value in operands(stmt):
             taker: Hashable = _NARROW if rounding.stores_narrow(stmt) else _FLOAT
             if isinstance(stmt, ir.Declare | ir.Assign):
@@ -76,7 +90,7 @@ def place(rounding: Rounding, wherever_allowed: bool) -> set[Hashable]:
             capacity[(key, "widened"), taker] = capacity[taker, (key, "narrowed")] = float("inf")
             for ends in ((key, taker), (taker, key)):  # Among equal cuts, the fewest conversions to read.
                 capacity[ends] += 2
-    return _narrow_side(capacity) & (operations.keys() | variables)
+    return _narrow_side(capacity) & (operations.keys() | sums.keys() | variables)
 
 
 def _name(expr: Expr) -> str:

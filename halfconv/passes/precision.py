@@ -6,7 +6,7 @@ A scalar argument may be one that half cannot hold. Each that is rounded becomes
 scalar entry does its arithmetic in float when a guard fails.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -47,8 +47,13 @@ class Narrowed:
 
 
 def narrow_precision(
-    function: Function, plan: Plan, ranges: Mapping[Symbol, Interval], keep: set[Symbol]
+    function: Function,
+    plan: Plan,
+    ranges: Mapping[Symbol, Interval],
+    keep: set[Symbol],
+    finish: Callable[[Function], Function],
 ) -> Narrowed:
+    """`finish` is done to each version before they are joined, so that all entries share its choices."""
     narrowed = {buffer for buffer in function.buffers if buffer.name in plan.narrowed}
     if any(innermost(buffer.type) == DOUBLE for buffer in narrowed):
         function = demote_doubles(function, narrowed, ranges)
@@ -61,20 +66,22 @@ def narrow_precision(
         if buffers.of(ir.read(symbol)) & narrowed
     }
     storage = _Storage(buffers, narrowed, plan.stored)
-    in_float = _Rewriter(plan.narrow, storage, symbols, set(), None).function(function)
+    in_float = finish(_Rewriter(plan.narrow, storage, symbols, set(), None).function(function))
     if plan.arith == "float":
         return Narrowed(in_float, in_float, ())
     wide = (buffers.read | buffers.written) - narrowed
     kept = keep | {buffer for buffer in wide if narrowed and buffer.space == "parameter"}
     if plan.stored == FLOAT:  # Doubles that are stored as float are no nearer to half.
         kept, narrowed = kept | narrowed, set()
-    rounding = Rounding(function, narrowed, kept, ranges, plan.narrow, proven=plan.arith == "auto")
-    chosen = place(rounding, wherever_allowed=plan.arith == "half")
+    rounding = Rounding(function, narrowed, kept, ranges, plan)
+    chosen = place(rounding, plan)
     variables = {
         key: replace(key, type=plan.narrow, spelling=None) for key in chosen if isinstance(key, Symbol)
     }
     rewriter = _Rewriter(plan.narrow, storage, symbols | variables, chosen, rounding)
-    fast = rewriter.function(function)
+    fast = finish(rewriter.function(function))
+    if chosen:
+        fast = replace(fast, assumes=tuple(dict.fromkeys((*fast.assumes, *rounding.allowance.assumes))))
     if not rewriter.guards:
         return Narrowed(fast, fast, ())
     tests: list[Expr] = [ir.Helper("fits", (guard,), type=BOOL) for guard in rewriter.guards]
@@ -94,7 +101,7 @@ def _narrowed_symbol(symbol: Symbol, stored: Scalar) -> Symbol:
 
 def _either(test: Expr, fast: Body, slow: Body) -> Body:
     """`if (test) fast else slow`, with what they share at the start written once."""
-    shared = next((k for k, (a, b) in enumerate(zip(fast, slow, strict=True)) if a != b), len(fast))
+    shared = next((k for k, (a, b) in enumerate(zip(fast, slow, strict=False)) if a != b), len(fast))
     match fast[shared:], slow[shared:]:
         case [ir.If(condition, then, ()) as stmt], [ir.If(other, slow_then, ())] if condition == other:
             return (*fast[:shared], replace(stmt, then=_either(test, then, slow_then)))
@@ -156,6 +163,8 @@ class _Rewriter:
 
     def statement(self, stmt: Stmt) -> Stmt:
         match stmt:
+            case ir.Assign() if id(stmt) in self.chosen:
+                return self.partial_sum(stmt)
             case ir.Declare(symbol, value) | ir.Assign(symbol, value) if symbol in self.symbols:
                 symbol = self.symbols[symbol]
                 value = value and _untyped(self.value(value, symbol.type))
@@ -166,6 +175,18 @@ class _Rewriter:
                 intrinsic = self.storage.intrinsic(stmt)
                 return changed(stmt, base=base, index=self.value(index), value=value, intrinsic=intrinsic)
         return map_bodies(map_operands(stmt, self.value), self.body)
+
+    def partial_sum(self, update: ir.Assign) -> Stmt:
+        """It stays a float sum, of factors that are narrow. `partial_sums.py` does the rest."""
+        summand = self.rounding and self.rounding.partial_sum(update)
+        assert self.rounding and summand
+        factors = {id(one): ir.converted(self.operand(one), FLOAT) for one in summand.factors}
+
+        def rebuilt(expr: Expr) -> Expr:
+            return factors.get(id(expr)) or map_operands(expr, rebuilt)
+
+        terms = self.rounding.allowance.terms[id(update.value)]
+        return replace(update, value=rebuilt(update.value), half_terms=terms)
 
     def value(self, expr: Expr, wanted: Type | None = None) -> Expr:
         """`expr` as the type `wanted`, or else as the type that it had."""

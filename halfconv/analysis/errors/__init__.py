@@ -1,0 +1,1 @@
+"""What rounding would cost each stored result, where ranges are declared."""

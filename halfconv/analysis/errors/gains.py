@@ -1,0 +1,136 @@
+"""How an error in each value reaches each store, summed over all the ways there."""
+
+import math
+from collections.abc import Callable
+
+from halfconv.analysis.errors.ranges import ZERO, Accumulation, Ranges
+from halfconv.analysis.intervals import Interval
+from halfconv.analysis.sensitivity import Gain, Sensitivity
+from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import Expr, Stmt
+from halfconv.ir.traverse import operands
+from halfconv.ir.types import is_floating, is_integer
+
+# Underflow is judged against results this many times smaller than their range allows, or than `largest`.
+HEADROOM = 256
+ELSEWHERE = 0  # Stands for every use but a store to a narrowed buffer.
+
+Reach = dict[int, Gain]  # By the `id` of what a store takes. Both gains are to that result's relative error.
+
+
+class Gains(Sensitivity):
+    def __init__(
+        self,
+        ranges: Ranges,
+        is_data: Callable[[Expr], bool],
+        is_output: Callable[[Stmt], bool],
+        largest: float,
+    ) -> None:
+        super().__init__(ranges.flow, is_data, is_output)
+        self.ranges, self._largest = ranges, largest
+        self.reach: dict[int, Reach] = {}
+        self._carried = {id(one.summand.carried) for one in ranges.sums.values()}
+        for expr in reversed(self.flow.nodes.values()):
+            if is_floating(expr.type):
+                self.reach[id(expr)] = self._reach(expr)
+
+    def is_stored_value(self, expr: Expr) -> bool:
+        return self.is_data(self.ranges.source(expr))
+
+    def _per_absolute_error(self, result: Interval) -> float:
+        return HEADROOM / min(result.greatest, self._largest) if result.greatest else math.inf
+
+    def _reach(self, expr: Expr) -> Reach:
+        known, total = self.flow.range(expr), self.ranges.sums.get(id(expr))
+        ways: list[tuple[int, Gain]] = []
+        for stmt in self.flow.statements[id(expr)]:
+            if self.is_output(stmt):
+                ways.append((id(expr), Gain(self._per_absolute_error(known), 1)))
+            elif not isinstance(stmt, ir.Declare | ir.Assign):
+                ways.append((ELSEWHERE, Gain()))
+        for user in self.flow.users(expr):
+            if total and id(user) in self._carried:
+                continue  # What reads the sum after its loop is a user too.
+            # A user that is not yet known is no float, or is in the next trip of a loop.
+            step, onward = self._step(expr, user), self.reach.get(id(user), {ELSEWHERE: Gain()})
+            ways += ((store, step * gain) for store, gain in onward.items())
+        reach: Reach = {}
+        for store, gain in ways:
+            reach[store] = reach.get(store, Gain(0, 0)) + gain
+        if total:
+            return {store: self._for_terms(total, gain) for store, gain in reach.items()}
+        if known.least:
+            return {
+                key: Gain(min(one.absolute, one.relative / known.least), one.relative)
+                for key, one in reach.items()
+            }
+        return reach
+
+    def _for_terms(self, total: Accumulation, of_sum: Gain) -> Gain:
+        """However many they are, the terms must stand clear of underflow themselves."""
+        absolute = max(of_sum.absolute, self._per_absolute_error(self.ranges.term(total)))
+        return Gain(absolute, math.inf if self._is_written_to_cancel(total) else of_sum.relative)
+
+    def _is_written_to_cancel(self, total: Accumulation) -> bool:
+        signs: set[int] = set()
+        for part in self.flow.inputs(total.summand.carried):
+            if other := self.ranges.sums.get(id(part)):
+                signs |= self._weights_of_term(other)
+            elif self.flow.range(part) != ZERO:
+                signs |= self._weights(part)
+        term = self.ranges.term(total)
+        is_chance = any(map(self._scales_with_data, total.summand.factors))
+        return len(signs) > 1 or not (is_chance or term.low >= 0 or term.high <= 0)
+
+    def _weights_of_term(self, total: Accumulation) -> set[int]:
+        term, signs = self.ranges.term(total), {-1 if total.summand.is_subtracted else 1}
+        if term.low >= 0 or term.high <= 0:
+            return {1 if term.low >= 0 else -1}
+        for factor in total.summand.factors:
+            signs = {one * other for one in signs for other in self._weights(factor)}
+        return signs
+
+    def _is_deviation(self, expr: Expr) -> bool:
+        """A stored value less another or less an average, which is as good as data."""
+        if not isinstance(expr, ir.Binary) or expr.op != "-" or not self.is_stored_value(expr.left):
+            return False
+        return self.is_stored_value(expr.right) or id(self.ranges.source(expr.right)) in self.ranges.averages
+
+    def _weights(self, expr: Expr) -> frozenset[int]:
+        known = self.flow.range(expr)
+        return (
+            frozenset([1])
+            if known.low < 0 < known.high and self._is_deviation(expr)
+            else super()._weights(expr)
+        )
+
+    def _scales_with_data(self, expr: Expr) -> bool:
+        if total := self.ranges.sums.get(id(expr)):
+            if id(expr) not in self._scales:
+                self._scales[id(expr)] = False
+                self._scales[id(expr)] = any(map(self._scales_with_data, total.summand.factors))
+            return self._scales[id(expr)]
+        return self.flow.range(expr) == ZERO or super()._scales_with_data(expr)
+
+    def _term_gain(self, term: list[Expr], total: Expr) -> float:
+        if id(total) in self.ranges.sums:
+            return math.inf if id(term[0]) in self._carried else 1
+        gain = super()._term_gain(term, total)
+        return min(gain, 1) if self._signs_agree(total) else gain
+
+    def _step(self, source: Expr, user: Expr) -> Gain:
+        if id(user) in self.ranges.averages:
+            # Rounding an average moves a deviation from it no more than storage does, and leaves that of
+            # equal values zero. Errors in its terms would not.
+            is_subtracted = any(
+                isinstance(one, ir.Binary)
+                and self._is_deviation(one)
+                and self.ranges.source(one.right) is user
+                for one in self.flow.closure([user], self.flow.float_users)
+            )
+            return Gain() if is_subtracted or source is not operands(user)[0] else Gain(1, 1)
+        if isinstance(user, ir.Binary) and user.op == "/" and source is user.left:
+            divisor = self.ranges.source(user.right)
+            if isinstance(divisor, ir.Convert) and is_integer(divisor.operand.type):
+                return Gain(min(self.flow.range(divisor).reciprocal.greatest, 1), 1)
+        return super()._step(source, user)
