@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from halfconv.analysis.intervals import Interval
 from halfconv.ir import nodes as ir
@@ -12,6 +12,7 @@ from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
+from halfconv.passes.clamping import packed_with_one_guard
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.joining import join_members
 from halfconv.passes.lifting.liftings import lifted
@@ -32,6 +33,7 @@ from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.partial_sums import with_partial_sums
 from halfconv.passes.precision import Narrowed, narrow_precision
 from halfconv.passes.stores import round_stores
+from halfconv.passes.tidying import tidied
 from halfconv.passes.uniforms import with_wide_uniforms
 from halfconv.plan import Plan
 
@@ -71,11 +73,15 @@ def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
     if plan.mapping:
         mapped, guards = mapper_for(function, plan, stated).mapped(plan.mapping)
         packed: Packed | None = _pack_mapped(mapped, plan)
+    elif plan.width > 1 and plan.lanes == "threads" and plan.language == "cuda":
+        own = _summed(_in_registers(narrowed.fast, plan), plan)
+        packed = packed_with_one_guard(own, partial(_pack, plan=plan))
+        guards = narrowed.guards
     else:
         packed = _pack(_summed(_in_registers(narrowed.fast, plan), plan), plan) if plan.width > 1 else None
         guards = narrowed.guards
     if packed:
-        packed = replace(packed, function=verify(_merged(packed.function, plan), "packing"))
+        packed = replace(packed, function=verify(tidied(_merged(packed.function, plan)), "packing"))
     # Packing alone changes no bits, so the scalar entry takes the partial sums of one that is only packed.
     scalar = _summed(_in_registers(narrowed.safe, plan), plan.fallen_back if plan.mapping else plan)
     return _with_read_only(Entries(_merged(scalar, plan), packed, guards), plan)
