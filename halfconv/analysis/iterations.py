@@ -101,7 +101,8 @@ def _fold(symbol: Symbol, loop: ir.Loop) -> Fold:
             expected = -1
             break
         expected += 1
-    is_number = isinstance(symbol.type, Scalar) and symbol.type.bits >= 32 and not is_narrow(symbol.type)
+    is_exact = is_narrow(symbol.type) and not any(one.is_sum for one in found)
+    is_number = isinstance(symbol.type, Scalar) and (symbol.type.bits >= 32 or is_exact)
     is_unseen = expected == sum(one.symbol is symbol for one in find(loop.body, ir.Read))
     if not is_number or not is_unseen or not (all(one.is_sum for one in found) or len(found) == 1):
         raise Dependent(f"each iteration needs {symbol.name} from the one before")
@@ -126,6 +127,11 @@ def _is_extreme(value: Expr, symbol: Symbol) -> bool:
 def _is_extreme_test(stmt: ir.If, symbol: Symbol) -> bool:
     """As in `if (x > most) most = x;`."""
     match stmt:
-        case ir.If(ir.Binary("<" | ">" | "<=" | ">=", left, right), [ir.Assign(target, value)], ()):
+        case ir.If(
+            ir.Binary("<" | ">" | "<=" | ">=", left, right)
+            | ir.Call(_, (left, right), "lt" | "gt" | "le" | "ge"),
+            [ir.Assign(target, value)],
+            (),
+        ):
             return target is symbol and (left, right) in ((value, ir.read(symbol)), (ir.read(symbol), value))
     return False

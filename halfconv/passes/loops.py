@@ -10,22 +10,19 @@ Iterations keep their order, so no bit changes. Only loads move up and stores mo
 could reorder two accesses to one element, the thread tests for it and takes the plain loop.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import reduce
-from itertools import combinations, count, product
+from itertools import combinations, product
 
 from halfconv.analysis.accesses import step_of
 from halfconv.analysis.aliasing import alias_flags, needs_flag
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.polynomial import Polynomial, local_form, variable_atom
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
+from halfconv.ir.nodes import Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import (
     assigned,
-    children,
     contains,
-    declared,
     defined,
     find,
     map_bodies,
@@ -35,50 +32,20 @@ from halfconv.ir.traverse import (
     rewrite,
     rewrite_body,
     substitution,
-    surely_loaded,
-    walk,
 )
 from halfconv.ir.types import (
     BOOL,
     INT,
     VOID,
     Pack,
-    Pointer,
     Scalar,
     bits_of,
     element_of,
     is_floating,
-    is_index,
     is_integer,
 )
-from halfconv.passes.widen import can_be_wide, over_lanes
-
-_STAYS_IN_ORDER = (ir.Loop, ir.Break, ir.Continue, ir.Return, ir.Atomic, ir.Report, ir.Barrier)
-
-
-@dataclass
-class _Stream:
-    """The accesses that name one element in any one iteration."""
-
-    address: Expr | None  # In terms of what is known before the iteration; None if it cannot be.
-    moves_by_one: bool
-    nodes: dict[int, ir.Load | ir.Store] = field(default_factory=dict)  # By their order in the loop.
-    sure: list[ir.Load | ir.Store] = field(default_factory=list)  # Those under no condition.
-    can_be_wide: bool = True
-
-    @property
-    def first(self) -> ir.Load | ir.Store:
-        return self.nodes[min(self.nodes)]
-
-    @property
-    def stores(self) -> list[int]:
-        return [order for order, node in self.nodes.items() if isinstance(node, ir.Store)]
-
-    @property
-    def is_wide(self) -> bool:
-        """An element that the original may leave alone may be another thread's, or nobody's."""
-        is_sure = any(isinstance(node, ir.Store) or not self.stores for node in self.sure)
-        return self.moves_by_one and self.can_be_wide and is_sure
+from halfconv.passes.streams import stays_in_order, streams_of, without_unread
+from halfconv.passes.widen import over_lanes
 
 
 def pack_loops(function: Function, width: int) -> Function:
@@ -103,7 +70,7 @@ def walked_accesses(function: Function, width: int) -> set[int]:
 class _Walk:
     def __init__(self, loop: ir.Loop, counter: Symbol, buffers: Buffers, width: int) -> None:
         self.loop, self.counter, self.buffers, self.width = loop, counter, buffers, width
-        self.streams = self._streams()
+        self.streams = streams_of(loop, counter, buffers)
         self.wide = [stream for stream in self.streams if stream.is_wide]
         self.tests = self._tests()
 
@@ -117,7 +84,7 @@ class _Walk:
         counts = is_integer(counter.type) and bits_of(counter.type) >= 32 and local_form(left) == itself
         if not counts or amount is None or local_form(amount).constant != 1 or counter in assigned(loop.body):
             return None
-        if contains(loop.body, *_STAYS_IN_ORDER) or any(map(_is_opaque, walk(loop))):
+        if stays_in_order(loop):
             return None
         if reads(bound) & defined(loop.body + loop.step) or (
             contains(bound, ir.Load) and contains(loop, ir.Store)
@@ -128,41 +95,6 @@ class _Walk:
         found = _Walk(loop, counter, buffers, width)
         gains = any(is_floating(element_of(stream.first.base.type)) for stream in found.wide)
         return found if gains and found.tests is not None else None
-
-    def _streams(self) -> list[_Stream]:
-        body, known = self.loop.body, dict[Symbol, Expr]()
-        inner, changing, order = defined(body), assigned(body), count()
-        streams: dict[object, _Stream] = {}
-        for stmt in body:
-            sure = {id(load) for load in surely_loaded(stmt)} | {id(stmt)}
-            for node in _in_order(stmt):
-                if {buffer.space for buffer in self.buffers.of(node.base)} == {"local"}:
-                    continue
-                base, index = _with_offset_in_index(
-                    *(rewrite(part, substitution(known)) for part in (node.base, node.index))
-                )
-                slope = local_form(index).slope(variable_atom(self.counter))
-                is_known = not reads((base, index)) & inner and not contains((base, index), ir.Load)
-                stride = (
-                    slope.constant
-                    if is_known and slope is not None and self.counter not in reads(base)
-                    else None
-                )
-                address = ir.address(base, index) if stride in (0, 1) else None
-                stream = streams.setdefault(
-                    (base, local_form(index)) if address else id(node), _Stream(address, stride == 1)
-                )
-                stream.nodes[next(order)] = node
-                stream.sure += [node] * (id(node) in sure)
-                stream.can_be_wide &= can_be_wide(node, self.buffers)
-            if (
-                isinstance(stmt, ir.Declare)
-                and stmt.value
-                and is_index(stmt.symbol.type)
-                and stmt.symbol not in changing
-            ):
-                known[stmt.symbol] = rewrite(stmt.value, substitution(known))
-        return list(streams.values())
 
     def _tests(self) -> list[Expr] | None:
         """What shows that moving the wide accesses changes nothing; None if nothing can."""
@@ -227,7 +159,7 @@ class _Walk:
             return {counter: ir.binary("+", ir.read(counter), ir.converted(by, counter.type))}
 
         each = rewrite_body(
-            _without_unread(tuple(map(statement, loop.body))), substitution(ahead(ir.read(lane)))
+            without_unread(tuple(map(statement, loop.body))), substitution(ahead(ir.read(lane)))
         )
         has_room = rewrite(loop.condition, substitution(ahead(ir.number(self.width - 1))))
         # A counter just below zero is past its bound if it is compared as unsigned.
@@ -239,33 +171,3 @@ class _Walk:
             (), test, (*before, over_lanes(lane, self.width, each), *after), (step,), span=loop.span
         )
         return ir.Block((*loop.start, wide, replace(loop, start=(), pragma=None)))
-
-
-def _in_order(node: Node) -> Iterator[ir.Load | ir.Store]:
-    for child in children(node):
-        yield from _in_order(child)
-    if isinstance(node, ir.Load | ir.Store):
-        yield node
-
-
-def _is_opaque(node: Node) -> bool:
-    """Whether it has effects, or may read memory unseen."""
-    takes_pointer = isinstance(node, ir.Foreign) and any(
-        isinstance(one.type, Pointer) for one in node.arguments
-    )
-    return takes_pointer or ir.has_effects(node)
-
-
-def _with_offset_in_index(base: Expr, index: Expr) -> tuple[Expr, Expr]:
-    """`*(x + j)` is `x[j]`."""
-    return ir.subscript(base) if index == ir.number(0) else (base, index)
-
-
-def _without_unread(body: Body) -> Body:
-    """Less the indices that only the wide accesses used. Compilers warn of them."""
-    while unread := set(declared(body)) - reads(body) - assigned(body):
-        kept = tuple(stmt for stmt in body if not (isinstance(stmt, ir.Declare) and stmt.symbol in unread))
-        if len(kept) == len(body):
-            break
-        body = kept
-    return body

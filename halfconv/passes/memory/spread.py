@@ -15,25 +15,37 @@ its terms in another order.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from halfconv.analysis.accesses import Access
 from halfconv.analysis.bounds import Unbounded
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.conditions import ONE
 from halfconv.analysis.iterations import Dependent, Fold, Independent, counter_at, independent
 from halfconv.analysis.liveness import Liveness
+from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.polynomial import Polynomial
 from halfconv.diagnostics import listed
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import without_returns
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coordinate, number, read
-from halfconv.ir.traverse import contains, defined, map_bodies, operands, rewrite, substitution, walk
-from halfconv.ir.types import INT, UNSIGNED, VOID, Array, is_floating
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    defined,
+    map_bodies,
+    operands,
+    rewrite,
+    substitution,
+    walk,
+)
+from halfconv.ir.types import INT, is_floating, is_narrow
 from halfconv.passes.memory.extents import Reach
-from halfconv.passes.memory.geometry import Declined, Mapped, wide
-from halfconv.passes.memory.positions import Positions, position_along
+from halfconv.passes.memory.geometry import MOST_POSITIONS, Declined, Mapped, wide
+from halfconv.passes.memory.positions import Positions
+from halfconv.passes.memory.walks.bundles import bundled
+from halfconv.passes.memory.walks.rows import Walk, walk_of
+from halfconv.passes.memory.walks.sweeps import Sweeper
+from halfconv.passes.memory.walks.teams import Warp, WorkGroup
 from halfconv.plan import Plan
-
-BLOCK, WORK_GROUP = 256, 64
-_EVERY_LANE = ir.Literal(0xFFFFFFFF, text="0xffffffffu", type=UNSIGNED)
 
 Touch = tuple[Symbol, bool]  # A buffer, and whether it is written.
 
@@ -45,77 +57,16 @@ def spread(positions: Positions, plan: Plan) -> Mapped:
     if any(map(ir.has_effects, walk(function.body))):
         raise Declined("it holds code that must run once for each thread")
     positions = replace(positions, function=replace(function, body=without_returns(function.body)))
-    return _Spreader(positions, _WorkGroup() if plan.language == "opencl" else _Warp()).mapped()
-
-
-class _Warp:
-    name, size, block = "a warp", ir.WARP, BLOCK
-
-    def __init__(self) -> None:
-        self.lane = Symbol("member", INT, const=True)
-        self.declarations: dict[object, ir.Declare] = {}
-
-    def place(self) -> tuple[Expr, Expr]:
-        """Which team a thread is in, and which member it is."""
-        size = number(self.size, UNSIGNED)
-        return binary("/", position_along("x"), size), binary("%", position_along("x"), size)
-
-    def meeting(self) -> Stmt:
-        return ir.Evaluate(ir.Collective("sync", _EVERY_LANE, number(self.size), type=VOID))
-
-    def gathered(self, fold: Fold) -> Body:
-        """Gives every member the team's result."""
-        gap, other = Symbol("gap", INT), Symbol("other", fold.symbol.type, const=True)
-        arguments = read(fold.symbol), read(gap)
-        exchange = ir.Collective("shfl_xor", _EVERY_LANE, number(self.size), arguments, type=other.type)
-        return (self.halving(gap, (ir.Declare(other, exchange), _joined(fold, read(other)))),)
-
-    def halving(self, gap: Symbol, body: Body) -> ir.Loop:
-        step = ir.Assign(gap, binary(">>", read(gap), number(1)), sugar="op=")
-        start = ir.Declare(gap, number(self.size // 2))
-        return ir.Loop((start,), binary(">", read(gap), number(0)), body, (step,), pragma="unroll")
-
-
-class _WorkGroup(_Warp):
-    name, size, block = "a work-group", WORK_GROUP, WORK_GROUP
-
-    def place(self) -> tuple[Expr, Expr]:
-        return coordinate("blockIdx"), coordinate("threadIdx")
-
-    def meeting(self) -> Stmt:
-        return ir.Barrier("CLK_GLOBAL_MEM_FENCE")
-
-    def gathered(self, fold: Fold) -> Body:
-        type_, lane, gap = fold.symbol.type, read(self.lane), Symbol("gap", INT)
-        fresh = ir.Declare(Symbol("parts", Array(type_, self.size), "shared"))
-        parts = read(self.declarations.setdefault(type_, fresh).symbol)
-        other, put = Symbol("other", type_, const=True), ir.Store(parts, lane, read(fold.symbol))
-        step = (
-            ir.Declare(other, ir.load(parts, binary("+", lane, read(gap)))),
-            _joined(fold, read(other)),
-            put,
-        )
-        tree = self.halving(gap, (ir.If(binary("<", lane, read(gap)), step), ir.Barrier()))
-        result = ir.Assign(fold.symbol, ir.load(parts, number(0)))
-        return replace(put), ir.Barrier(), replace(tree, pragma=None), result, ir.Barrier()
-
-
-def _joined(fold: Fold, other: Expr) -> Stmt:
-    symbol, update = fold.symbol, fold.update
-    if fold.is_sum:
-        return ir.Assign(symbol, binary("+", read(symbol), other), sugar="op=")
-    if isinstance(update, ir.Assign):
-        assert isinstance(update.value, ir.Call)
-        return ir.Assign(symbol, replace(update.value, arguments=(read(symbol), other), macro=None))
-    test = update.condition
-    assert isinstance(test, ir.Binary)
-    sides = (read(symbol) if side == read(symbol) else other for side in (test.left, test.right))
-    return ir.If(binary(test.op, *sides), (ir.Assign(symbol, replace(other)),))
+    return _Spreader(positions, plan).mapped()
 
 
 class _Spreader:
-    def __init__(self, positions: Positions, team: _Warp) -> None:
-        self.positions, self.team, self.body = positions, team, positions.function.body
+    def __init__(self, positions: Positions, plan: Plan) -> None:
+        self.positions, self.plan, self.body = positions, plan, positions.function.body
+        self.team = WorkGroup() if plan.language == "opencl" else Warp()
+        own = positions.function.parameters[: len(positions.function.parameters) - len(positions.arguments)]
+        self.fixed = frozenset(own) - assigned(self.body)
+        self.walks: dict[int, Walk] = {}  # The loops that are taken in packs.
         self.reach, self.buffers = Reach(positions), Buffers(positions.function)
         self.liveness = Liveness(self.body)
         self.loops: dict[int, Independent] = {}
@@ -129,13 +80,17 @@ class _Spreader:
         if not self.loops:
             raise Declined(self.reason)
         body = self.statements(self.body, set())
+        sweeper = Sweeper(self.walks, team.lane, self.reach.at["x"], self.buffers, self.plan)
+        body = sweeper.swept(body)
         which, member = team.place()
         places = {axis: which if axis == "x" else coordinate("blockIdx", axis) for axis in positions.at}
+        body = (*positions.stopping_surplus("x" * (team.block > team.size)), *body)
+        rows = team.block // team.size
+        if not sweeper.holds and (together := bundled(body, positions, sweeper.cuts, self.reach)):
+            body, places["x"], rows = together.body, together.first, rows * together.rows
         start: list[Stmt] = [*team.declarations.values(), ir.Declare(team.lane, converted(member, INT))]
         start += (ir.Declare(positions.at[axis], place) for axis, place in places.items())
-        if team.block > team.size:
-            start += positions.stopping_surplus("x")
-        covers = {axis: (axis, team.block // team.size if axis == "x" else 1) for axis in positions.at}
+        covers = {axis: (axis, rows if axis == "x" else 1) for axis in positions.at}
         geometry = positions.geometry((team.block, 1, 1), covers)
         folds = (fold for loop in self.loops.values() for fold in loop.folds)
         return Mapped(
@@ -143,6 +98,8 @@ class _Spreader:
             replace(geometry, tests=(*geometry.tests, *self.reach.tests, *self.tests)),
             f"each row of {listed(list(self.rows))} spread over {team.name}",
             reorders=any(fold.is_sum and is_floating(fold.symbol.type) for fold in folds),
+            is_packed=bool(self.walks),
+            aligned=tuple(sweeper.aligned),
         )
 
     def choose(self, body: Body, depth: int) -> None:
@@ -168,6 +125,8 @@ class _Spreader:
         try:
             after = self.liveness.after[id(loop)]
             found = independent(loop, after | self.liveness.into(loop.body), accesses, depth)
+            if self.plan.language == "opencl" and any(is_narrow(fold.symbol.type) for fold in found.folds):
+                raise Dependent("its members would have to pool a value in half")
             if found.counter in after:
                 raise Dependent(f"{found.counter.name} is read after its loop")
             trips = self.reach.greatest((Polynomial.of(counter) + ONE, access) for access, counter in walks)
@@ -177,8 +136,19 @@ class _Spreader:
         # Shorter rows would leave most of the team idle.
         self.tests[binary(">=", trips, wide(self.team.size // 2))] = None
         self.loops[id(loop)] = found
+        if self.plan.language != "opencl":
+            self.choose_packs(loop, accesses, depth, trips)
         self.rows |= dict.fromkeys(access.buffer.name for access, _ in walks)
         return True
+
+    def choose_packs(self, loop: ir.Loop, accesses: list[Access], depth: int, trips: Expr) -> None:
+        widest = ACCESS_BYTES * 8 // self.plan.stored.bits
+        found = walk_of(loop, self.loops[id(loop)], accesses, depth, self.buffers, widest, self.fixed)
+        if found:
+            self.walks[id(loop)] = found
+            if length := found.fixed_length:
+                self.tests[binary(">=", trips := wide(length), wide(self.team.size // 2))] = None
+            self.tests[binary("<=", trips, wide(MOST_POSITIONS))] = None
 
     def statements(self, body: Body, pending: set[Touch]) -> Body:
         """`pending` has what members may have done since they last met, and is kept up to date."""
@@ -235,7 +205,9 @@ class _Spreader:
         own = replace(start, value=first if _is_zero(start.value) else binary("+", start.value, first))
         dealt = replace(loop, start=(own,), step=(ir.Assign(counter, step, sugar="op="),))
         is_unsigned = any(getattr(side.type, "kind", "") == "unsigned" for side in operands(loop.condition))
-        if is_unsigned and not _is_zero(
+        if id(loop) in self.walks:
+            yield loop
+        elif is_unsigned and not _is_zero(
             start.value
         ):  # From below zero, a later member would wrap into range.
             yield ir.If(rewrite(loop.condition, substitution({counter: start.value})), (dealt,))

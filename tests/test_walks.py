@@ -1,0 +1,108 @@
+"""Rows that a warp takes in packs: ragged ends, shifted vectors, rows in registers, and bundles of rows."""
+
+import numpy as np
+import pytest
+from harness import INDEX, convert, entry, launch, original, run, uniform
+
+from halfconv.passes.memory import mappings
+
+EACH = "for (int j = 0; j < n; j++)"
+ROW = "float *r = a + i * n, s = 0;"
+HELD = {
+    "centred": f"{ROW} {EACH} s += r[j]; s = s > 0; float t = 0; {EACH} t += (r[j] - s) * (r[j] - s);"
+    f" t = t > n; float *o = b + i * n; {EACH} o[j] = (r[j] - s) * x[j] + t + j % 3;",
+    "read back": f"{ROW} float m = -9, v; int j; for (j = 0; j < n; j++) if (r[j] > m) m = r[j];"
+    " for (j = 0; j < n; j++) { v = fabsf(r[j] - m); b[i * n + j] = v; s += b[i * n + j]; }"
+    " for (j = 0; j < n; j++) b[i * n + j] -= s > n; y[i] = b[i * n + n - 1];",
+    # Each has something between its loops that a value must not be carried past.
+    "changed": f"{ROW} float m = 1, t = 0; {EACH} s += r[j] - m; m = 2;"
+    f" {EACH} {{ t += r[j] - m; r[j] += 1; b[i * n + j] = r[j] - m; }} y[i] = s - t;",
+    "disturbed": f"{ROW} {EACH} {{ s += r[j] * x[j]; b[i * n + j] = 1; }} r[9] = 3; s += b[i * n + 11];"
+    f" {EACH} b[i * n + j] = r[j] + x[j]; y[i] = s;",
+}
+STREAMED = {
+    "product": f"float s = y[i]; {EACH} s += a[i * n + j] * x[j]; y[i] = s;",
+    "offset": "float s = 0; for (long j = 3; j <= n - 2; j++) s += a[i * n + j + 1] * x[j - 2];"
+    " atomicAdd(&y[i / 2], s);",
+    "two pitches": f"{EACH} b[i * n + j] = a[i * (n - 1) + j] + x[j];",
+    "triangle": "a += i * n; float s = 0; for (int j = 5 * i; j < n; j++) s += a[j] * x[j]; y[i] = s;",
+}
+
+
+@pytest.fixture(autouse=True)
+def only_spread(monkeypatch):
+    for other in set(mappings.MAPPINGS) - {"spread"}:
+        monkeypatch.delitem(mappings.MAPPINGS, other)
+
+
+def by_rows(body, above=""):
+    head = "__global__ void k(float *a, float *b, const float *x, float *y, int rows, int n)"
+    return f"{above}\n{head} {{ {INDEX} if (i >= rows) return; {body} }}"
+
+
+def spread(body, above="", **options):
+    result = convert(by_rows(body, above), memory="always", arch="sm_80", **options)
+    assert entry(result)["mapped_entry"] == "k_half_spread"
+    return result
+
+
+def small_integers(rows, n):
+    random = np.random.default_rng(n)
+    arrays = (random.integers(-1, 2, count).astype(np.float32) for count in (rows * n, rows * n, n, rows))
+    return 1, 64, *arrays, rows, n
+
+
+def check(result, sizes):
+    for launched in (small_integers(*size) for size in sizes):
+        assert launch(result, *small_integers(*launched[-2:]), count=True).counts.threads % 256 == 0
+        for ours, theirs in zip(run(result, *launched), run(original(result), *launched), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("name", HELD)
+def test_a_row_in_registers_gives_the_same_results(name):
+    result = spread(HELD[name])
+    assert "_held[" in result.source
+    check(result, [(9, 17), (9, 263), (2, 768), (9, 1023), (3, 1025)])
+
+
+@pytest.mark.parametrize("name", STREAMED)
+def test_a_row_in_packs_gives_the_same_results(name):
+    result = spread(STREAMED[name])
+    assert "load_across" in result.source
+    check(result, [(9, 23), (43, 67), (17, 256), (8, 1301)])
+
+
+def test_a_row_of_floats_is_held_too():
+    check(spread(HELD["read back"], storage="float", arith="float"), [(5, 19), (5, 1021), (2, 1030)])
+
+
+def test_a_row_is_read_once_and_written_once():
+    result = spread(HELD["read back"].replace("y[i] = b[i * n + n - 1];", ""))
+    assert launch(result, *small_integers(8, 512), count=True).counts.global_sectors == 2 * 8 * 512 // 16
+
+
+def test_four_rows_share_a_vector():
+    counts = launch(spread(STREAMED["product"]), *small_integers(32, 512), count=True).counts
+    assert counts.global_sectors == (32 + 8) * 512 // 16 + 2 * 32
+
+
+@pytest.mark.filterwarnings("ignore:.*came back infinite")
+def test_extremes_of_pairs_pass_over_nan_as_float_does():
+    result = spread(
+        f"{ROW} float most = x[0], least = x[0]; {EACH} {{ most = fmaxf(most, r[j]); if (r[j] < least)"
+        " least = r[j]; } y[i] = most; b[i] = least;"
+    )
+    assert "keep_greatest" in result.source and "keep_least" in result.source
+    a = uniform(4 * 99).reshape(4, 99)
+    a[0], a[1, ::2], a[2, 40], a[3, 50] = np.nan, np.nan, np.inf, -np.inf
+    for start in (np.nan, 0.5):
+        launched = 1, 32, a.ravel(), uniform(4), np.float32([start]), uniform(4), 4, 99
+        for ours, theirs in zip(run(result, *launched), run(original(result), *launched), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("access", ["if (x[j] > 0) s += a[i * n + j];", "s += a[i * n + j] * b[2 * j];"])
+def test_a_loop_that_lanes_would_scatter_is_taken_an_element_at_a_time(access):
+    source = spread(f"float s = 0; {EACH} {access} y[i] = s;", pack="never").source
+    assert "j += 32" in source and "a_lanes" not in source
