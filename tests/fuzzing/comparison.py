@@ -99,7 +99,7 @@ def _run(case, attempt, module, format_, made):
     formats = {symbol.name: innermost(symbol.type) for symbol in emitted.inputs}
     # A sum may come in another order only where the options allow it, and then only integers keep their bits.
     may_reorder = format_.memory == "always" or not (format_.is_float or format_.pack == "always")
-    reorders, finding = mapping == "spread" and may_reorder, Finding(case)
+    reorders, finding = mapping in ("spread", "tensor") and may_reorder, Finding(case)
     for setting in case.settings:
         is_exact = case.is_exact or reorders
         scalar, names = _launch(case, setting, is_exact, module, emitted.scalar_name, emitted.inputs, formats)

@@ -16,6 +16,7 @@ from halfconv.analysis.polynomial import constant_value
 from halfconv.analysis.relations import SECTOR_BYTES, WARP, Setting
 from halfconv.analysis.shares import Share
 from halfconv.analysis.traffic.interpreter import Interpreter
+from halfconv.analysis.traffic.products import with_products_spelt
 from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, Fate, elements_of, fates_of
 from halfconv.analysis.traffic.sampling import Value, busy_box, warps_of
 from halfconv.analysis.traffic.unpacking import unpacked
@@ -101,7 +102,7 @@ def _prepared(function: Function) -> _Prepared:
             return labelled(new, len(originals) - 1)
         return new
 
-    body = tuple(map(plain, unpacked(function.body)))
+    body = tuple(map(plain, unpacked(with_products_spelt(function.body))))
     copy = replace(function, body=without_variables(body, _unneeded(body)))
     return _Prepared(copy, sum(1 for _ in walk(body)) + 1, Buffers(copy), originals, fates_of(copy))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.memory.positions import Positions
+from halfconv.passes.memory.products.mapping import tensor
 from halfconv.passes.memory.spread import spread
 from halfconv.passes.memory.strips import strips
 from halfconv.passes.memory.summed import summed
@@ -15,6 +16,7 @@ from halfconv.plan import Plan
 # written, and raises Declined if it does not apply.
 MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {
     "exchanged": exchange,
+    "tensor": tensor,
     "tiled": tiled,
     "tiled_large": tiled_large,
     "spread": spread,
