@@ -13,6 +13,7 @@ from halfconv.emit.templates import constants_in_arithmetic
 from halfconv.estimates import unless_packing_costs
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
+from halfconv.frontend.text import identifiers
 from halfconv.ir.types import FLOAT, innermost
 from halfconv.limits import budget
 from halfconv.passes.memory.changes import Change
@@ -162,7 +163,11 @@ def apply(attempt: Attempt, plan: Plan) -> None:
     # What half can hold was worked out from one instantiation's constants.
     is_narrow = attempt.emitted.has_narrow_arithmetic and plan.arith != "float"
     versions = [(attempt.program, attempt.kernel), *((one.program, one.kernel) for one in alternatives)]
-    if is_narrow and (names := sorted({name for one in versions for name in constants_in_arithmetic(*one)})):
+    found = {name for one in versions if is_narrow for name in constants_in_arithmetic(*one)}
+    if is_narrow and (template := attempt.kernel.template):
+        assumed = " ".join(entries.scalar.assumes[len(attempt.planner.function.assumes) :])
+        found |= {*template.names, *template.meanings}.intersection(identifiers(assumed))
+    if names := sorted(found):
         message = f"{attempt.kernel.label} computes in float, because {listed(names)} may have any value"
         attempt.say("note", "float-arithmetic", message)
         attempt.tried.pop()

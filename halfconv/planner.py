@@ -133,12 +133,12 @@ class Planner:
             except Exception as cause:
                 reason = as_refusal(cause, self.function.span).reason
                 self.changes[:] = [Change("optimiser", False, reason, span=self.function.span)]
-        return with_packing(plan, self.function, self.hints, self.options)
+        return self._packed(plan)
 
     def _optimised(self, plan: Plan) -> tuple[Plan, Pin | None]:
         options = self.options
         tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
-        plan, obstacle = with_packing(tuner.with_tunings(plan), self.function, self.hints, options)
+        plan, obstacle = self._packed(tuner.with_tunings(plan))
         if options.memory == "always" or may_gain(self.function, self.accesses):
             remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
             chosen, changes = remapper.choose(plan)
@@ -147,7 +147,10 @@ class Planner:
         return tuner.with_placements(plan, self.accesses), obstacle
 
     def unmapped(self, plan: Plan) -> Plan:
-        return with_packing(plan.plain, self.function, self.hints, self.options)[0]
+        return self._packed(plan.plain)[0]
+
+    def _packed(self, plan: Plan) -> tuple[Plan, Pin | None]:
+        return with_packing(plan, self.function, self.hints, self.options, launched=self.launched())
 
     def without(self, narrowed: tuple[str, ...], wide: set[str]) -> tuple[str, ...]:
         """`narrowed` less `wide`, and less what must share its format."""

@@ -1,19 +1,22 @@
 """Decides whether a kernel is packed, and how wide."""
 
 from dataclasses import replace
+from math import prod
 
 from halfconv.analysis.accesses import Access, find_accesses
-from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.gpus import multiprocessor_of
 from halfconv.analysis.lanes import Lanes
+from halfconv.analysis.launches import Launched
 from halfconv.analysis.obstacles import obstacles
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.pins import Pin
+from halfconv.analysis.pressure import registers_needed
+from halfconv.analysis.typical import typical_launch
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import assigned, declared, find, walk
 from halfconv.ir.types import (
-    Pointer,
     bits_of,
     count_of,
     innermost,
@@ -22,7 +25,7 @@ from halfconv.ir.types import (
     vector_of,
 )
 from halfconv.limits import MAX_PACKED_SIZE
-from halfconv.passes.coordinates import coordinate_shapes
+from halfconv.passes.coordinates import coordinate_shapes, shares_a_block
 from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.fragments import with_whole_rows
 from halfconv.passes.loops import walked_accesses
@@ -33,21 +36,34 @@ from halfconv.passes.structure import structured
 from halfconv.plan import Options, Plan
 
 LEAST_PACKED_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.
-WIDTH_BY_VARIABLES = ((16, 8), (40, 4))  # Each float variable takes a register per lane.
+LEAST_OCCUPANCY = 1 / 3  # Each packed thread has several threads' loads in flight.
+USUAL_BLOCK = 512  # A block of so many threads should find its registers, if no larger one is known.
+WORTH_HALVING = 1.25  # The gain in sectors for which half the lanes are given up.
 MOST_IN_ARRAYS = 64  # Elements. Two lanes' worth would leave no registers for the rest.
 
 
 def with_packing(
-    plan: Plan, function: Function, hints: Hints, options: Options, is_mapped: bool = False
+    plan: Plan,
+    function: Function,
+    hints: Hints,
+    options: Options,
+    is_mapped: bool = False,
+    launched: Launched | None = None,
 ) -> tuple[Plan, Pin | None]:
     """The plan with its width, and what stands in the way of packing."""
     if options.pack == "never" or hints.width == 1:
         return plan, None
     if sum(1 for _ in walk(function.body)) > MAX_PACKED_SIZE:
         return plan, Pin(f"it has more than {MAX_PACKED_SIZE:,} nodes, which packing would multiply", None)
-    function = structured(as_judged(function, plan) if plan.tunes_accesses else function)
-    packed = replace(plan, width=hints.width or _width(function, plan))
-    judge = _Judge(function, packed)
+    author, function = function, structured(as_judged(function, plan) if plan.tunes_accesses else function)
+    judge = _Judge(function, replace(plan, width=hints.width or _widest(function, plan)))
+    if not hints.width:
+        launched = launched or Launched()
+        width = judge.fitting_width(_registers_allowed(function, plan, launched))
+        if options.pack == "auto" and not is_mapped:
+            width = _filling_width(width, author, hints, launched)
+        judge = judge if width == judge.plan.width else _Judge(function, replace(plan, width=width))
+    packed = judge.plan
     obstacle = next(obstacles(function, judge.lanes, judge.accesses), None)
     if not obstacle and options.pack == "auto" and not hints.width:
         packed = replace(packed, multiples=judge.useful_multiples())
@@ -67,15 +83,28 @@ def _elements_in_access(plan: Plan) -> int:
     return ACCESS_BYTES // (4 if plan.storage == "float" else 2)
 
 
-def _width(function: Function, plan: Plan) -> int:
-    own = (
-        symbol
-        for symbol in declared(function.body)
-        if symbol.space == "local" and not isinstance(symbol.type, Pointer)
-    )
-    filled = Buffers(function).written  # An array of integers takes registers too, unless it is a table.
-    variables = sum(count_of(one.type) for one in own if is_floating(innermost(one.type)) or one in filled)
-    width = next((width for most, width in WIDTH_BY_VARIABLES if variables <= most), 2)
+def _registers_allowed(function: Function, plan: Plan, launched: Launched) -> float:
+    """With more, too few warps would be resident, a block would not launch, or launch bounds would spill."""
+    multiprocessor = multiprocessor_of(plan.capability)
+    blocks = [] if shares_a_block(function) else [USUAL_BLOCK, *map(prod, launched.blocks)]
+    return multiprocessor.registers / max(multiprocessor.threads * LEAST_OCCUPANCY, launched.bound, *blocks)
+
+
+def _filling_width(width: int, function: Function, hints: Hints, launched: Launched) -> int:
+    """Narrower, if a launch that hints or constants give would otherwise be too small to be packed."""
+    sure = tuple((name, value) for name, value in launched.values if name not in launched.unsure)
+    if not (sure or hints.values or "grid" in hints.geometry):
+        return width
+    launch = typical_launch(function, hints, replace(launched, values=sure))
+    threads = prod(launch.grid or ()) * prod(launch.block)
+    return next((one for one in _halvings(width) if threads >= LEAST_PACKED_THREADS * one), width)
+
+
+def _halvings(width: int) -> list[int]:
+    return [one for one in (8, 4, 2) if one <= width]
+
+
+def _widest(function: Function, plan: Plan) -> int:
     # A thread that moves vectors fills an access with fewer lanes.
     vectors = (
         vector_of(row.base.type) for row in find(function.body, ir.Row) if is_floating(innermost(row.type))
@@ -83,7 +112,7 @@ def _width(function: Function, plan: Plan) -> int:
     members = max((vector.alignment for vector in vectors if vector), default=1)
     segments = (call.width for call in find(function.body, ir.Collective))
     tile = min((int(one.value) for one in segments if isinstance(one, ir.Literal)), default=ir.WARP)
-    return max(min(width, tile, _elements_in_access(plan) // members), 2)
+    return max(min(tile, _elements_in_access(plan) // members), 2)
 
 
 class _Judge:
@@ -95,6 +124,23 @@ class _Judge:
     def _lanes(self, multiples: tuple[str, ...]) -> Lanes:
         given = multiples_of(self.function, replace(self.plan, multiples=multiples))
         return Lanes(self.function, self.plan.width, coordinate_shapes(self.plan.width) | given)
+
+    def fitting_width(self, registers: float) -> int:
+        """The greatest that has registers enough, and does not waste sectors."""
+        for width in _halvings(self.plan.width)[:-1]:
+            is_wasteful = self._bytes_touched(width) > WORTH_HALVING * self._bytes_touched(width // 2)
+            if not is_wasteful and registers_needed(self.function, self.lanes, width) <= registers:
+                return width
+        return 2
+
+    def _bytes_touched(self, width: int) -> float:
+        """For each thread. A pack of 32 bytes takes two accesses, and each touches all the warp's sectors."""
+        total = 0.0
+        for access in self._split(())[0] if self.plan.language == "cuda" else ():
+            is_narrowed = access.buffer.name in self.plan.narrowed
+            size = bits_of(self.plan.stored if is_narrowed else innermost(access.buffer.type)) // 8
+            total += _weight([access]) * size * max(1, size * width / ACCESS_BYTES)
+        return total
 
     def useful_multiples(self) -> tuple[str, ...]:
         """The fewest parameters which, as multiples of the width, make `i / n` and `i % n` worth packing."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfconv.analysis.relations import Dim3
 from halfconv.frontend.clang import Cursor
@@ -10,6 +10,7 @@ from halfconv.frontend.program import Kernel, Program
 
 _CONFIGURATION = "__cudaPushCallConfiguration"
 _MOST_STEPS = 12  # From an argument to the constant behind it.
+_MOST_IN_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Launched:
     blocks: tuple[Dim3, ...] = ()
     values: tuple[tuple[str, int], ...] = ()
     unsure: frozenset[str] = frozenset()  # Those of `values` that some launch may pass otherwise.
+    bound: int = 0  # The threads in its `__launch_bounds__`, if it has any.
 
 
 def launches_of(program: Program, kernel: Kernel) -> Launched:
@@ -36,7 +38,18 @@ def launches_of(program: Program, kernel: Kernel) -> Launched:
                     values.setdefault(parameter.name, value)
                 if argument.constant != values.get(parameter.name, 0):
                     unsure.add(parameter.name)
-    return Launched(tuple(dict.fromkeys(blocks)), tuple(values.items()), frozenset(unsure))
+    return Launched(
+        tuple(dict.fromkeys(blocks)), tuple(values.items()), frozenset(unsure), _bound(program, kernel)
+    )
+
+
+def _bound(program: Program, kernel: Kernel) -> int:
+    """The greatest, unless it is a number or a macro for one."""
+    code = program.active_code(replace(kernel.place, end=kernel.cursor.children[-1].place.start))
+    macros = {one.name: one.body for one in program.macros.used_by(code)}
+    found = re.search(r"__launch_bounds__\s*\(([^,)]*)", " ".join([code, *macros.values()]))
+    text = macros.get(found[1].strip(), found[1]).strip("() ") if found else "0"
+    return int(text) if text.isdecimal() else _MOST_IN_BLOCK
 
 
 def _source(expression: Cursor) -> Cursor | None:
@@ -59,6 +72,6 @@ def _integer(expression: Cursor, steps: int = _MOST_STEPS) -> int | None:
 def _block(expression: Cursor, steps: int = _MOST_STEPS) -> Dim3 | None:
     if expression.kind == "CALL_EXPR" and expression.name == "dim3" and len(expression.arguments) == 3:
         x, y, z = (_integer(argument) or 0 for argument in expression.arguments)
-        return (x, y, z) if min(x, y, z) > 0 and 1 < math.prod((x, y, z)) <= 1024 else None
+        return (x, y, z) if min(x, y, z) > 0 and 1 < math.prod((x, y, z)) <= _MOST_IN_BLOCK else None
     source = _source(expression)
     return _block(source, steps - 1) if source and steps else None

@@ -200,7 +200,8 @@ def _has_narrow_arithmetic(function: Function) -> bool:
     """An operation on all the members of a vector at once is a helper."""
     joined = (one for one in find(function.body, ir.Helper) if one.name in EXACT_IF_NARROW)
     calls: list[ir.Call | ir.Helper] = [*find(function.body, ir.Call), *joined]
-    return any(is_narrow(argument.type) for call in calls for argument in call.arguments)
+    sums_in_half = any(one.half_terms for one in find(function.body, ir.Assign))
+    return sums_in_half or any(is_narrow(argument.type) for call in calls for argument in call.arguments)
 
 
 def _launcher(
@@ -265,10 +266,11 @@ def _head(program: Program, kernel: Kernel, plan: Plan, launcher: Launcher | Non
         bounds = [
             re.sub(r"^(__launch_bounds__\([^,<()]*),.*", r"\1)", one, flags=re.DOTALL) for one in bounds
         ]
-        bounds = bounds or [f"__launch_bounds__({MOST_IN_BLOCK})"] * launcher.takes_any_block
+    takes_any_block = bool(launcher and launcher.takes_any_block and not bounds)
+    opening = [f"__launch_bounds__({MOST_IN_BLOCK})"] * takes_any_block
     is_static = kernel.cursor.storage == "STATIC"
     linkage = ["static"] if is_static else ['extern "C"'] * (kernel.cursor.link_name == kernel.name)
-    return " ".join([*linkage, "__global__ void", *bounds, ""])
+    return " ".join([*linkage, *opening, "__global__ void", *bounds, ""])
 
 
 def _launcher_head(kernel: Kernel, result: str, exported: bool, is_definition: bool) -> str:

@@ -77,7 +77,7 @@ __global__ void saxpy_half(int n, float a, const __half *x, __half *y) {
 }
 
 // halfconv: saxpy_half, 8 threads in one. Launch with halfconv_launch_saxpy.
-__global__ void __launch_bounds__(1024) saxpy_half_x8(int n, float a, const __half *x, __half *y,
+__launch_bounds__(1024) __global__ void saxpy_half_x8(int n, float a, const __half *x, __half *y,
     int active_threads) {
   int i = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
   if (i + 7 < active_threads) {
