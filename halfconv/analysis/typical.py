@@ -87,6 +87,13 @@ def _room(usage: Usage, name: str) -> Iterator[int]:
             yield from [max(_EXTENTS[1] // own, own)] if own else []
 
 
+def _in_block(usage: Usage, name: str, block: Dim3) -> list[int]:
+    """A size that only ever bounds `threadIdx.x`, in a block that works together, is at most the block's."""
+    tests = (leaf.value for access in usage.accesses for test in access.conditions for leaf in test.leaves)
+    others = {atom.name for test in tests if Atom(name) in test.atoms for atom in test.atoms} - {name}
+    return [block[0]] * (usage.cooperates and others == {"threadIdx.x"})
+
+
 def _block(usage: Usage, launched: Launched) -> Dim3:
     if required := usage.function.required_block:
         return required[0], required[1], required[2]
@@ -119,7 +126,9 @@ def _values(usage: Usage, extent: int, block: Dim3, hints: Hints, known: Mapping
     for symbol in usage.integers:
         assert isinstance(symbol.type, Scalar)
         low, high = ranges.get(symbol.name, symbol.type.limits)
-        guessed = min([guess(symbol.name), *_room(usage, symbol.name)]) * usage.pitches.get(symbol.name, 1)
+        guessed = min(
+            [guess(symbol.name), *_room(usage, symbol.name), *_in_block(usage, symbol.name, block)]
+        ) * usage.pitches.get(symbol.name, 1)
         # A size of nothing is the first value of a variable that is set later.
         value = known.get(symbol.name, guessed) or (guessed if guessed > _SHIFT else 0)
         values[symbol.name] = usage.pinned.get(symbol.name, int(min(max(value, low), high)))

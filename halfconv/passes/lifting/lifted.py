@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Node, converted
 from halfconv.ir.traverse import copied, rewrite
-from halfconv.passes.memory.geometry import Declined, Extent, Geometry
+from halfconv.passes.memory.geometry import Declined, Extent, Geometry, wide
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Lifted:
                 if isinstance(node.operand, ir.Convert) and node.operand.operand.type == node.type:
                     return node.operand.operand if id(node.operand) in placed else node
                 return node
+            if isinstance(node, ir.Binary) and node.op == "*" and node.right == wide(1):
+                return node.left
             if isinstance(node, ir.Coordinate) and node in self.launch:
                 value = self.launch[node]
             elif isinstance(node, ir.Read) and node.symbol.name in values:

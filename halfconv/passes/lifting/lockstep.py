@@ -132,8 +132,6 @@ class Lockstep(Turns):
                 ways.append(lambda: self.guarded(stmt))
             elif not self.cooperates(stmt):
                 ways.append(lambda: self.in_turns(stmt, threads))
-        if (selection := as_selection(stmt)) and not self.global_accesses(stmt):
-            ways = [lambda: self.statement(selection, threads)]
         self.first_of(ways)
 
     def first_of(self, ways: Sequence[Callable[[], None]]) -> None:
@@ -155,6 +153,9 @@ class Lockstep(Turns):
                 taking = taking[self.numbers(test, taking) != 0]
             elif len(taking):
                 rest.append(test)
+        selection = as_selection(replace(stmt, condition=rest[0])) if len(rest) == 1 else None
+        if selection and len(taking) and not self.global_accesses(stmt):
+            return self.statement(selection, taking)
         others = np.setdiff1d(threads, taking, assume_unique=True)
         if rest and (self.is_combining or self.is_guarded or (stmt.otherwise and len(others))):
             raise Declined(NOT_A_REDUCTION)
@@ -242,8 +243,10 @@ class Lockstep(Turns):
         self.run(loop.start, threads)
         self.settle(changing, threads)
         while True:
-            entry = self.state.copy()
+            entry, length = self.state.copy(), len(self.serial)
             condition = self.uniform(loop.condition, threads)
+            if len(self.serial) > length:  # The test itself ends a reduction.
+                raise Declined(NOT_A_REDUCTION)
             with self.scope() as body:
                 self.run(loop.body, threads)
                 self.settle(changing, threads)

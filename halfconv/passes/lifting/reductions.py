@@ -11,6 +11,7 @@ which threads' results every variable and cell holds, and the launcher tests for
 A float sum adds its terms in another order.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from functools import reduce
@@ -25,11 +26,15 @@ from halfconv.ir.traverse import (
     assigned,
     copied_body,
     declared,
+    defined,
     find,
     map_bodies,
+    meets,
     reads,
+    rewrite,
     rewrite_body,
     substitution,
+    walk,
     without_variables,
 )
 from halfconv.passes.inline import inline_calls
@@ -73,7 +78,7 @@ def _check(function: Function) -> None:
 
 
 def _of_any_team(function: Function) -> Lifted:
-    body = copied_body(without_continues(without_returns(function.body)))
+    body = _with_results_named(without_continues(without_returns(function.body)), Buffers(function))
     reason = Declined(NOT_A_REDUCTION)
     for team in teams_of(replace(function, body=body)):
         try:
@@ -85,22 +90,56 @@ def _of_any_team(function: Function) -> Lifted:
     raise reason
 
 
+def _with_results_named(body: Body, buffers: Buffers) -> Body:
+    """Reads `partial[0]` before a loop or a branch that uses it on global memory, and shares nothing else."""
+
+    def is_shared(access: ir.Load | ir.Store | ir.Atomic) -> bool:
+        return any(one.space == "shared" for one in buffers.of(access.base))
+
+    def statement(stmt: ir.Stmt) -> Body:
+        accesses = [one for one in walk(stmt) if isinstance(one, ir.Load | ir.Store | ir.Atomic)]
+        shared = list(dict.fromkeys(filter(is_shared, accesses)))
+        is_own_work = (
+            isinstance(stmt, ir.If | ir.Loop) and not meets(stmt) and not all(map(is_shared, accesses))
+        )
+        results = [one for one in shared if isinstance(one, ir.Load) and not reads(one) & defined(stmt)]
+        if not is_own_work or len(results) < len(shared):
+            return (map_bodies(stmt, lambda inner: _with_results_named(inner, buffers)),)
+        names = {one: Symbol("result", one.type, const=True) for one in results}
+        own = rewrite(
+            stmt, lambda one: ir.read(names[one]) if isinstance(one, ir.Load) and one in names else one
+        )
+        return *(ir.Declare(symbol, load) for load, symbol in names.items()), own
+
+    return tuple(part for stmt in body for part in statement(stmt))
+
+
 def _lifted(team: Team) -> Lifted:
     function, loops = team.function, MemberLoops(team.lane, team.size)
     buffers, live = Buffers(function), Liveness(function.body)
     proofs, names, reasons = defaultdict(list), dict[object, Symbol](), []
+    proved = set[int]()
     for size in team.sizes:
+        if size % 3 == 0 and size > 3 * ir.WARP and size // 2 not in proved:
+            continue  # Most trees need a power of two.
         run = Lockstep(team, size, buffers, loops, live)
         try:
             run.run(function.body, run.everyone)
         except Declined as reason:
             reasons.append(reason)
             continue
+        proved.add(size)
         body = _tidied(tuple(run.serial))
         proofs[_canonical(body, names)].append((run, body))
     if not proofs:
         raise reasons[0]
-    best = max(proofs.values(), key=lambda runs: (len(runs), any(one.size == USUAL_BLOCK for one, _ in runs)))
+
+    def merit(runs: list[tuple[Lockstep, Body]]) -> tuple[int, int, bool]:
+        """Threads that must take turns were probably not meant for that size."""
+        turns = sum(1 for loop in find(runs[0][1], ir.Loop) if loops.counter_of(loop))
+        return -turns, len(runs), any(run.size == USUAL_BLOCK for run, _ in runs)
+
+    best = max(proofs.values(), key=merit)
     runs, body = [run for run, _ in best], best[0][1]
     named = sorted({one for run in runs for one in run.rests_on}, key=lambda one: one.name or "")
     tests = (*team.tests, *map(keeps_value, named), *_size_tests([run.size for run in runs]) * team.is_block)
@@ -114,13 +153,15 @@ def _lifted(team: Team) -> Lifted:
         _apart({one for run in runs for one in run.reloaded}, buffers, function),
     )
     if team.is_block and (threads := as_threads(lifted, loops)):
-        return _finished(threads)
+        loaded = {buffer for load in find(body, ir.Load) for buffer in buffers.of(load.base)}
+        return _finished(replace(threads, apart=_apart(loaded, buffers, function)))
     return _finished(trimmed(_by_position(lifted) if team.is_block else lifted, loops))
 
 
 def _apart(reloaded: set[Symbol], buffers: Buffers, function: Function) -> tuple[tuple[str, str], ...]:
     """What is read later than it was must not have changed."""
     written = {one for one in buffers.written if one.space not in ("shared", "local")}
+    reloaded = {one for one in reloaded if one.space not in ("local", "table") and not one.is_constant}
     pairs = [pair for pair in product(reloaded, written) if not (pair[0].space == "module" and pair[0].const)]
     if any(one is other or not {one, other} <= set(function.parameters) for one, other in pairs):
         raise Declined("it overwrites what its threads hold across a reduction")
@@ -128,11 +169,19 @@ def _apart(reloaded: set[Symbol], buffers: Buffers, function: Function) -> tuple
 
 
 def _size_tests(sizes: list[int]) -> tuple[Expr, ...]:
-    least, most = min(sizes), max(sizes)
-    if len(sizes) < 3 or least << len(sizes) - 1 != most:
-        choices: list[Expr] = [binary("==", _BLOCK_SIZE, wide(size)) for size in sizes]
+    least, most, multiple = min(sizes), max(sizes), math.lcm(*sizes)
+    between = [size for size in range(least, most + 1, ir.WARP) if multiple % size == 0]
+    if len(sizes) < 3 or sorted(sizes) != between:
+        choices: list[Expr] = [binary("==", _BLOCK_SIZE, wide(size)) for size in sorted(sizes)]
         return (reduce(lambda one, other: binary("||", one, other), choices),)
-    return binary(">=", _BLOCK_SIZE, wide(least)), binary("==", binary("%", wide(most), _BLOCK_SIZE), wide(0))
+
+    def divides(one: Expr, other: Expr) -> Expr:
+        return binary("==", binary("%", other, one), wide(0))
+
+    tests = binary(">=", _BLOCK_SIZE, wide(least)), divides(_BLOCK_SIZE, wide(multiple))
+    if multiple & multiple - 1 == 0:
+        return tests
+    return *tests, binary("<=", _BLOCK_SIZE, wide(most)), divides(wide(ir.WARP), _BLOCK_SIZE)
 
 
 def _by_position(lifted: Lifted) -> Lifted:

@@ -30,7 +30,7 @@ from halfconv.passes.memory.positions import added_symbol
 from halfconv.passes.memory.tiles.forms import MOST_NODES, bound, is_wide, unconverted
 from halfconv.passes.versions import without_newly_unread
 
-BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 96, 192, 384, 768)
 _IN_WARP = (32, 16, 8, 4)
 _THREAD, _BLOCK_SIZE = coordinate("threadIdx"), coordinate("blockDim")
 _MULTIPLES = {  # The terms that count whole teams, in the order in which they are written.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.buffers import Buffers, is_address
 from halfconv.analysis.inductions import steps_of
 from halfconv.analysis.liveness import Liveness
 from halfconv.analysis.polynomial import Polynomial, local_form, variable_atom
@@ -120,7 +120,10 @@ class Turns(Evaluator):
         for (code,), where in groups(values.codes):
             if isinstance(source := self.sources.listed[code], Own):
                 readers = (one for one in walk(source.expr) if isinstance(one, ir.Load | ir.Foreign))
-                self.reloaded.update(*(self.buffers.of(part) for one in readers for part in operands(one)))
+                pointers = (part for one in readers for part in operands(one) if is_address(part))
+                self.reloaded.update(
+                    *(self.buffers.of(one) or self.team.function.buffers for one in pointers)
+                )
                 if sum(1 for _ in walk(source.expr)) > MOST_NODES:
                     values = values.having(where, Values.of(UNKNOWN, int(where.sum())))
         return values

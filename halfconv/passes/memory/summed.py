@@ -61,7 +61,7 @@ class _Summer:
         sure = (load for stmt in self.inside for load in surely_loaded(stmt) if can_be_wide(load, buffers))
         self.streams = list(dict.fromkeys(filter(None, map(self.stream_of, sure))))
         sizes = [bits_of(element_of(one.type)) // 8 for one in self.streams]
-        self.width = ACCESS_BYTES // max(min(sizes), 2) if sizes else 1
+        self.width = ACCESS_BYTES // max(min(sizes), plan.stored.bits // 8) if sizes else 1
         is_light = not any(call.op not in ("abs", "fma", "mul") for call in find(self.inside, ir.Call))
         packs = sum(max(size * self.width // ACCESS_BYTES, 1) for size in sizes) or 2
         self.depth = max(MOST_IN_FLIGHT // packs, 1) if is_light else 2 if packs <= 4 else 1
