@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import INDEX, convert, entry, launch, original, run, uniform
+from harness import INDEX, convert, entry, launch, original, relative_l2, run, uniform
 
 from halfconv.passes.memory import mappings
 
@@ -63,7 +63,7 @@ def check(result, sizes):
 def test_a_row_in_registers_gives_the_same_results(name):
     result = spread(HELD[name])
     assert "_held[" in result.source
-    check(result, [(9, 17), (9, 263), (2, 768), (9, 1023), (3, 1025)])
+    check(result, [(9, 17), (9, 263), (2, 768), (9, 1023), (3, 1025), (2, 2048), (3, 2051)])
 
 
 @pytest.mark.parametrize("name", STREAMED)
@@ -106,3 +106,10 @@ def test_extremes_of_pairs_pass_over_nan_as_float_does():
 def test_a_loop_that_lanes_would_scatter_is_taken_an_element_at_a_time(access):
     source = spread(f"float s = 0; {EACH} {access} y[i] = s;", pack="never").source
     assert "j += 32" in source and "a_lanes" not in source
+
+
+def test_products_in_half_join_a_float_sum():
+    result = spread(STREAMED["product"], "#pragma halfconv range(a, -1, 1) range(x, -1, 1)", fast_math=True)
+    assert "add_products" in result.source
+    launched = 1, 64, uniform(11 * 2301), uniform(1), uniform(2301, seed=1), uniform(11), 11, 2301
+    assert relative_l2(run(result, *launched)[3], run(original(result), *launched)[3]) < 2e-3

@@ -217,7 +217,8 @@ class Validator:
             )
         for choice in self.emitted.choices:
             try:
-                self._check_packing(choice, runs)
+                for one in self._check_packing(choice, runs):
+                    worst[one.name] = max(worst.get(one.name, one), one, key=lambda c: c.relative_l2)
             except _Failure as failure:
                 return failure.verdict
         return Verdict("passed", buffers=tuple(worst.values()), crossings=crossed)
@@ -245,7 +246,8 @@ class Validator:
                     crossed += int(jumps.sum())
         return list(found.values()), crossed
 
-    def _check_packing(self, choice: Choice, runs: list[tuple[Trial, Launch, Results]]) -> None:
+    def _check_packing(self, choice: Choice, runs: list[tuple[Trial, Launch, Results]]) -> list[Comparison]:
+        """A mapped entry may round otherwise than the scalar one. Gives its errors where it did."""
         name, launcher = choice
 
         def failure(reason: str) -> _Failure:
@@ -275,7 +277,8 @@ class Validator:
                 runs = [(trial, launch, self._run(launch))]
             except (Underivable, KernelFault):
                 raise failure("cannot take the launches that were tried") from None
-        trial = runs[0][0]
+        trial, usual, errors = runs[0][0], [launch for _, launch, _ in runs], list[Comparison]()
+        rounds_itself = launcher.geometry and self.plan.arith != "float" and not self.plan.keeps_bits
         if trial.sizes.total <= LARGE:
             wide = self.generator.generate(trial.sizes, trial.scheme, widened=self.plan.narrowed)
             launch = self._launch(wide, converted=True)
@@ -298,8 +301,16 @@ class Validator:
                 raise failure(f"cannot be run: {cause}") from None
             for buffer in trial.expected:
                 slack = ENTRY_SLACK * 2.0 ** -min(digits, _DIGITS.get(scalar[buffer].dtype.name, digits))
-                if (at := first_disagreement(scalar[buffer], packed[buffer], slack)) is not None:
+                at = first_disagreement(scalar[buffer], packed[buffer], slack)
+                if at is not None and rounds_itself:
+                    at = first_disagreement(scalar[buffer], packed[buffer], self.tolerance)
+                    if at is None and any(launch is one for one in usual):
+                        errors += (one for one in self._compare(trial, packed)[0] if one.name == buffer)
+                if at is not None:
                     raise failure(f"and {self.emitted.scalar_name} disagree at {buffer}[{at}]")
+        for problem in filter(None, (one.problem(self.tolerance) for one in errors)):
+            raise failure(f"is too far from the original: {problem}")
+        return errors
 
     def _run_packed(self, scalar: Launch, packed: Launch) -> Results:
         """It may involve a lane outside a mask only if the author's code does."""

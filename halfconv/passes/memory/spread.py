@@ -42,8 +42,8 @@ from halfconv.passes.memory.extents import Reach
 from halfconv.passes.memory.geometry import MOST_POSITIONS, Declined, Mapped, wide
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.walks.bundles import bundled
+from halfconv.passes.memory.walks.ranges import Sweeper
 from halfconv.passes.memory.walks.rows import Walk, walk_of
-from halfconv.passes.memory.walks.sweeps import Sweeper
 from halfconv.passes.memory.walks.teams import Warp, WorkGroup
 from halfconv.plan import Plan
 

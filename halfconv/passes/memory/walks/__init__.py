@@ -1,1 +1,1 @@
-"""How a team walks along rows, for `spread.py`. `sweeps.py` is the way in."""
+"""How a team walks along rows, for `spread.py`. `ranges.py` is the way in."""

@@ -14,10 +14,9 @@ from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, number, read
-from halfconv.ir.traverse import copied, operands, reads, rewrite, substitution
+from halfconv.ir.traverse import copied, operands, rewrite, substitution
 from halfconv.ir.types import INT, LONG, VOID, Pack, element_of
 from halfconv.passes.memory.walks.rows import Row, Walk, remainder, without_zero
-from halfconv.passes.widen import over_lanes
 
 
 class Cut:
@@ -76,7 +75,7 @@ class Cut:
 
     @property
     def is_long(self) -> bool:
-        """Whether the launcher's least length leaves room for both ends."""
+        """Whether the launcher's least length leaves room for a pack besides both ends."""
         return bool(self.fixed_length) and (self.starts_aligned or not self.shifted)
 
     def is_in_step(self, row: Row) -> bool:
@@ -99,23 +98,9 @@ class Cut:
             )
         return ir.Helper("load_across", (ir.address(start, binary("-", at, shift)), shift), type=type_)
 
-    def for_each_shift(self, body: Body) -> Body:
-        """A shift by a constant takes one instruction for each word, or none."""
-        return (
-            (specialised(self.shift, read(self.head), self.width, body),)
-            if self.shift in reads(body)
-            else body
-        )
-
     def stored(self, row: Row, start: Expr, at: Expr, pack: Expr) -> Stmt:
         name = "store" if self.is_in_step(row) else "store_any"
         return ir.Evaluate(ir.Helper(name, (ir.address(start, at), pack), type=VOID))
-
-
-def specialised(constant: Symbol, value: Expr, count: int, body: Body) -> Stmt:
-    """Has the compiler make a copy of `body` for each value below `count`."""
-    loop = over_lanes(constant, count, (ir.If(binary("==", value, read(constant)), body),))
-    return replace(loop, condition=binary("&&", loop.condition, binary("<=", read(constant), value)))
 
 
 def _trips_of(walk: Walk) -> Expr:

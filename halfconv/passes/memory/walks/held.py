@@ -31,33 +31,36 @@ from halfconv.passes.memory.walks.rows import Place, Row, Step, Walk, step_of
 from halfconv.passes.streams import without_unread
 from halfconv.plan import Plan
 
-MOST_BITS = 64  # For each element of a row, at any one time.
+SHORT, LONG = 1024, 2048  # Elements of a row.
+MOST_REGISTERS, MOST_TURNS = 64, 8
 
 
 @dataclass(frozen=True)
 class Held:
     steps: Mapping[int, Step]  # By the `id` of each loop.
     variables: tuple[Symbol, ...]  # Those that several steps use.
+    length: int  # Of the longest row that it takes.
 
 
-def held(span: Body, walks: Sequence[Walk], buffers: Buffers, plan: Plan) -> Held | None:
-    """`span` runs from the first of the loops to the last, with no jump. None if nothing can be kept."""
+def held(span: Body, walks: Sequence[Walk], buffers: Buffers, plan: Plan) -> list[Held]:
+    """What to keep of short rows, and of longer ones. `span` has the loops, and no jump."""
     steps = _sharing_rows(span, walks, buffers)
-    for version in (_Values(steps, plan).reused(span), steps):
-        uses = [{*step.loads, *step.stores} | reads(step.body) | assigned(step.body) for step in version]
-        own = {
-            one
-            for step in version
-            for one in (*step.elements, *assigned(step.body) - defined(step.walk.loop))
-        }
-        between = [set().union(*uses[:at]) & set().union(*uses[at:]) & own for at in range(1, len(uses))]
-        if any(between) and all(sum(bits_of(one.type) for one in live) <= MOST_BITS for live in between):
-            kept = set().union(*between)
-            named = (node for step in version for node in walk(step.body))
-            order = (node.symbol for node in named if isinstance(node, ir.Read | ir.Assign))
-            variables = tuple(dict.fromkeys(one for one in order if one in kept))
-            return Held({id(step.walk.loop): step for step in version}, variables)
-    return None
+    short = _fitting(_Values(steps, plan).reused(span), SHORT) or _fitting(steps, SHORT)
+    long = _fitting(steps, LONG) if walks[0].width * ir.WARP * MOST_TURNS >= LONG else None
+    return [one for one in (short, long) if one]
+
+
+def _fitting(steps: Sequence[Step], length: int) -> Held | None:
+    uses = [{*step.loads, *step.stores} | reads(step.body) | assigned(step.body) for step in steps]
+    own = {one for step in steps for one in (*step.elements, *assigned(step.body) - defined(step.walk.loop))}
+    between = [set().union(*uses[:at]) & set().union(*uses[at:]) & own for at in range(1, len(uses))]
+    bits = max(sum(bits_of(one.type) for one in live) for live in between)
+    if not 0 < bits * length <= MOST_REGISTERS * 32 * ir.WARP:
+        return None
+    kept, named = set().union(*between), (node for step in steps for node in walk(step.body))
+    order = (node.symbol for node in named if isinstance(node, ir.Read | ir.Assign))
+    variables = tuple(dict.fromkeys(one for one in order if one in kept))
+    return Held({id(step.walk.loop): step for step in steps}, variables, length)
 
 
 def _sharing_rows(span: Body, walks: Sequence[Walk], buffers: Buffers) -> list[Step]:

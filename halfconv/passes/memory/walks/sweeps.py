@@ -6,116 +6,36 @@
                                          for (lane = 0; lane < 8; ++lane) sum += a_lanes[lane];
                                        }
 
-Loops that follow each other over one range share their cut. If they share values too, they are written again
-for rows that fit in registers, with a fixed number of turns.
+A row that is held in registers has a fixed number of turns, which are unrolled.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from halfconv.analysis.buffers import Buffers
-from halfconv.analysis.polynomial import Atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, number, read
 from halfconv.ir.traverse import (
     assigned,
-    contains,
     copied,
-    defined,
-    find,
-    map_bodies,
     reads,
     rewrite,
     rewrite_body,
     substitution,
-    without_variables,
 )
 from halfconv.ir.types import INT, Array, Pack
-from halfconv.passes.memory.walks.cuts import Cut, specialised
-from halfconv.passes.memory.walks.held import Held, held
+from halfconv.passes.memory.walks.cuts import Cut
+from halfconv.passes.memory.walks.held import Held
 from halfconv.passes.memory.walks.lanes import in_lanes, pack_for, set_pack
 from halfconv.passes.memory.walks.pairs import Pairs
-from halfconv.passes.memory.walks.rows import Row, Step, Walk, is_shared, remainder, step_of, without_zero
+from halfconv.passes.memory.walks.rows import Row, Step, Walk, step_of, without_zero
 from halfconv.passes.widen import over_lanes
 from halfconv.plan import Plan
 
-MOST_HELD = 1024  # Elements of a row.
+MOST_SPECIALISED = 4  # Turns. The code grows with the square of this.
 MOST_AT_ONCE = 4  # Turns of a loop that streams.
 
 
-class Sweeper:
-    def __init__(
-        self, walks: Mapping[int, Walk], member: Symbol, position: Atom, buffers: Buffers, plan: Plan
-    ) -> None:
-        """`walks` is by the `id` of each loop."""
-        self.walks, self.member, self.position, self.buffers, self.plan = (
-            walks,
-            member,
-            position,
-            buffers,
-            plan,
-        )
-        self.aligned: dict[Symbol, None] = {}  # The buffers that must start on 16 bytes.
-        self.holds = False
-        self.cuts: list[Cut] = []
-
-    def swept(self, body: Body) -> Body:
-        body = self.body(body)
-        bare = {stmt.symbol for stmt in find(body, ir.Declare) if not stmt.value}
-        return without_variables(body, bare - reads(body) - assigned(body))
-
-    def body(self, body: Body, may_hold: bool = True) -> Body:
-        at = next((at for at, stmt in enumerate(body) if id(stmt) in self.walks), len(body))
-        before = tuple(map_bodies(stmt, lambda inner: self.body(inner, may_hold)) for stmt in body[:at])
-        return (*before, *self.group(body[at:], may_hold)) if body[at:] else before
-
-    def group(self, body: Body, may_hold: bool) -> Body:
-        """`body` starts with a loop."""
-        first = self.walks[id(body[0])]
-        leader = max(first.rows, key=lambda row: (row.is_stored, not is_shared(row, self.position)))
-        count = self.span_of(body, leader)
-        span, walks = body[:count], [self.walks[id(stmt)] for stmt in body[:count] if id(stmt) in self.walks]
-        cut = Cut(walks, leader, self.member)
-        self.aligned |= dict.fromkeys(cut.aligned)
-        jumps = contains(body, ir.Break, ir.Continue, into_loops=False)
-        kept = (
-            held(span, walks, self.buffers, self.plan) if may_hold and len(walks) > 1 and not jumps else None
-        )
-
-        def version(kept: Held | None, may_hold: bool) -> Body:
-            sweep = _Sweep(cut, kept, self.plan)
-            parts = (
-                sweep.loop(self.walks[id(stmt)]) if id(stmt) in self.walks else self.body((stmt,), may_hold)
-                for stmt in span
-            )
-            loops = [stmt for part in parts for stmt in part]
-            whole = (*sweep.registers(), *loops, *self.body(body[count:], may_hold))
-            return sweep.for_each_length(whole) if kept else whole
-
-        self.cuts.append(cut)
-        if not kept:
-            return (*cut.start, *version(None, may_hold))
-        self.holds = True
-        fits = binary("<=", copied(cut.length), number(MOST_HELD))
-        return (*cut.start, ir.If(fits, version(kept, False), version(None, False)))
-
-    def span_of(self, body: Body, leader: Row) -> int:
-        """How many statements reach to the last loop that can share the first one's cut."""
-        first, count = self.walks[id(body[0])], 1
-        for at, stmt in enumerate(body):
-            if reads((first.start, first.bound)) & defined(stmt):
-                break
-            if walk := self.walks.get(id(stmt)):
-                test = rewrite(walk.loop.condition, substitution({walk.counter: first.counter}))
-                is_alike = (walk.start, test, walk.width) == (first.start, first.loop.condition, first.width)
-                stored = (row.index - leader.index for row in walk.rows if row.is_stored)
-                if at and (not is_alike or any(remainder(gap, walk.width).terms for gap in stored)):
-                    break
-                count = at + 1
-        return count
-
-
-class _Sweep:
+class Sweep:
     """One version of the loops that share a cut."""
 
     def __init__(self, cut: Cut, kept: Held | None, plan: Plan) -> None:
@@ -123,7 +43,8 @@ class _Sweep:
         self.stride = ir.WARP * cut.width
         self.turn, self.at = Symbol("turn", INT), Symbol("at", INT, const=bool(kept))
         self.whole, self.count = Symbol("whole", INT), Symbol("whole_turns", INT, const=True)
-        self.turns = MOST_HELD // self.stride
+        self.turns = kept.length // self.stride if kept else 0
+        self.is_specialised = 0 < self.turns <= MOST_SPECIALISED
         variables = (*next(iter(kept.steps.values())).loads, *kept.variables) if kept else ()
         self.arrays = {one: self.array_for(one) for one in variables}
 
@@ -144,7 +65,7 @@ class _Sweep:
                 yield ir.Declare(pointer, row.address)
         early = {one: row for one, row in step.loads.items() if one in self.arrays}
         if early:  # All of a member's loads are then in flight together.
-            yield from self.cut.for_each_shift((self.held_turns(tuple(self.loads(early, starts, {}))),))
+            yield from self.for_each_shift((self.held_turns(tuple(self.loads(early, starts, {}))),))
         yield self.at_edge(step, starts)
         packs: dict[Symbol, Expr] = {
             one: ir.load(read(array), read(self.turn)) for one, array in self.arrays.items()
@@ -161,7 +82,7 @@ class _Sweep:
         )
         body = _joined_declarations((*turn, *work, *stores))
         yield from fixed
-        yield from self.cut.for_each_shift(self.in_turns(body, pairs))
+        yield from self.for_each_shift(self.in_turns(body, pairs))
 
     def in_turns(self, body: Body, pairs: Pairs) -> Body:
         most, first, end = pairs.most_turns, read(self.cut.first), read(self.cut.end)
@@ -188,18 +109,31 @@ class _Sweep:
         return ir.Declare(self.at, binary("+", first, binary("*", read(self.turn), number(self.stride))))
 
     def held_turns(self, body: Body) -> Stmt:
+        is_within = binary("<", read(self.at), read(self.cut.end))
         is_whole = binary("<", read(self.turn), read(self.whole))
         is_last = binary("==", read(self.turn), read(self.whole))
-        is_within = binary(
-            "||", is_whole, binary("&&", is_last, binary("<", read(self.at), read(self.cut.end)))
-        )
+        if self.is_specialised:
+            is_within = binary("||", is_whole, binary("&&", is_last, is_within))
         return over_lanes(self.turn, self.turns, (self.place(read(self.cut.first)), ir.If(is_within, body)))
+
+    def for_each_shift(self, body: Body) -> Body:
+        """A shift by a constant takes one instruction for each word, or none."""
+        cut = self.cut
+        if cut.shift not in reads(body):
+            return body
+        if self.turns > MOST_SPECIALISED:
+            return rewrite_body(body, substitution({cut.shift: cut.head}))
+        return (_specialised(cut.shift, read(cut.head), cut.width, body),)
 
     def for_each_length(self, body: Body) -> Body:
         """Only the last turn then needs a test, and none is made in vain."""
+        if not self.is_specialised:
+            return body
         packed = binary("-", read(self.cut.end), read(self.cut.head))
-        count = binary("/", binary("-", packed, number(1)), number(self.stride))
-        return ir.Declare(self.count, count), specialised(self.whole, read(self.count), self.turns, body)
+        last: Expr = binary("-", packed, number(1))
+        last = last if self.cut.is_long else ir.Call("max", (last, number(0)), "max", type=INT)
+        count = binary(">>", replace(last, parenthesised=True), number(self.stride.bit_length() - 1))
+        return ir.Declare(self.count, count), _specialised(self.whole, read(self.count), self.turns, body)
 
     def loads(
         self,
@@ -247,3 +181,9 @@ def _joined_declarations(body: Body) -> Body:
             result[at] = ir.Declare(user.symbol, user.value, span=user.span)
             result.remove(bare)
     return tuple(result)
+
+
+def _specialised(constant: Symbol, value: Expr, count: int, body: Body) -> Stmt:
+    """Has the compiler make a copy of `body` for each value below `count`."""
+    loop = over_lanes(constant, count, (ir.If(binary("==", value, read(constant)), body),))
+    return replace(loop, condition=binary("&&", loop.condition, binary("<=", read(constant), value)))
