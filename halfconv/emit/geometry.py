@@ -7,7 +7,7 @@ from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.statements import Printer
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr
-from halfconv.ir.traverse import changed, find, map_operands, rewrite, walk
+from halfconv.ir.traverse import changed, map_operands, rewrite, walk
 from halfconv.ir.types import INT, element_of, innermost
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
@@ -17,13 +17,14 @@ from halfconv.passes.memory.geometry import (
     Extent,
     Geometry,
     threads_along,
-    wide,
 )
+from halfconv.passes.memory.tiles.counts import LARGEST_END
 
 _CONJUNCT = CONDITIONAL + 3
 _LIMITS = {
     MOST_POSITIONS: ("most_positions", "1 << 30;  // So that an int holds a surplus thread's position too."),
     MOST_BLOCKS: ("most_blocks", f"{MOST_BLOCKS};  // That a grid may have along y and z."),
+    LARGEST_END: ("longest_loop", f"{LARGEST_END};  // So that an int has room to look a tile ahead."),
     MOST_THREADS: ("largest_int", f"{MOST_THREADS:#x};"),
 }
 
@@ -33,9 +34,7 @@ class GeometryText:
         self.geometry, self.expressions = geometry, printer.expressions
         names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
         threads: dict[Expr, str] = {threads_along(axis): name for axis, name in names.items()}
-        limits = {value: printer.fresh(name) for value, (name, _) in _LIMITS.items()}
         self.names = LaunchNames(threads, {"gridDim": grid, "blockDim": block})
-        self._limits = {wide(value): name for value, name in limits.items()}
         ends = (end for pair in geometry.apart for one in pair for end in (one.first, one.end))
         used = set(walk((*geometry.grid, *geometry.arguments, *geometry.tests, *ends)))
         self.declarations = [
@@ -43,21 +42,18 @@ class GeometryText:
             for axis, name in names.items()
             if threads_along(axis) in used  # Compilers warn of the others.
         ]
-        bounds = {one.right for one in find(geometry.tests, ir.Binary) if self._is_limited(one)}
-        self.declarations += [
-            f"const long long {name} = {_LIMITS[value][1]}"
-            for value, name in limits.items()
-            if wide(value) in bounds
-        ]
-
-    def _is_limited(self, test: ir.Node) -> bool:
-        return isinstance(test, ir.Binary) and test.op in ("<", "<=") and test.right in self._limits
+        self._limits: dict[int, str] = {}
+        for limit, _ in filter(None, map(_limit_in, walk(geometry.tests))):
+            if limit not in self._limits:
+                name, definition = _LIMITS[limit]
+                self._limits[limit] = printer.fresh(name)
+                self.declarations.append(f"const long long {self._limits[limit]} = {definition}")
 
     def tests(self) -> Iterator[str]:
         def named(test: Expr) -> Expr:
-            if isinstance(test, ir.Binary) and self._is_limited(test):
-                return changed(test, right=ir.Foreign(self._limits[test.right], type=WIDE))
-            return test
+            if not (found := _limit_in(test)):
+                return test
+            return changed(test, right=ir.Foreign(self._limits[found[0]] + found[1], type=WIDE))
 
         yield from (self._text(rewrite(test, named), _CONJUNCT) for test in self.geometry.tests)
         for pair in self.geometry.apart:
@@ -109,6 +105,19 @@ class LaunchNames:
                 left = left if is_left_wide or is_right_wide else _cast(left)
                 return changed(expr, op=op, left=left, right=right), True
         return map_operands(expr, lambda operand: self.spelt(operand)[0]), False
+
+
+def _limit_in(test: ir.Node) -> tuple[int, str] | None:
+    """The one of `_LIMITS` that it compares with, and the text that scales it."""
+    match test:
+        case ir.Binary("<" | "<=", _, ir.Literal(int(value), None) as literal) if literal.type == WIDE:
+            if value in _LIMITS:
+                return value, ""
+            if value > 0 and value % MOST_BLOCKS == 0:
+                return MOST_BLOCKS, f" * {value // MOST_BLOCKS}"
+            if value > MOST_POSITIONS >> 8 and MOST_POSITIONS % value == 0:
+                return MOST_POSITIONS, f" / {MOST_POSITIONS // value}"
+    return None
 
 
 def _cast(value: Expr) -> Expr:
