@@ -50,13 +50,14 @@ class Batching:
         step = ir.Assign(
             symbol, ir.binary(sign, ir.read(symbol), ir.number(count * size, symbol.type)), sugar="op="
         )
-        whole = ir.Loop(
-            (), copied(test), around(self._batch(plain.body, symbol, count)), (step,), span=loop.span
-        )
+        batch = around(self._batch(plain.body, symbol, count))
+        # An author's loop may have to be unrolled, for an array to stay in registers.
+        whole = replace(plain, condition=copied(test), body=batch, step=(step,))
+        whole = whole if loop.pragma == "unroll" else replace(whole, pragma=None)
         if self.is_fixed and self.trips is not None and self.trips % count == 0:
             return start, whole
         plain = replace(plain, body=tuple(stmt for stmt in plain.body if not isinstance(stmt, ir.Comment)))
-        plain = replace(plain, pragma="unroll 1")
+        plain = replace(plain, pragma="unroll 1") if self.trips is None else plain
         if rest_first:
             last = self.counter.last
             above = (

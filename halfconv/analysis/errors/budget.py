@@ -91,7 +91,9 @@ class _Budget:
         self._undeclared = set(map(id, flow.closure(unknown, flow.float_users)))
         fresh = [*trace.walked, *(update.value for update in trace.updates)]
         self._differs_by_trip = set(map(id, flow.closure(fresh, flow.float_users)))
-        self._may_stall = {id(one.value) for one in trace.updates if not self._is_scaled_by_data(one)}
+        updates = [update.value for update in trace.updates]
+        self._after = set(map(id, flow.closure(updates, flow.float_users)))
+        self._before = set(map(id, flow.closure(updates, flow.float_inputs)))
 
     def spend(self) -> Allowance:
         originals = (self.trace.original[id(copies[0])] for copies in self.trace.copies.values())
@@ -101,7 +103,9 @@ class _Budget:
         values = {id(one) for one, errors in offers if not self._is_fused(one) and self._pay(one, errors)}
         terms = self._terms()
         values |= {id(one) for one, errors in offers if self._is_fused(one) and self._pay(one, errors)}
-        return Allowance(values | self._variables(values), terms, tuple(self.trace.assumes))
+        copies = {id(copy) for key in (*values, *terms) for copy in self.trace.copies[key]}
+        assumes = self.trace.assumes if copies & (self._before | self._after) else []
+        return Allowance(values | self._variables(values), terms, tuple(assumes))
 
     def _is_undeclared(self, expr: Expr) -> bool:
         is_input = isinstance(expr, ir.Load | ir.Foreign) or self._is_argument(expr)
@@ -110,13 +114,20 @@ class _Budget:
     def _is_argument(self, copy: Expr) -> bool:
         return isinstance(copy, ir.Read) and not self.flow.is_set_in_body(copy)
 
-    def _is_scaled_by_data(self, update: ir.Assign) -> bool:
-        """As in Horner's rule. Storage has then put an error in each trip that grows as fast as any stall."""
-        own = ir.read(update.symbol)
-        products = (
-            operands(one)[:2] for one in find(update.value, Expr) if getattr(one, "op", "") in ("*", "fma")
-        )
-        return any(own in pair and any(map(self.gains.is_stored_value, pair)) for pair in products)
+    def _may_stall(self, copy: Expr) -> bool:
+        """Whether it is a step of a recurrence, other than the `p * t + c` of a polynomial with a stored `t`.
+
+        There, storage has put an error in `t` that grows as fast as any stall.
+        """
+        if id(copy) not in self._before or id(copy) not in self._after:
+            return False
+        parts = operands(copy)
+        carried = [part for part in parts if id(part) in self._after]
+        if is_sum(copy) and len(parts) == 2 and len(carried) == 1:
+            return getattr(carried[0], "op", None) != "*" or self._may_stall(carried[0])
+        is_product = getattr(copy, "op", None) in ("*", "fma") and len(carried) == 1
+        is_product = is_product and any(carried[0] is part for part in parts[:2])
+        return not (is_product and any(map(self.gains.is_stored_value, parts[:2])))
 
     def _is_candidate(self, original: Expr) -> bool:
         if (
@@ -164,7 +175,8 @@ class _Budget:
                 self._sampled[store] = self._samples.gains(self.flow.nodes[store])
             sampled = self._sampled[store].get(id(copy), (math.inf, math.inf))
             relative, absolute = min(relative, sampled[0]), min(absolute, sampled[1])
-        op, roundings = getattr(copy, "op", None), 1.0
+        op = getattr(copy, "op", None)
+        roundings = 2.0 if op == "/" and self.fast_math else 1.0
         if isinstance(copy, ir.Call) and op not in _EXACT:
             roundings = 2 + (
                 self.flow.range(copy.arguments[0]).greatest if self.fast_math and op == "exp" else 0
@@ -189,7 +201,7 @@ class _Budget:
     def _pay(self, original: Expr, errors: Errors) -> bool:
         """Small updates may be lost in every trip, so a recurrence must meet the tolerance even then."""
         worst = defaultdict[int, float](float)
-        for copy in (one for one in self.trace.copies[id(original)] if id(one) in self._may_stall):
+        for copy in filter(self._may_stall, self.trace.copies[id(original)]):
             for store, gain in self.gains.reach[id(copy)].items():
                 worst[store] += gain.relative * WORST_ROUNDING
         if any(self._spent_at_worst[store] + error > self.tolerance for store, error in worst.items()):

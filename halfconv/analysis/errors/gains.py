@@ -14,8 +14,19 @@ from halfconv.ir.types import is_floating, is_integer
 # Underflow is judged against results this many times smaller than their range allows, or than `largest`.
 HEADROOM = 256
 ELSEWHERE = 0  # Stands for every use but a store to a narrowed buffer.
+_STEEP = ("/", "fdivide", "sqrt", "rsqrt", "log", "log2", "log10")  # In their last operand, near zero.
 
 Reach = dict[int, Gain]  # By the `id` of what a store takes. Both gains are to that result's relative error.
+
+
+def _is_square(expr: Expr) -> bool:
+    return isinstance(expr, ir.Binary) and expr.op == "*" and expr.left == expr.right
+
+
+def _through_square(step: Gain, onward: Gain) -> Gain:
+    """A small root makes little absolute error in its square, and a large one little relative error."""
+    gain, either = step * onward, math.sqrt((onward * Gain(onward.relative, 1)).absolute)
+    return Gain(min(gain.absolute, either), gain.relative)
 
 
 class Gains(Sensitivity):
@@ -53,7 +64,8 @@ class Gains(Sensitivity):
                 continue  # What reads the sum after its loop is a user too.
             # A user that is not yet known is no float, or is in the next trip of a loop.
             step, onward = self._step(expr, user), self.reach.get(id(user), {ELSEWHERE: Gain()})
-            ways += ((store, step * gain) for store, gain in onward.items())
+            through = _through_square if _is_square(user) else Gain.__mul__
+            ways += ((store, through(step, gain)) for store, gain in onward.items())
         reach: Reach = {}
         for store, gain in ways:
             reach[store] = reach.get(store, Gain(0, 0)) + gain
@@ -69,7 +81,18 @@ class Gains(Sensitivity):
     def _for_terms(self, total: Accumulation, of_sum: Gain) -> Gain:
         """However many they are, the terms must stand clear of underflow themselves."""
         absolute = max(of_sum.absolute, self._per_absolute_error(self.ranges.term(total)))
+        absolute = math.inf if self._is_normalised(total) else absolute
         return Gain(absolute, math.inf if self._is_written_to_cancel(total) else of_sum.relative)
+
+    def _is_normalised(self, total: Accumulation) -> bool:
+        """Whether a tiny sum may give a large result. What its terms lose then grows with their number."""
+
+        def onward(expr: Expr) -> list[Expr]:
+            return [user for user in self.flow.float_users(expr) if id(user) not in self.ranges.averages]
+
+        after = self.flow.closure([total.update.value], onward)
+        keys = set(map(id, after))
+        return any(getattr(one, "op", None) in _STEEP and id(operands(one)[-1]) in keys for one in after)
 
     def _is_written_to_cancel(self, total: Accumulation) -> bool:
         signs: set[int] = set()
