@@ -11,6 +11,7 @@ constants keep their names, and the compiler multiplies them.
 import math
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 
 from halfconv.analysis.leeway import Leeway
 from halfconv.ir import nodes as ir
@@ -27,7 +28,9 @@ from halfconv.ir.traverse import (
     without_variables,
 )
 from halfconv.ir.types import FLOAT
+from halfconv.passes.maths.reciprocals import across_lanes
 from halfconv.passes.maths.terms import (
+    MODERATE,
     ROOT_2,
     Product,
     is_constant,
@@ -55,13 +58,40 @@ def simplify(leeway: Leeway) -> Function:
 class _Algebra:
     def __init__(self, leeway: Leeway) -> None:
         self.leeway, self.flow, body = leeway, leeway.flow, leeway.flow.function.body
-        self.changing = assigned(body)
+        self.changing, self.varying = assigned(body), across_lanes(self.flow)
         uses = Counter(one.symbol for one in find(body, ir.Read))
-        self.used_once: dict[Symbol, Expr] = {
-            one.symbol: one.value
-            for one in find(body, ir.Declare)
-            if one.value and one.symbol.type == FLOAT and uses[one.symbol] == 1
+        self.named: dict[Symbol, Expr] = {
+            one.symbol: one.value for one in find(body, ir.Declare) if one.value and self._names_product(one)
         }
+        self.used_once = {symbol: value for symbol, value in self.named.items() if uses[symbol] == 1}
+        quotients = (one for one in find(body, ir.Binary) if one.op == "/" and one.type == FLOAT)
+        roots = (self._root_in(one.right) for one in quotients if leeway.allows(one))
+        self.inverted = {root[0] for root in roots if root}  # The values whose inverse root is taken.
+
+    def _names_product(self, stmt: ir.Declare) -> bool:
+        """Whether its value, a product or a root, could be worked out wherever it is read."""
+        if stmt.symbol.type != FLOAT or getattr(stmt.value, "op", None) not in ("*", "sqrt"):
+            return False
+        is_pure = not contains(stmt, ir.Load, ir.Foreign, ir.Helper, ir.Collective)
+        is_local = all(one.space != "module" for one in reads(stmt))
+        return is_pure and is_local and not ({stmt.symbol} | reads(stmt)) & self.changing
+
+    def _root_in(self, divisor: Expr) -> tuple[Expr, Product] | None:
+        """`y` and `u` in `u * sqrtf(y)`, where `u` is a moderate value that lanes share."""
+        value = self.named.get(divisor.symbol, divisor) if isinstance(divisor, ir.Read) else divisor
+        if is_constant(value) or not is_moderate(self.flow, value):
+            return None
+        whole = product_of(value)
+        root = next((one for one in whole.factors if isinstance(one, ir.Call) and one.op == "sqrt"), None)
+        others = tuple(one for one in whole.factors if one is not root)
+        is_shared = all(
+            id(one) not in self.varying and self.flow.range(one).magnitude in MODERATE for one in others
+        )
+        if root is None or not is_shared or root.arguments[0].type != FLOAT:
+            return None
+        # Through a variable the root is taken a second time, which pays only if the first then goes.
+        is_gain = value is divisor or self.flow.range(root.arguments[0]) in MODERATE
+        return (root.arguments[0], whole._replace(factors=others)) if is_gain else None
 
     def visit(self, expr: Expr) -> Expr:
         if expr.type != FLOAT or not self.leeway.allows(expr):
@@ -70,8 +100,21 @@ class _Algebra:
             return expr
         if is_moderate(self.flow, expr) and (polynomial := self._by_horner(expr)):
             return polynomial
+        if chain := self._as_chain(expr):
+            return chain
         product, is_better = self._product(expr)
         return product.expr if is_better else map_operands(expr, self.visit)
+
+    def _as_chain(self, expr: Expr) -> Expr | None:
+        """`a * a + b * b + c` fuses both products once it starts from `c`. No term may cancel another."""
+        terms = _written(expr, "+")
+        plain = [term for term in terms if len(_written(term, "*")) == 1 or is_constant(term)]
+        if len(terms) < 3 or not plain or any(plain[0] is term for term in terms[:2]):
+            return None
+        if any(self.flow.range(term).low < 0 for term in terms):
+            return None
+        ordered = [plain[0], *(term for term in terms if term is not plain[0])]
+        return reduce(lambda left, right: ir.binary("+", left, right), map(self.visit, ordered))
 
     def _product(self, expr: Expr) -> tuple[Product, bool]:
         """With its factors rewritten, and whether that is worth departing from the author's form."""
@@ -81,7 +124,7 @@ class _Algebra:
         parts = [self._factor(factor) for factor in whole.factors]
         constants = len(whole.constants) + (abs(whole.scale) != 1)
         has_tanh = any(map(_tanh_of, whole.factors)) and constants > 0
-        gathered = sum(is_constant(part) for part in _written_factors(expr)) > 1
+        gathered = sum(is_constant(part) for part in _written(expr, "*")) > 1
         if not (any(parts) or has_tanh or (gathered and not _leads_with_constants(expr))):
             return whole, False
         product = whole.coefficient
@@ -96,8 +139,14 @@ class _Algebra:
                 value = plain_value(right)
                 inverse = Product(1 / value) if value else Product(1, (ir.binary("/", number(1), right),))
                 return self._rewritten(left).times(inverse)
-            case ir.Binary("/", left, ir.Call(_, (square,), "sqrt") as root) if not is_constant(root):
-                return self._rewritten(left).times(Product(1, (), (library("rsqrt", self.visit(square)),)))
+            case ir.Binary("/", left, right) if root := self._root_in(right):
+                square, rest = root
+                inverses = [library("rsqrt", self.visit(square))]
+                inverses += [ir.binary("/", number(1), rest.expr)] if rest != Product() else []
+                return self._rewritten(left).times(Product(1, (), (multiplied(inverses),)))
+            case ir.Call(_, (square,), "sqrt") if square in self.inverted:
+                if self.flow.range(square) in MODERATE:
+                    return Product(1, (), (self.visit(square), library("rsqrt", self.visit(square))))
             case ir.Call(_, (base, exponent), "pow") if base.type == FLOAT:
                 return self._power(base, plain_value(exponent))
             case ir.Call(_, (argument,), "erfc"):
@@ -161,7 +210,9 @@ class _Algebra:
         for factor in whole.factors:
             part: Product | None = Product(1, (), (factor,))
             match factor:
-                case ir.Read(symbol) if symbol in self.used_once and self._is_movable(symbol):
+                case ir.Read(symbol) if (
+                    symbol in self.used_once and _written(self.used_once[symbol], "*")[1:]
+                ):
                     part = self._multiplied_out(self.used_once[symbol])
                 case ir.Call(_, (base, exponent), "pow") if base.type == FLOAT:
                     count = plain_value(exponent) or 0
@@ -172,28 +223,23 @@ class _Algebra:
             result = result.times(part)
         return result
 
-    def _is_movable(self, symbol: Symbol) -> bool:
-        value = self.used_once[symbol]
-        is_product = isinstance(value, ir.Binary) and value.op == "*"
-        is_pure = not contains(value, ir.Load, ir.Foreign, ir.Helper, ir.Collective)
-        return is_product and is_pure and not ({symbol} | reads(value)) & self.changing
-
 
 def _is_sum(expr: Expr) -> bool:
     return isinstance(expr, ir.Binary) and expr.op in ("+", "-")
 
 
-def _written_factors(expr: Expr) -> list[Expr]:
-    if isinstance(expr, ir.Binary) and expr.op == "*":
-        return _written_factors(expr.left) + _written_factors(expr.right)
+def _written(expr: Expr, op: str) -> list[Expr]:
+    """Its terms or its factors."""
+    if isinstance(expr, ir.Binary) and expr.op == op:
+        return _written(expr.left, op) + _written(expr.right, op)
     return [expr]
 
 
 def _leads_with_constants(expr: Expr) -> bool:
     """Whether one subtree has them all, so that the compiler multiplies them as they stand."""
-    count = sum(map(is_constant, _written_factors(expr)))
+    count = sum(map(is_constant, _written(expr, "*")))
     subtrees = (one for one in walk(expr) if isinstance(one, ir.Binary) and is_constant(one))
-    return any(len(_written_factors(one)) == count for one in subtrees)
+    return any(len(_written(one, "*")) == count for one in subtrees)
 
 
 def _tanh_of(factor: Expr) -> Expr | None:

@@ -120,6 +120,9 @@ class _Approximator:
         return found or map_operands(expr, self.visit)
 
     def _wide(self, expr: Expr) -> Expr:
+        """A quotient of halves takes its reciprocal in float anyway, so it stays there."""
+        if expr.type == HALF and is_quotient(expr) and self.leeway.allows(expr):
+            return self._quotient(expr)
         return widened(self.visit(expr))
 
     def _in_half(self, call: ir.Call, op: str) -> Expr | None:
@@ -220,7 +223,7 @@ class _Approximator:
         is_hidden = self.leeway.stored == HALF and not self.leeway.is_magnified_if_tiny(call)
         return self.leeway.allows_short(call) and (is_hidden or self.flow.range(argument).low >= -7)
 
-    def _quotient(self, quotient: Expr) -> Expr | None:
+    def _quotient(self, quotient: Expr) -> Expr:
         dividend, divisor = operands(quotient)
         if not has_normal_reciprocal(self.leeway, quotient):
             name = "divided" if id(quotient) in self.shared else "fast_divide"

@@ -18,6 +18,7 @@ from halfconv.ir.traverse import (
     contains,
     find,
     map_bodies,
+    map_operands,
     operands,
     reads,
     rewrite,
@@ -25,7 +26,8 @@ from halfconv.ir.traverse import (
     substitution,
     walk,
 )
-from halfconv.ir.types import is_narrow
+from halfconv.ir.types import FLOAT, is_narrow
+from halfconv.passes.maths.terms import number, plain_value
 
 _WRITE = (ir.Store, ir.Atomic, ir.Barrier, ir.Foreign, ir.Collective, ir.Evaluate)
 _JUMPS = (ir.Break, ir.Continue)
@@ -45,7 +47,30 @@ def _is(node: Node, *names: str) -> bool:
 def _negated(value: Expr) -> Expr:
     if _is(value, "neg"):
         return operands(value)[0]
-    return ir.Call("neg", (value,), "neg", type=value.type, span=value.span)
+    return _sign_absorbed(value) or ir.Call("neg", (value,), "neg", type=value.type, span=value.span)
+
+
+def _sign_absorbed(value: Expr) -> Expr | None:
+    """Its negative, if constants or arguments can take the sign."""
+    parts = operands(value)
+    if isinstance(value, ir.Convert) and parts[0].type == FLOAT and _is_set_at_launch(value):
+        return changed(
+            value,
+            operand=number(-plain)
+            if (plain := plain_value(parts[0]))
+            else ir.Unary("-", parts[0], type=FLOAT),
+        )
+    if _is(value, "mul", "fma"):
+        last = [_sign_absorbed(part) for part in parts[2:]]
+        for position in range(2):
+            if all(last) and (factor := _sign_absorbed(parts[position])):
+                return changed(value, arguments=(*parts[:position], factor, *parts[position + 1 : 2], *last))
+    return None
+
+
+def _is_set_at_launch(value: Expr) -> bool:
+    is_pure = not contains(value, ir.Load, ir.Coordinate, ir.Foreign, ir.Helper)
+    return is_pure and all(one.space == "parameter" for one in reads(value))
 
 
 def _factors(term: Expr) -> tuple[Expr, Expr] | None:
@@ -55,6 +80,8 @@ def _factors(term: Expr) -> tuple[Expr, Expr] | None:
 
 
 def _fused(node: Node) -> Node:
+    if _is(node, "fma"):
+        return map_operands(node, lambda part: _negated(operands(part)[0]) if _is(part, "neg") else part)
     if isinstance(node, ir.Call) and _is(node, "add", "sub"):
         left, right = node.arguments
         right = _negated(right) if node.name == "sub" else right

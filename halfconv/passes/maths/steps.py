@@ -17,6 +17,7 @@ from halfconv.passes.maths.algebra import simplify
 from halfconv.passes.maths.approximations import APPROXIMATED, approximate, with_folded_constants
 from halfconv.passes.maths.fusing import fuse_products
 from halfconv.passes.maths.reciprocals import is_quotient, multiply_by_reciprocals
+from halfconv.passes.maths.sharing import share_values
 from halfconv.passes.maths.shifts import without_shift
 from halfconv.plan import Plan
 
@@ -55,7 +56,7 @@ class Maths:
         elif self._may_use_reciprocals and any(map(is_quotient, walk(function.body))):
             function = verify(multiply_by_reciprocals(self._leeway(function)), "reciprocals")
         function = fuse_products(function)
-        return with_folded_constants(function) if self.is_fast else function
+        return share_values(with_folded_constants(function)) if self.is_fast else function
 
     @property
     def _may_use_reciprocals(self) -> bool:

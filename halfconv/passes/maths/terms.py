@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halfconv.analysis.formats import GENERATED
+from halfconv.analysis.intervals import Interval
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function
@@ -16,6 +17,7 @@ from halfconv.ir.traverse import map_bodies, map_operands, operands, walk
 from halfconv.ir.types import FLOAT, is_floating
 
 LOG2_E, ROOT_2 = math.log2(math.e), math.sqrt(2)
+MODERATE = Interval(1e-8, 1e8)
 _NEARLY = 2.0**-22  # Constants that an author wrote to float's digits undo each other to within this.
 
 
@@ -94,8 +96,7 @@ def product_of(expr: Expr) -> Product:
 def is_moderate(flow: Values, expr: Expr) -> bool:
     """Whether the constants of a product can be gathered with no risk of leaving float's range."""
     if is_constant(expr):
-        known = flow.range(expr)
-        return known.least > 1e-8 and known.greatest < 1e8
+        return flow.range(expr).magnitude in MODERATE
     is_product = isinstance(expr, ir.Binary | ir.Unary) and expr.op == "*-"[isinstance(expr, ir.Unary)]
     return not is_product or all(is_moderate(flow, part) for part in operands(expr))
 
