@@ -90,7 +90,7 @@ def plain_arguments(m, n, d, ld):
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize(
-    "sizes", [(136, 200, 72, 80), (16, 16, 16, 16), (131, 133, 67, 67), (70, 64, 33, 40), (65, 130, 64, 64)]
+    "sizes", [(136, 200, 72, 80), (16, 16, 128, 128), (131, 133, 67, 67), (70, 64, 33, 40), (65, 130, 64, 64)]
 )
 def test_a_product_is_right_at_any_size(sizes, is_large):
     m, n = (1280, 1280) if is_large else sizes[:2]  # The launch decides the size of the tiles.
@@ -106,7 +106,9 @@ def test_a_nan_stays_in_its_row_and_column(sizes):
     compare("plain", (5, 5), (16, 16), m, n, d, ld, a, b, c)
 
 
-@pytest.mark.parametrize("sizes", [(3, 64, 64, 64), (64, 1, 64, 64), (64, 64, 2, 2), (64, 64, 32, 0)])
+@pytest.mark.parametrize(
+    "sizes", [(3, 64, 64, 64), (64, 1, 64, 64), (64, 64, 2, 2), (32, 32, 16, 16), (64, 64, 32, 0)]
+)
 def test_the_launcher_refuses_a_degenerate_shape(sizes):
     compare("plain", (4, 4), (16, 16), *plain_arguments(*sizes), takes="k_halfi")
 

@@ -9,6 +9,7 @@ It follows emit/kernel_helpers. The multiplications themselves are left out.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Node, Stmt, Symbol, binary, converted, coordinate, number, read
@@ -17,6 +18,12 @@ from halfconv.ir.types import FLOAT, INT, LONG, VOID, Array, Pack, Pointer, bits
 
 _THREADS, _TILE, _PADDING, _LANES = 128, 4096, 8, 8
 _FRAGMENTS = 16  # That a warp loads in each step.
+
+
+class _Side(NamedTuple):
+    first: Expr
+    left: Expr  # Of the matrix, from there on.
+    in_tile: int
 
 
 def with_products_spelt(body: Body) -> Body:
@@ -71,14 +78,13 @@ def _product(tiles: Expr, side: int, factors: tuple[ir.Helper, ir.Helper], depth
     aligned: Expr = ir.TRUE
     for place, factor in enumerate(factors):
         start, pitch, first, count = factor.arguments
-        vectors, terms = (first, _of("-", count, first), side), (read(at), _of("-", depth, read(at)), step)
-        (row, *rows), (column, *columns) = (
-            (vectors, terms) if factor.name == "along_sum" else (terms, vectors)
-        )
-        corner = ir.address(start, _of("+", _of("*", row, pitch), column))
+        vectors = _Side(first, _of("-", count, first), side)
+        terms = _Side(read(at), _of("-", depth, read(at)), step)
+        rows, columns = (vectors, terms) if factor.name == "along_sum" else (terms, vectors)
+        corner = ir.address(start, _of("+", _of("*", rows.first, pitch), columns.first))
         to = ir.address(tiles, number(place * 2 * _TILE))
-        wide += _copy(to, corner, pitch, *rows, *columns, _LANES)
-        single += _copy(to, corner, pitch, *rows, *columns, 1)
+        wide += _copy(to, corner, pitch, rows, columns, _LANES)
+        single += _copy(to, corner, pitch, rows, columns, 1)
         aligned = ir.conjunction(
             aligned, _is_aligned(start, pitch, depth if factor.name == "along_sum" else count)
         )
@@ -92,10 +98,8 @@ def _product(tiles: Expr, side: int, factors: tuple[ir.Helper, ir.Helper], depth
     return ir.If(has_work, (_counting(at, number(0), depth, step, tuple(body)),))
 
 
-def _copy(
-    to: Expr, start: Expr, pitch: Expr, rows: Expr, height: int, columns: Expr, length: int, width: int
-) -> Iterator[Stmt]:
-    """`rows` by `columns` are left of the matrix, and the tile is `height` by `length`."""
+def _copy(to: Expr, start: Expr, pitch: Expr, rows: _Side, columns: _Side, width: int) -> Iterator[Stmt]:
+    height, length = rows.in_tile, columns.in_tile
     thread, across, turn = coordinate("threadIdx"), min(length // width, ir.WARP), Symbol("turn", INT)
     row = _of("+", _of("*", read(turn), _THREADS // across), _of("/", thread, across))
     type_ = element_of(start.type)
@@ -106,6 +110,6 @@ def _copy(
         target = replace(
             ir.address(to, _of("+", _of("*", row, length + _PADDING), column)), type=Pointer(type_)
         )
-        is_inside = ir.conjunction(_of("<", row, rows), _of("<", column, columns))
+        is_inside = ir.conjunction(_of("<", row, rows.left), _of("<", column, columns.left))
         copy = ir.If(is_inside, (ir.Store(target, number(0), value),))
         yield _counting(turn, number(0), number(height * across // _THREADS), 1, (copy,))

@@ -29,7 +29,7 @@ from halfconv.ir.traverse import (
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, UNSIGNED, VOID, Pack, is_narrow
 from halfconv.passes.memory.products.axes import Axes
-from halfconv.passes.memory.products.shapes import Product, slope_of
+from halfconv.passes.memory.products.shapes import PART, Product, slope_of
 from halfconv.passes.memory.products.sizes import spelt
 from halfconv.passes.memory.products.terms import Sum
 from halfconv.passes.memory.tiles.forms import (
@@ -45,7 +45,7 @@ from halfconv.passes.memory.tiles.forms import (
 )
 from halfconv.passes.memory.tiles.guards import tidied
 
-THREADS, PART, PITCH, LANES = 128, 64, 72, 8  # As emit/kernel_helpers has them.
+THREADS, PITCH, LANES = 128, 72, 8  # As emit/kernel_helpers has them.
 
 
 @dataclass(frozen=True)
@@ -184,8 +184,10 @@ class Epilogue:
                     yield from inner if is_apart or not declared(inner) else [ir.Block(inner)]
                     break
             else:
-                is_block = isinstance(stmt, ir.Block)
-                yield changed(stmt, body=tuple(self.past_tests(stmt.body, values))) if is_block else stmt
+                if isinstance(stmt, ir.Block):
+                    yield changed(stmt, body=tuple(self.past_tests(stmt.body, values)))
+                else:
+                    yield stmt
             values = self.forms.after(stmt, values)
 
     def runs(self, body: Body) -> list[_Run] | None:
@@ -194,8 +196,8 @@ class Epilogue:
         for site in self.forms.sites(body, self.space.values, ()):
             reached = frozenset(buffers.of(site.node.base))
             if any(one.space != "local" for one in reached) or (site.writes and not reached):
-                groups[reached, site.element and offset_form(site.element)].append(site)
-        runs = []
+                groups[reached, offset_form(site.element) if site.element else None].append(site)
+        runs: list[_Run] = []
         for (reached, _), sites in groups.items():
             others = [other for (other, _), rest in groups.items() if rest is not sites]
             if not any(site.writes for site in sites):

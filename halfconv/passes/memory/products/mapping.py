@@ -12,10 +12,11 @@ Products are exact, and are added in float in another order. Rows and columns ne
 fill a tile beyond the end of the sum meet only each other, so a NaN reaches the sums that it did before.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import permutations
 
+from halfconv.analysis.buffers import is_address
 from halfconv.analysis.liveness import Liveness
 from halfconv.diagnostics import listed
 from halfconv.ir import nodes as ir
@@ -34,8 +35,8 @@ from halfconv.passes.memory.geometry import (
 )
 from halfconv.passes.memory.positions import Positions, added_symbol
 from halfconv.passes.memory.products.axes import Axes, Axis, axes_of
-from halfconv.passes.memory.products.epilogue import PART, THREADS, Epilogue, Part, counting, signed
-from halfconv.passes.memory.products.shapes import Factor, Product, product_of, slope_of
+from halfconv.passes.memory.products.epilogue import THREADS, Epilogue, Part, counting, signed
+from halfconv.passes.memory.products.shapes import PART, Factor, Product, Roles, product_of, slope_of
 from halfconv.passes.memory.products.sizes import Sizes
 from halfconv.passes.memory.products.terms import Sum, sum_of
 from halfconv.passes.memory.tiles.forms import Forms, Path, Values, all_of, simplified
@@ -53,32 +54,39 @@ def tensor(positions: Positions, plan: Plan) -> Mapped:
     loads = (find(loop.body, ir.Load) for loop in find(positions.function.body, ir.Loop))
     if not any(sum(is_narrow(load.type) for load in own) > 1 for own in loads):
         raise Declined("no loop multiplies two elements that are stored as half")
-    sizes, reason = Sizes(positions), "its threads do not form rows and columns"
+    sizes, reasons = Sizes(positions), list[Declined]()
     for space in axes_of(positions, _structured(positions.function), sizes):
         forms, live = Forms(space.function), Liveness(space.function.body)
         for loop, values, path in _loops(space.function.body, space.values, (), forms):
-            for rows, columns, batch in _roles(space, forms):
-                known = dict(sizes.tests)
-                try:
-                    total = sum_of(loop, values, forms, live.after[id(loop)])
-                    product = product_of(total, path, rows, columns, batch, sizes)
-                    names = _names(total, forms)
-                except Declined as cause:
-                    sizes.tests = known
-                    reason = (
-                        reason if "not a row of" in str(cause) and "do not form" not in reason else str(cause)
-                    )
-                    continue
-                side = added_symbol(space.function, "tile_side", is_parameter=True)
-                body = _body(product, Epilogue(space, loop, path, total, product), read(side))
-                return Mapped(
-                    replace(space.function, parameters=(*space.function.parameters, side), body=body),
-                    _geometry(positions, product, sizes),
-                    f"{listed(names)} multiplied on tensor cores",
-                    reorders=True,
-                    is_packed=True,
-                )
-    raise Declined(reason)
+            try:
+                total = sum_of(loop, values, forms, live.after[id(loop)])
+                names = _names(total)
+                product = _first_product(total, path, _roles(space, forms), sizes)
+            except Declined as reason:
+                reasons.append(reason)
+                continue
+            side = added_symbol(space.function, "tile_side", is_parameter=True)
+            body = _body(product, Epilogue(space, loop, path, total, product), read(side))
+            return Mapped(
+                replace(space.function, parameters=(*space.function.parameters, side), body=body),
+                _geometry(positions, product, sizes),
+                f"{listed(names)} multiplied on tensor cores",
+                reorders=True,
+                is_packed=True,
+            )
+    raise reasons[-1]
+
+
+def _first_product(total: Sum, path: Path, choices: Iterable[Roles], sizes: Sizes) -> Product:
+    reason = Declined("its factors are not a row of one matrix and a column of another")
+    for roles in choices:
+        known = dict(sizes.tests)
+        try:
+            if product := product_of(total, path, roles, sizes):
+                return product
+        except Declined as cause:
+            sizes.tests, reason = known, cause
+    raise reason
 
 
 def _structured(function: Function) -> Function:
@@ -103,8 +111,8 @@ def _loops(body: Body, values: Values, path: Path, forms: Forms) -> Iterator[tup
         values = forms.after(stmt, values)
 
 
-def _roles(space: Axes, forms: Forms) -> Iterator[tuple[Axis, Axis, Axis | None]]:
-    """Rows, columns and batch. Columns are best where the results lie side by side."""
+def _roles(space: Axes, forms: Forms) -> Iterator[Roles]:
+    """Columns are best where the results lie side by side."""
     stored = [site.element for site in forms.sites(space.function.body, space.values, ()) if site.writes]
 
     def scattered(order: tuple[Axis, ...]) -> int:
@@ -116,11 +124,11 @@ def _roles(space: Axes, forms: Forms) -> Iterator[tuple[Axis, Axis, Axis | None]
             yield others[0], columns, others[1] if others[1:] else None
 
 
-def _names(total: Sum, forms: Forms) -> list[str]:
+def _names(total: Sum) -> list[str]:
     """Of the factors' buffers."""
     names: dict[str, None] = {}
     for element in (element for pair in total.pairs for element in pair):
-        roots = [one.symbol for one in find(element.base, ir.Read) if not isinstance(one.type, ir.Scalar)]
+        roots = [one.symbol for one in find(element.base, ir.Read) if is_address(one)]
         if any(root.space != "parameter" for root in roots) or not roots:
             raise Declined("a factor is not in one of the kernel's buffers")
         if element.type != HALF:
@@ -133,13 +141,13 @@ def _geometry(positions: Positions, product: Product, sizes: Sizes) -> Geometry:
     x, y, z = product.columns.begun, product.rows.begun, product.batch.begun if product.batch else wide(1)
     for length, most in (x, MOST_POSITIONS), (y, MOST_BLOCKS * PART), (z, MOST_BLOCKS):
         sizes.require(length, "<=", most)
-    is_large = binary(
-        ">=", simplified(binary("*", binary("*", x, y), z)), wide(LEAST_LARGE_TILES * 4 * PART**2)
-    )
+    area = simplified(binary("*", binary("*", x, y), z))
+    enough = (area, LEAST_LARGE_TILES * 4 * PART**2), (x, 2 * PART), (y, 2 * PART)
+    is_large = all_of(binary(">=", size, wide(least)) for size, least in enough)
     side = ir.Select(is_large, wide(2 * PART), wide(PART), type=WIDE)
     across, down = (binary("+", binary("/", binary("-", one, wide(1)), side), wide(1)) for one in (x, y))
     arguments = *positions.arguments, side
-    return Geometry((across, down, z), (THREADS, 1, 1), arguments, (*positions.tests, *sizes.tests))
+    return Geometry((across, down, z), (THREADS, 1, 1), arguments, (*positions.tests, *sizes.needed))
 
 
 def _body(product: Product, epilogue: Epilogue, side: Expr) -> Body:

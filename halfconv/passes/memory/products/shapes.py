@@ -8,12 +8,13 @@ diagonal. Then the launch reads every element of both matrices, and any block ma
 from dataclasses import dataclass
 from functools import reduce
 
+from halfconv.analysis.buffers import is_address
 from halfconv.analysis.polynomial import Polynomial, local_form, variable_atom
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol, binary, converted, number
 from halfconv.ir.traverse import contains, find, reads
-from halfconv.ir.types import INT, UNSIGNED, Array
-from halfconv.passes.memory.geometry import MOST_POSITIONS, MOST_THREADS, Declined
+from halfconv.ir.types import INT, UNSIGNED, Array, innermost
+from halfconv.passes.memory.geometry import MOST_POSITIONS, MOST_THREADS, Declined, wide
 from halfconv.passes.memory.products.axes import Axis
 from halfconv.passes.memory.products.sizes import Sizes, spelt
 from halfconv.passes.memory.products.terms import Sum
@@ -28,8 +29,12 @@ from halfconv.passes.memory.tiles.forms import (
     unconverted,
 )
 
+PART = 64  # The side of the smaller tile, as emit/kernel_helpers has it.
 LEAST_SIDE = 16  # With less, most of each fragment would be zeros.
+LEAST_WORK = 32**3  # Multiplications in a tile. Fewer are done sooner than a block can set one up.
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+Roles = tuple[Axis, Axis, Axis | None]  # Rows, columns and batch.
 
 
 @dataclass(frozen=True)
@@ -52,24 +57,35 @@ class Product:
 
 
 def slope_of(element: Expr, symbol: Symbol) -> Polynomial | None:
+    """In elements. A pitch in bytes has none."""
+    casts = (one for one in find(element, ir.Convert) if is_address(one) and is_address(one.operand))
+    if any(innermost(one.type) != innermost(one.operand.type) for one in casts):
+        return None
     return offset_form(element).slope(variable_atom(symbol))
 
 
-def product_of(
-    total: Sum, path: Path, rows: Axis, columns: Axis, batch: Axis | None, sizes: Sizes
-) -> Product:
-    """Raises Declined."""
-    pairs = [_ordered(pair, rows.at, columns.at) for pair in total.pairs]
+def product_of(total: Sum, path: Path, roles: Roles, sizes: Sizes) -> Product | None:
+    """None if the factors do not go by these rows and columns. Raises Declined."""
+    rows, columns, batch = roles
+    both = {rows.at, columns.at}
+    pairs = [
+        (left, right)
+        for pair in total.pairs
+        for left, right in (pair, pair[::-1])
+        if reads(left) & both == {rows.at} and reads(right) & both == {columns.at}
+    ]
+    if len(pairs) < len(total.pairs):
+        return None
     ends: dict[Symbol, list[Expr]] = {axis.at: [] for axis in (rows, columns, batch) if axis}
     shared, triangles = list[Expr](), set[tuple[Symbol, Symbol]]()
     for test in path:
         if isinstance(test, Unknown):
             raise Declined("whether a thread reaches its loop cannot be told beforehand")
-        if not reads(test) & {rows.at, columns.at}:
+        if not reads(test) & both:
             shared.append(test)
             if batch and batch.full != batch.begun and (end := _end_of(test, batch.at, sizes)):
                 ends[batch.at].append(end)
-        elif triangle := _triangle_of(test, {rows.at, columns.at}):
+        elif triangle := _triangle_of(test, both):
             triangles.add(triangle)
         else:
             at = rows.at if rows.at in reads(test) else columns.at
@@ -85,6 +101,8 @@ def product_of(
         sizes.require(counts[rows.at][1], "==", counts[columns.at][1])
     depth = _difference(total.end, total.first, sizes)
     exact = sizes.within(depth, LEAST_SIDE, MOST_POSITIONS)
+    filled = (lesser(count, wide(PART)) for _, count in counts.values())
+    sizes.require(binary("*", binary("*", exact, next(filled)), next(filled)), ">=", LEAST_WORK)
     factors = tuple(
         (
             _factor(left, rows.at, total.step, counts[rows.at][1], exact, sizes),
@@ -94,13 +112,6 @@ def product_of(
     )
     own = {at: count for at, (count, _) in counts.items()}
     return Product(rows, columns, batch, own, depth, factors, tuple(shared), min(triangles, default=None))
-
-
-def _ordered(pair: tuple[ir.Load, ir.Load], row: Symbol, column: Symbol) -> tuple[ir.Load, ir.Load]:
-    for left, right in (pair, pair[::-1]):
-        if reads(left) & {row, column} == {row} and reads(right) & {row, column} == {column}:
-            return left, right
-    raise Declined("its factors are not a row of one matrix and a column of another")
 
 
 def _difference(end: Expr, first: Expr, sizes: Sizes) -> Expr:
@@ -149,8 +160,7 @@ def _count(axis: Axis, ends: list[Expr], sizes: Sizes, least: int = LEAST_SIDE) 
 def _factor(element: ir.Load, at: Symbol, step: Symbol, count: Expr, depth: Expr, sizes: Sizes) -> Factor:
     """`count` and `depth` are the launcher's."""
     across, along = slope_of(element, at), slope_of(element, step)
-    is_retyped = any(not is_wide(one) and at in reads(one) for one in find(element, ir.Convert))
-    if not across or not along or 1 not in (across.constant, along.constant) or is_retyped:
+    if not across or not along or 1 not in (across.constant, along.constant):
         raise Declined("a factor has no neighbouring elements, along the sum or across it")
     rows = (getattr(one.base.type, "element", None) for one in find(element, ir.Row))
     if contains(element, ir.Member) or any(isinstance(one, Array) and one.vector for one in rows):

@@ -9,7 +9,7 @@ from halfconv.ir.traverse import copied, find
 from halfconv.ir.types import INT, Type, is_integer
 from halfconv.passes.memory.geometry import MOST_THREADS, WIDE, Declined, wide
 from halfconv.passes.memory.positions import Positions
-from halfconv.passes.memory.tiles.forms import is_wide, simplified, unconverted
+from halfconv.passes.memory.tiles.forms import is_wide, plain_value, simplified, unconverted
 
 
 class Sizes:
@@ -18,7 +18,20 @@ class Sizes:
         own = len(parameters) - len(positions.arguments)
         self._values = {one: wide(ir.read(one)) for one in parameters[:own] if is_integer(one.type)}
         self._values |= dict(zip(parameters[own:], positions.arguments, strict=True))
-        self.tests: dict[Expr, None] = {}  # Each after those that it needs.
+        self.tests: dict[ir.Binary, None] = {}  # Each after those that it needs.
+
+    @property
+    def needed(self) -> list[Expr]:
+        """The tests, less any lower limit that an earlier one implies."""
+        least: dict[Expr, int] = {}
+        found: list[Expr] = []
+        for test in self.tests:
+            if test.op == ">=" and (limit := plain_value(test.right)) is not None:
+                if least.get(test.left, limit - 1) >= limit:
+                    continue
+                least[test.left] = limit
+            found.append(test)
+        return found
 
     def require(self, left: Expr, op: str, right: Expr | int) -> None:
         if left != right or op in ("<", ">"):

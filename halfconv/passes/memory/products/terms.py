@@ -65,8 +65,8 @@ def sum_of(loop: ir.Loop, values: Values, forms: Forms, outliving: Set[Symbol]) 
     """`values` hold before the loop, and `outliving` are read after it. Raises Declined."""
     if contains(loop.body, ir.If, ir.Loop, ir.Break, ir.Continue):
         raise Declined("its loop branches, or holds another")
-    results = defined(loop) & outliving
-    if len(results) != 1 or (accumulator := results.pop()).type != FLOAT:
+    results = {one for one in defined(loop) if one in outliving or one.space != "local"}
+    if len(results) != 1 or (accumulator := results.pop()).type != FLOAT or accumulator.space != "local":
         raise Declined("its loop does not leave just one float sum")
     if any(map(ir.has_effects, walk(loop))) or not all(map(_sets_index, loop.start + loop.step)):
         raise Declined(_NO_PRODUCT)
