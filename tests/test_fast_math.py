@@ -126,9 +126,12 @@ def test_a_shift_goes_only_where_it_cancels_and_the_range_allows():
     source += softmax("any_data", "expf(x[j] - most) / total", hints="")
     source += softmax("logarithm", "x[j] - most - logf(total)")
     source += softmax("offset", "expf(x[j] - most) / (1 + total)")
+    source += "#define SCALE 1.0f\n" + softmax("scaled", "expf(x[j] - most) / total").replace(
+        "(x[j]", "(SCALE * x[j]"
+    )
     source += softmax("halfway", "expf(x[j]) / total")
     result = convert(source, fast_math=True, pack="never", memory="never")
-    for name in ("dropped", "any_data", "logarithm", "offset", "halfway"):
+    for name in ("dropped", "any_data", "logarithm", "offset", "scaled", "halfway"):
         assert ("most" in text_of(result, name)) == (name != "dropped")
         x = uniform(N, -8, 8) + 200 * (name == "any_data")
         ours, theirs = (
@@ -141,6 +144,7 @@ DIVISIONS = {
     "by_argument": "y[i] = v * 1e-37f / a;",
     "by_constant": "y[i] = (v + 1) / 3.0f;",
     "under_a_root": "y[i] = sqrtf(1 - v / a);",
+    "in_an_exponent": "y[i] = expf(v / a - x[0] / a);",
     "compared": "y[i] = v / a >= 1 ? v : 0;",
 }
 
@@ -149,7 +153,7 @@ def test_a_shared_divisor_is_inverted_only_where_no_one_could_tell():
     result = convert(kernels(DIVISIONS), arith="float", pack="never")
     assert "halfconv::divided" in text_of(result, "by_argument")
     assert "(1.0f / 3.0f)" in text_of(result, "by_constant")
-    assert all("v / a" in text_of(result, name) for name in ("under_a_root", "compared"))
+    assert all("v / a" in text_of(result, name) for name in ("under_a_root", "in_an_exponent", "compared"))
     x = np.concatenate([uniform(61, -3, 3), [0, np.inf, np.nan]])
     for a in (1e-40, 1e-37, 0.0, 3e38, math.inf, math.nan):
         expected = rounded(results(original(result), "by_argument", x, a))

@@ -10,32 +10,28 @@ from halfconv.analysis.reductions import partial_sums
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
 from halfconv.ir.traverse import find, operands
-from halfconv.ir.types import BOOL, DOUBLE, FLOAT, HALF, Scalar, is_floating, is_integer, is_narrow
+from halfconv.ir.types import BOOL, DOUBLE, FLOAT, HALF, is_floating, is_integer, is_narrow
+from halfconv.plan import Plan
 
 LOGARITHMS = ("log", "log2", "log10")
 _SUMS = ("+", "-", "fma", "plus")
 _STEPS = ("floor", "ceil", "trunc", "rint", "round", "fmod", "remainder", "nextafter", "==", "!=")
 _END_AT_ONE = ("asin", "acos", "atanh", "acosh", "erfinv", "normcdfinv")
 _END_AT_ZERO = ("sqrt", "rsqrt", "pow", *LOGARITHMS)
-_SMOOTH = (*_SUMS, "*", "/", "exp", "exp2", "tanh", "erf", "erfc", "normcdf", "saturate")
+_SMOOTH = ("exp", "exp2", "tanh", "erf", "erfc", "normcdf", "saturate")
 
 
 class Leeway:
-    """`narrowed` and `kept` name parameters, so that it serves before and after precision is chosen."""
+    """Parameters go by name, so that it serves before and after precision is chosen."""
 
     def __init__(
-        self,
-        function: Function,
-        narrowed: Set[str],
-        kept: Set[str],
-        ranges: Mapping[str, Interval],
-        stored: Scalar,
+        self, function: Function, plan: Plan, kept: Set[str], ranges: Mapping[str, Interval]
     ) -> None:
         named = {one.name: one for one in function.parameters}
         self.flow = MixedValues(function, {named[name]: known for name, known in ranges.items()})
-        self.narrowed, self.kept = ({named[name] for name in names} for names in (narrowed, kept))
-        self.stored = stored
-        self.magnitudes = Magnitudes(self.flow, lambda expr: stored == HALF and self.is_data(expr))
+        self.narrowed, self.kept = ({named[name] for name in names} for names in (plan.narrowed, kept))
+        self.stored, self.keeps_bits = plan.stored, plan.keeps_bits
+        self.magnitudes = Magnitudes(self.flow, lambda expr: self.stored == HALF and self.is_data(expr))
         self._stores = list(find(function.body, ir.Store))
         self._noisy: dict[int, bool] = {}
 
@@ -77,6 +73,14 @@ class Leeway:
             elif parts and (not computes(expr) or operator_of(expr) in _SUMS):
                 self._noisy[id(expr)] = all(map(self.is_noisy, parts))
         return self._noisy[id(expr)]
+
+    def has_fixed_range(self, expr: Expr, limits: Interval) -> bool:
+        """Whether it stays within them in every build, whatever macros are defined."""
+        sources = self.flow.closure(
+            [expr], lambda one: [] if isinstance(one, ir.Load) else self.flow.inputs(one)
+        )
+        is_named = any(isinstance(one, ir.Literal) and one.name for one in sources)
+        return self.flow.range(expr) in limits and not is_named
 
     def _behind(self, seeds: Iterable[Expr], step: Callable[[Expr], Iterable[Expr]]) -> set[int]:
         return set(map(id, self.flow.closure(seeds, step)))
@@ -154,7 +158,10 @@ class Leeway:
         for expr in self.flow.nodes.values():
             if operator_of(expr) == "/":
                 seeds.append(operands(expr)[1])
-            elif computes(expr) and operator_of(expr) not in _SMOOTH:
+            elif operator_of(expr) in _SMOOTH:  # `exp(x / t - most)` needs the difference to be exactly 0.
+                inner = self.flow.closure([expr], self.flow.float_inputs)
+                seeds += (one for one in inner if operator_of(one) in _SUMS)
+            elif computes(expr) and operator_of(expr) not in (*_SUMS, "*"):
                 seeds += self.flow.float_inputs(expr)
         return self._behind(seeds, self._sources)
 

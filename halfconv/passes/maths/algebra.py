@@ -90,7 +90,7 @@ class _Algebra:
         if root is None or not is_shared or root.arguments[0].type != FLOAT:
             return None
         # Through a variable the root is taken a second time, which pays only if the first then goes.
-        is_gain = value is divisor or self.flow.range(root.arguments[0]) in MODERATE
+        is_gain = value is divisor or self.leeway.has_fixed_range(root.arguments[0], MODERATE)
         return (root.arguments[0], whole._replace(factors=others)) if is_gain else None
 
     def visit(self, expr: Expr) -> Expr:
@@ -145,7 +145,7 @@ class _Algebra:
                 inverses += [ir.binary("/", number(1), rest.expr)] if rest != Product() else []
                 return self._rewritten(left).times(Product(1, (), (multiplied(inverses),)))
             case ir.Call(_, (square,), "sqrt") if square in self.inverted:
-                if self.flow.range(square) in MODERATE:
+                if self.leeway.has_fixed_range(square, MODERATE):
                     return Product(1, (), (self.visit(square), library("rsqrt", self.visit(square))))
             case ir.Call(_, (base, exponent), "pow") if base.type == FLOAT:
                 return self._power(base, plain_value(exponent))

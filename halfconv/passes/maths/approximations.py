@@ -15,7 +15,7 @@ from halfconv.analysis.leeway import LOGARITHMS, Leeway
 from halfconv.analysis.magnitudes import NORMAL, operator_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function
-from halfconv.ir.traverse import contains, copied_body, map_operands, operands
+from halfconv.ir.traverse import contains, copied_body, find, map_operands, operands
 from halfconv.ir.types import FLOAT, HALF, is_narrow
 from halfconv.passes.maths.reciprocals import (
     MODEST,
@@ -66,7 +66,8 @@ def with_folded_constants(function: Function) -> Function:
     def visit(expr: Expr) -> Expr:
         match expr:
             case ir.Convert(operand, None) if expr.type == HALF and operand.type == FLOAT:
-                if is_constant(operand) and not contains(operand, ir.Call):
+                is_finite = all(math.isfinite(one.value) for one in find(operand, ir.Literal))
+                if is_finite and is_constant(operand) and not contains(operand, ir.Call):
                     return replace(helper("half_constant", "convert", operand), type=HALF)
         return map_operands(expr, visit)
 
@@ -103,7 +104,7 @@ class _Approximator:
         self.may_narrow = may_narrow
         self.leeway, self.flow, self.magnitudes = leeway, leeway.flow, leeway.magnitudes
         _note_flushes(leeway)
-        self.shared = set(map(id, with_shared_operand(self.flow, with_products=True)))
+        self.shared = set(map(id, with_shared_operand(leeway, with_products=True)))
         self.varying = across_lanes(self.flow)
 
     def visit(self, expr: Expr) -> Expr:

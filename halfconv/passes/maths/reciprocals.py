@@ -29,7 +29,7 @@ def is_quotient(node: ir.Node) -> bool:
 
 
 def multiply_by_reciprocals(leeway: Leeway) -> Function:
-    chosen = {id(one) for one in with_shared_operand(leeway.flow) if leeway.hides(one)}
+    chosen = {id(one) for one in with_shared_operand(leeway) if leeway.hides(one)}
 
     def visit(expr: Expr) -> Expr:
         result = map_operands(expr, visit)
@@ -60,9 +60,9 @@ def widened_source(expr: Expr) -> Expr:
     return operands(expr)[0] if isinstance(expr, ir.Convert) and expr.operand.type == FLOAT else expr
 
 
-def with_shared_operand(flow: Values, with_products: bool = False) -> Iterator[Expr]:
+def with_shared_operand(leeway: Leeway, with_products: bool = False) -> Iterator[Expr]:
     """The quotients or products with one side, a divisor if any, that lanes or a loop's trips share."""
-    varying = across_lanes(flow)
+    flow, varying = leeway.flow, across_lanes(leeway.flow)
     # Mappings unroll a loop over the grid into threads, and every entry must make the same choice.
     loops = [loop for loop in find(flow.function.body, ir.Loop) if not _strides_over_grid(flow, loop)]
     innermost = {id(node): loop for loop in loops for node in walk(loop.body)}
@@ -71,7 +71,13 @@ def with_shared_operand(flow: Values, with_products: bool = False) -> Iterator[E
     def is_invariant(expr: Expr, loop: ir.Loop) -> bool:
         return not contains(expr, ir.Load, ir.Foreign, ir.Helper) and not reads(expr) & changing[id(loop)]
 
+    def is_from_arguments(expr: Expr) -> bool:
+        sources = flow.closure([expr], flow.inputs)
+        return not any(isinstance(one, ir.Load | ir.Coordinate | ir.Foreign) for one in sources)
+
     def shares(own: Expr, shared: Expr) -> bool:
+        if leeway.keeps_bits:  # A mapping may have other loops and lanes, but has the same arguments.
+            return is_from_arguments(shared) and not is_from_arguments(own)
         if id(own) in varying and id(shared) not in varying:
             return True
         loop = innermost.get(id(own))

@@ -11,6 +11,7 @@ sum, a product or a quotient must find a power of zero.
 
 from dataclasses import replace
 
+from halfconv.analysis.intervals import Interval
 from halfconv.analysis.leeway import Leeway
 from halfconv.analysis.values import Values
 from halfconv.ir import nodes as ir
@@ -30,7 +31,7 @@ from halfconv.ir.traverse import (
 from halfconv.ir.types import FLOAT
 from halfconv.passes.maths.terms import with_expressions
 
-MOST_EXPONENT = 30  # Float then holds any sum of the exponentials, and the product of two sums.
+_EXPONENTS = Interval(-30, 30)  # Float then holds any sum of the exponentials, and the product of two sums.
 _MOST_POWER = 2
 
 
@@ -40,7 +41,7 @@ def without_shift(leeway: Leeway) -> Function:
     for call in find(function.body, ir.Call):
         match call:
             case ir.Call(_, (ir.Binary("-", left, ir.Read(shift)) as difference,), "exp", type=type_):
-                if type_ == FLOAT and flow.range(left).greatest <= MOST_EXPONENT and leeway.allows(call):
+                if type_ == FLOAT and leeway.has_fixed_range(left, _EXPONENTS) and leeway.allows(call):
                     by_shift.setdefault(shift, []).append(difference)
     for shift, differences in by_shift.items():
         scaled = _scaled_variables(flow, differences)

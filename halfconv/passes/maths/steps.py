@@ -65,7 +65,7 @@ class Maths:
     def _leeway(self, function: Function) -> Leeway:
         ranges = {symbol.name: known for symbol, known in self.ranges.items()}
         kept = {symbol.name for symbol in self.keep}
-        return Leeway(function, set(self.plan.narrowed), kept, ranges, self.plan.stored)
+        return Leeway(function, self.plan, kept, ranges)
 
 
 def _has_maths(function: Function) -> bool:
