@@ -1,7 +1,7 @@
 """A mapped entry's launch, and the tests before it, as C++."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from halfconv.emit.expressions import CONDITIONAL
 from halfconv.emit.statements import Printer
@@ -35,6 +35,13 @@ class GeometryText:
         names = {axis: printer.fresh(f"threads_{axis}") for axis in "xyz"}
         threads: dict[Expr, str] = {threads_along(axis): name for axis, name in names.items()}
         self.names = LaunchNames(threads, {"gridDim": grid, "blockDim": block})
+        # An argument that also sizes the grid is worked out once, after the tests.
+        choices = (
+            one for one in geometry.arguments if isinstance(one, ir.Select) and one in walk(geometry.grid)
+        )
+        chosen: dict[Expr, str] = {one: printer.fresh("chosen") for one in choices}
+        self.choices = [f"const long long {name} = {self._text(one)};" for one, name in chosen.items()]
+        self._after_tests = replace(self.names, threads=threads | chosen)
         ends = (end for pair in geometry.apart for one in pair for end in (one.first, one.end))
         used = set(walk((*geometry.grid, *geometry.arguments, *geometry.tests, *ends)))
         self.declarations = [
@@ -68,7 +75,8 @@ class GeometryText:
         return list(map(self._unsigned, self.geometry.arguments))
 
     def _unsigned(self, value: Expr) -> str:
-        return self._text(value) if isinstance(value, ir.Literal) else f"unsigned({self._text(value)})"
+        text = self.expressions.text(self._after_tests.spelt(value)[0])
+        return text if isinstance(value, ir.Literal) else f"unsigned({text})"
 
     def _extent(self, extent: Extent) -> str:
         buffer, element = extent.buffer, innermost(extent.buffer.type)

@@ -199,7 +199,7 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
             text = GeometryText(launcher.geometry, printer, grid, block)
             declarations += text.declarations
             tests = [*text.tests(), *_premises(launcher, printer)]
-            statements = [launch(name, *text.arguments(), shape=(*text.shape(), "0"))]
+            statements = [*text.choices, launch(name, *text.arguments(), shape=(*text.shape(), "0"))]
         else:
             if launcher.shrinks != "nothing":
                 declarations.append(f"const size_t {threads} = size_t({grid}.x) * {block}.x;")
