@@ -80,9 +80,9 @@ class ExpressionPrinter:
             case Pack(Pack(element, width), count):
                 self.helpers.add("members")
                 return f"halfconv::members<{self.type(element)}, {count}, {width}>"
-            case Pack(element, width):
-                self.helpers.add("pack")
-                return f"halfconv::pack<{self.type(element)}, {width}>"
+            case Pack(element, width, in_words):
+                self.helpers.add(name := "held" if in_words else "pack")
+                return f"halfconv::{name}<{self.type(element)}, {width}>"
             case Scalar() if type_ in self.target.formats:
                 return self.target.formats[type_].scalar
             case Scalar(name) | Opaque(name):

@@ -50,6 +50,7 @@ class Pack:
 
     element: "Type"
     width: int
+    in_words: bool = field(default=False, compare=False)  # It lives across branches, two lanes a register.
 
 
 @dataclass(frozen=True)

@@ -65,3 +65,48 @@ __device__ inline pack<$scalar, 2> keep_least(pack<$scalar, 2> least, pack<$scal
   for (int pair = 0; pair < Width / 2; ++pair) *pairs(least) = __hmin2(*pairs(least), pairs(values)[pair]);
   return least;
 }
+
+//@ held: pack copy
+// A pack that is set by whole words, so that the compiler does not take it apart at a branch.
+template <class Element, int Width> struct held : pack<Element, Width> {
+  __device__ held() { *this = pack<Element, Width>{}; }
+  __device__ void operator=(pack<Element, Width> values) { halfconv::copy<sizeof values>(this, &values); }
+};
+
+//@ across_warp:
+// __shfl_xor_sync for a whole warp.
+template <int Gap> __device__ inline float across_warp(float value) {
+  float other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, 0xffffffff;" : "=f"(other) : "f"(value), "n"(Gap));
+  return other;
+}
+
+//@ warp_sum: across_warp
+__device__ inline float warp_sum(float value) {
+  value += across_warp<16>(value);
+  value += across_warp<8>(value);
+  value += across_warp<4>(value);
+  value += across_warp<2>(value);
+  value += across_warp<1>(value);
+  return value;
+}
+
+//@ warp_max: across_warp
+__device__ inline float warp_max(float value) {
+  value = fmaxf(value, across_warp<16>(value));
+  value = fmaxf(value, across_warp<8>(value));
+  value = fmaxf(value, across_warp<4>(value));
+  value = fmaxf(value, across_warp<2>(value));
+  value = fmaxf(value, across_warp<1>(value));
+  return value;
+}
+
+//@ warp_min: across_warp
+__device__ inline float warp_min(float value) {
+  value = fminf(value, across_warp<16>(value));
+  value = fminf(value, across_warp<8>(value));
+  value = fminf(value, across_warp<4>(value));
+  value = fminf(value, across_warp<2>(value));
+  value = fminf(value, across_warp<1>(value));
+  return value;
+}

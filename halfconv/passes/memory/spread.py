@@ -44,7 +44,7 @@ from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.walks.bundles import bundled
 from halfconv.passes.memory.walks.ranges import Sweeper
 from halfconv.passes.memory.walks.rows import Walk, walk_of
-from halfconv.passes.memory.walks.teams import Warp, WorkGroup
+from halfconv.passes.memory.walks.teams import Warp, WorkGroup, pooled
 from halfconv.plan import Plan
 
 Touch = tuple[Symbol, bool]  # A buffer, and whether it is written.
@@ -214,7 +214,7 @@ class _Spreader:
         else:
             yield dealt
         for fold in found.folds:
-            yield from self.team.gathered(fold)
+            yield from (pooled(fold) if self.walks else None) or self.team.gathered(fold)
 
     def is_zero(self, fold: Fold, loop: ir.Loop) -> bool:
         """Whether the sum is set to zero in the statements that lead straight to the loop."""

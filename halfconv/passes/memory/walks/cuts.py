@@ -20,7 +20,10 @@ from halfconv.passes.memory.walks.rows import Row, Walk, remainder, without_zero
 
 
 class Cut:
-    """For loops with one range. Its variables count iterations from the first."""
+    """For loops with one range. Its variables count iterations.
+
+    `packed` of them lie in packs. A member's first pack starts at `first`, with `left` from there on.
+    """
 
     def __init__(self, walks: Sequence[Walk], leader: Row, member: Symbol) -> None:
         self.width, self.leader = walks[0].width, leader
@@ -32,21 +35,22 @@ class Cut:
         known = [*filter(self.is_in_step, rows), *self.shifted * self.starts_aligned]
         self.aligned = [row.buffer for row in known]  # The launcher tests that these start on 16 bytes.
         self.is_unmoved = leader.buffer in walks[0].fixed
-        self.shift = Symbol(
-            "shift", INT
-        )  # It stands for the head, where code is made for each length of that.
-        self.head, self.first, self.end, self.edge = (
-            Symbol(name, INT, const=True) for name in ("head", "first", "end", "edge")
+        names = "head", "packed", "first", "left", "edge"
+        self.head, self.packed, self.first, self.left, self.edge = (
+            Symbol(one, INT, const=True) for one in names
         )
+        self.shift = Symbol("shift", INT)  # It stands for the head, in code that is made for each value.
         self.fixed_length = walks[0].fixed_length
         own = Symbol("length", INT, const=True)
         length = converted(self.fixed_length, INT) if self.fixed_length else _trips_of(walks[0])
         is_plain = isinstance(length, ir.Read | ir.Literal)
         self.length = length if is_plain else read(own)
+        self.has_edge = binary("<", read(member), binary("-", self.length, read(self.packed)))
+        self.own = binary("*", read(member), number(self.width))
         self.start: Body = (*[ir.Declare(own, length)] * (not is_plain), *self._declarations(read(member)))
 
     def _declarations(self, member: Expr) -> Iterator[Stmt]:
-        width, head, end = number(self.width), read(self.head), read(self.end)
+        width, head, packed = number(self.width), read(self.head), read(self.packed)
         until = self._until_aligned()
         room: Expr = binary("-", self.length, head)
         if self.starts_aligned:
@@ -58,15 +62,16 @@ class Cut:
         whole: Expr = binary("&", replace(room, parenthesised=True), number(-self.width))
         if not self.is_long:
             whole = ir.Call("max", (whole, number(0)), "max", type=INT)
-        yield ir.Declare(self.end, binary("+", head, whole))
-        yield ir.Declare(self.first, binary("+", head, binary("*", member, width)))
-        beyond = binary("+", member, binary("-", end, head))
+        yield ir.Declare(self.packed, whole)
+        yield ir.Declare(self.first, binary("+", head, self.own))
+        yield ir.Declare(self.left, binary("-", packed, self.own))
+        beyond = binary("+", member, packed)
         yield ir.Declare(self.edge, ir.Select(binary("<", member, head), member, beyond, type=INT))
 
     def _until_aligned(self) -> Expr:
         """From the index where it can: a pointer that is made an integer loses the read-only cache."""
         address, buffer = self.leader.address, read(self.leader.buffer)
-        if not self.is_unmoved:
+        if not self.is_unmoved or element_of(buffer.type) != element_of(address.type):
             return ir.Helper("until_aligned", (address, number(self.width)), type=INT)
         base, index = ir.subscript(address)
         index = index if base == buffer else ir.Binary("-", address, buffer, type=LONG)
@@ -84,23 +89,29 @@ class Cut:
     def _is_shifted(self, row: Row) -> bool:
         return not self.is_in_step(row) and element_bytes(row.address.type) * self.width == ACCESS_BYTES
 
-    def loaded(self, row: Row, start: Expr, at: Expr) -> Expr:
-        """`start` is the row's address."""
-        type_ = Pack(element_of(start.type), self.width)
-        if row not in self.shifted:
-            return ir.Helper(
-                "load" if self.is_in_step(row) else "load_any", (ir.address(start, at),), type=type_
-            )
-        shift: Expr = read(self.shift)
-        if not self.starts_aligned:
-            shift = ir.Helper(
-                "past_aligned", (ir.address(start, read(self.head)), number(self.width)), type=INT
-            )
-        return ir.Helper("load_across", (ir.address(start, binary("-", at, shift)), shift), type=type_)
+    def first_pack(self, row: Row) -> Expr:
+        """Where a member starts to read or write."""
+        first: Expr = read(self.first)
+        if row in self.shifted:
+            first = self.own if self.starts_aligned else binary("-", first, self._shift_of(row))
+        return ir.address(row.address, first)
 
-    def stored(self, row: Row, start: Expr, at: Expr, pack: Expr) -> Stmt:
+    def _shift_of(self, row: Row) -> Expr:
+        if self.starts_aligned:
+            return read(self.shift)
+        return ir.Helper(
+            "past_aligned", (ir.address(row.address, read(self.head)), number(self.width)), type=INT
+        )
+
+    def loaded(self, row: Row, address: Expr) -> Expr:
+        type_ = Pack(element_of(address.type), self.width)
+        if row in self.shifted:
+            return ir.Helper("load_across", (address, self._shift_of(row)), type=type_)
+        return ir.Helper("load" if self.is_in_step(row) else "load_any", (address,), type=type_)
+
+    def stored(self, row: Row, address: Expr, pack: Expr) -> Stmt:
         name = "store" if self.is_in_step(row) else "store_any"
-        return ir.Evaluate(ir.Helper(name, (ir.address(start, at), pack), type=VOID))
+        return ir.Evaluate(ir.Helper(name, (address, pack), type=VOID))
 
 
 def _trips_of(walk: Walk) -> Expr:

@@ -75,7 +75,7 @@ class Sweeper:
                 for stmt in span
             )
             loops = [stmt for part in parts for stmt in part]
-            return sweep.for_each_length((*sweep.registers(), *loops, *self.body(body[count:], may_hold)))
+            return sweep.around((*loops, *self.body(body[count:], may_hold)))
 
         self.cuts.append(cut)
         self.holds |= bool(tiers)

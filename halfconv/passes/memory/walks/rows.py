@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from halfconv.analysis.accesses import Access, element_bytes
-from halfconv.analysis.buffers import Buffers
+from halfconv.analysis.buffers import Buffers, holds_pointers
 from halfconv.analysis.iterations import Fold, Independent, counter_at
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.polynomial import Atom, Polynomial
@@ -28,7 +28,7 @@ from halfconv.ir.traverse import (
     rewrite_body,
     substitution,
 )
-from halfconv.ir.types import Scalar, bits_of, element_of, is_floating, is_integer
+from halfconv.ir.types import Scalar, bits_of, element_of, innermost, is_floating, is_integer
 from halfconv.passes.streams import stays_in_order, streams_of, without_unread
 
 FAR = 16  # Elements from one iteration to the next, at which each has a sector to itself anyway.
@@ -121,7 +121,9 @@ def walk_of(
         if slope.constant is None or not 0 < abs(slope.constant) < FAR:
             continue
         index = access.index - Polynomial.of(counter)
-        is_plain = access.buffer.space == "parameter" and access.buffer not in buffers.reinterpreted
+        buffer = access.buffer
+        is_plain = buffer.space == "parameter" and buffer not in buffers.reinterpreted
+        is_plain &= not holds_pointers(buffer.type) and isinstance(innermost(buffer.type), Scalar)
         if not (stream.is_wide and stream.address and is_plain) or (access.buffer, index) in rows:
             return None
         is_overwritten = isinstance(stream.first, ir.Store) and stream.first is stream.sure[0]

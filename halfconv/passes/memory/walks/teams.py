@@ -6,7 +6,7 @@ from halfconv.analysis.iterations import Fold
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, coordinate, number, read
 from halfconv.ir.traverse import map_operands
-from halfconv.ir.types import INT, UNSIGNED, VOID, Array
+from halfconv.ir.types import FLOAT, INT, UNSIGNED, VOID, Array
 
 BLOCK, WORK_GROUP = 256, 64
 _EVERY_LANE = ir.Literal(0xFFFFFFFF, text="0xffffffffu", type=UNSIGNED)
@@ -64,6 +64,15 @@ class WorkGroup(Warp):
         tree = self.halving(gap, (ir.If(binary("<", lane, read(gap)), step), ir.Barrier()))
         result = ir.Assign(fold.symbol, ir.load(parts, number(0)))
         return replace(put), ir.Barrier(), replace(tree, pragma=None), result, ir.Barrier()
+
+
+def pooled(fold: Fold) -> Body | None:
+    """`Warp.gathered` as one call, where a helper does the same. Packing could not see into it."""
+    call = fold.update.value if isinstance(fold.update, ir.Assign) else None
+    kind = "sum" if fold.is_sum else call.op if isinstance(call, ir.Call) else None
+    if not kind or fold.symbol.type != FLOAT:
+        return None
+    return (ir.Assign(fold.symbol, ir.Helper(f"warp_{kind}", (read(fold.symbol),), type=FLOAT)),)
 
 
 def joined(fold: Fold, other: Expr) -> Stmt:
