@@ -66,6 +66,10 @@ PROVED = {
         f" for (int h = 32; h; h /= 2) {{ w[t] += w[t + h]; __syncwarp(); }} }} {FIRST}",
         [64, 128, 256],
     ),
+    "a sum that is gathered in shared memory": (
+        f"s[t] = 0; {STRIDE} s[t] += a[c]; __syncthreads(); {TREE} {FIRST}",
+        [32, 64, 128, 256],
+    ),
     "shuffles alone": (f"{SUM} {DOWN} if (t == 0) y[r] = v;", [32]),
     "a stride for one size": (f"{SUM.replace('blockDim.x', '64')} {PUT} {TREE} {FIRST}", [64]),
 }
@@ -81,6 +85,7 @@ NEAR_MISSES = {
     "a recurrence": f"{SUM.replace('v += ', 'v = v * 2 + ')} {PUT} {TREE} {FIRST}",
     "padding above the start": f"float v = -9; {STRIDE} v = fmaxf(v, a[c]); {PUT} if (t == 0) s[1] = 0;"
     f" __syncthreads(); {TREE.replace('+= s[t + h]', '= fmaxf(s[t], s[t + h])')} {FIRST}",
+    "no reduction at all": "s[t] = a[t]; __syncthreads(); y[r * n + t] = s[t];",
     "half a warp in the mask": f"{SUM} {DOWN.replace('0xffffffff', '0xffff')} if (t == 0) y[r] = v;",
     "a thread that leaves early": f"if (t >= n) return; {SUM} {PUT} {TREE} {FIRST}",
     "a sum that runs on into the next row": f"float v = 0; for (int j = 0; j < rows; j++) {{"
@@ -97,7 +102,7 @@ OVER_GRIDS = {
     "a mean, by strides": f"{BLOCK} float v = 0; {EACH} v += x[i] * (i & 3); {STAGES}"
     " if (t == 0) atomicAdd(y + 1, v / rows);",
     "an atomic for each warp": f"int t = threadIdx.x; float v = 0; {EACH} v += x[i] * x[i]; {DOWN}"
-    " if ((t & 31) == 0) atomicAdd(y, v);",
+    " if ((t & 31) == 0) atomicAdd(y, v * 0.5f);",
     "atomics in every thread": f"{INDEX} if (i >= n) return;"
     " if (x[i] > 0) atomicAdd(y, x[i]); else atomicAdd(&y[1], x[n - 1 - i]);",
 }
@@ -149,6 +154,12 @@ def test_a_block_for_each_row(forced, body):
     assert compare(result, 5, 256, 5, 203, "spread")
     assert compare(result, 5, 64, 5, 64, "spread")
     assert compare(result, 3, 32, 5, 101, "spread") == ("t < n" not in body)
+
+
+def test_a_partial_sum_for_each_block(forced):
+    body = f"""{BLOCK} {INDEX} s[t] = i < n ? x[i] : 0; __syncthreads(); {TREE}
+        if (!t) y[blockIdx.x] = s[0];"""
+    assert compare(forced(body, "spread"), 9, 128, 1, 901, "spread")
 
 
 def test_half_a_warp_for_each_row(forced):

@@ -27,6 +27,7 @@ class Bounds:
     ) -> list[Polynomial]:
         """Where `conditions` hold, `value` is at most one of these. Raises Unbounded."""
         facts = [fact for condition in conditions for fact in condition.facts]
+        facts += [one for fact in facts for one in _within_minimum(fact)]
         return self._greatest(value, facts, [*self.positions, *counters])
 
     def undominated(self, values: Collection[Polynomial]) -> list[Polynomial]:
@@ -124,6 +125,17 @@ class Bounds:
         if not _is_natural(value, value.atoms):
             raise Unbounded
         self.positive |= dict.fromkeys(sorted(value.atoms))
+
+
+def _within_minimum(fact: Polynomial) -> list[Polynomial]:
+    """What is below `a < b ? a : b` is below each of them."""
+    for atom in sorted(fact.atoms):
+        if atom.kind == "operation" and atom.detail.op == "choice" and fact.slope(atom) == ONE:
+            (a, b), tests = atom.detail.operands, atom.detail.conditions
+            gaps = zip(tests, (b - a, a - b), strict=True)
+            if all(test.op == ">=" and test.value in (gap, gap - ONE) for test, gap in gaps):
+                return [fact - Polynomial.of(atom) + side for side in (a, b)]
+    return []
 
 
 def _is_natural(value: Polynomial, positive: Collection[Atom]) -> bool:

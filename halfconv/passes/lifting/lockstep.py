@@ -12,9 +12,19 @@ import numpy as np
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, read
-from halfconv.ir.traverse import assigned, conjuncts, contains, declared, map_operands, meets, operands, reads
+from halfconv.ir.traverse import (
+    assigned,
+    changed,
+    conjuncts,
+    contains,
+    declared,
+    map_operands,
+    meets,
+    operands,
+    reads,
+)
 from halfconv.ir.types import Array
-from halfconv.passes.lifting.folds import as_selection
+from halfconv.passes.lifting.folds import as_selection, proportional_to
 from halfconv.passes.lifting.numbers import Integers, known
 from halfconv.passes.lifting.shares import UNKNOWN, Own, Same, State, Values, joined
 from halfconv.passes.lifting.turns import Turns
@@ -107,11 +117,11 @@ class Lockstep(Turns):
         parts = [one.expr for one in found if one]
         is_same = [isinstance(one, Same) for one in found]
         if isinstance(stmt, ir.Atomic) and stmt.name == "atomicAdd" and is_same == [True, True, False]:
-            total = self.reduced("+", self.value(stmt.arguments[0], threads))
-            parts, is_same, threads = parts[:2], [True], threads[:1]
-            if not isinstance(whole := self.single(total, threads), Same):
-                raise Declined(NOT_A_REDUCTION)
-            parts.append(whole.expr)
+            parts, is_same, threads = (
+                [*parts[:2], self.added(stmt.arguments[0], threads)],
+                [True],
+                threads[:1],
+            )
         elif None in found:
             raise Declined(NOT_A_REDUCTION)
         remaining = iter(parts)
@@ -122,6 +132,17 @@ class Lockstep(Turns):
             self.serial.append(self.loops.over([serial]))
         else:
             raise Declined(NOT_A_REDUCTION)
+
+    def added(self, term: Expr, threads: Integers) -> Expr:
+        """The sum over `threads`, which must come to the whole team's."""
+        if isinstance(term, ir.Binary) and proportional_to(term):
+            factor = self.source(term.right, threads)
+            if isinstance(factor, Same):
+                return changed(term, left=self.added(term.left, threads), right=factor.expr)
+        total = self.reduced("+", self.value(term, threads))
+        if not isinstance(whole := self.single(total, threads[:1]), Same):
+            raise Declined(NOT_A_REDUCTION)
+        return whole.expr
 
     def branch(self, stmt: ir.If, threads: Integers) -> None:
         ways: list[Callable[[], None]] = [lambda: self.tested(stmt, conjuncts(stmt.condition), threads)]

@@ -2,17 +2,27 @@
 
 from dataclasses import replace
 
+from halfconv.analysis.polynomial import local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Node, Stmt, Symbol, binary, converted, coordinate, read
-from halfconv.ir.traverse import assigned, contains, declared, find, reads, rewrite_body, substitution
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    declared,
+    find,
+    map_bodies,
+    reads,
+    rewrite_body,
+    substitution,
+)
 from halfconv.ir.types import INT
 from halfconv.passes.lifting.folds import MemberLoops, combination, fold_in, proportional_to
 from halfconv.passes.lifting.lifted import Lifted
 from halfconv.passes.lifting.shares import constant_of, is_constant
-from halfconv.passes.memory.geometry import wide
+from halfconv.passes.memory.geometry import MOST_POSITIONS, threads_along, wide
 from halfconv.passes.memory.tiles.counts import at_launcher
-from halfconv.passes.memory.tiles.forms import bound, simpler, unconverted
+from halfconv.passes.memory.tiles.forms import lesser, simpler, simplified
 
 
 def as_threads(lifted: Lifted, loops: MemberLoops) -> Lifted | None:
@@ -64,23 +74,37 @@ def trimmed(lifted: Lifted, loops: MemberLoops) -> Lifted:
       sum += thread < n ? x[thread] : 0;                     sum += x[thread];
     """
     function, tests = lifted.function, dict[Expr, None]()
-    given = set(function.parameters) - assigned(function.body)
+    given = set(function.parameters) - assigned(function.body) - reads(loops.size)
+    size = lifted.arguments[0] if lifted.arguments else wide(loops.size)
+    first = binary("*", coordinate("blockIdx"), loops.size)
 
-    def rule(node: Node) -> Node:
-        counter = loops.counter_of(node)
-        if not isinstance(node, ir.Loop) or not counter or not (test := _guard(node.body)):
-            return node
-        end = test.right
-        if unconverted(test.left) != read(counter) or not (count := at_launcher(end, given)):
-            return node
-        size = lifted.arguments[0] if lifted.arguments else wide(loops.size)
-        if function.parameters[-1] in reads(count) and lifted.arguments:
-            return node
-        tests.update({binary(">=", count, wide(0)): None, binary("<=", count, size): None})
-        condition = binary("<", read(counter), bound(converted(end, INT), {}))
-        return replace(node, condition=condition, body=_assuming(node.body, test))
+    def statement(stmt: Stmt) -> Body:
+        counter = loops.counter_of(stmt)
+        test = _guard(stmt.body) if counter and isinstance(stmt, ir.Loop) else None
+        count = at_launcher(test.right, given) if test else None
+        if not isinstance(stmt, ir.Loop) or not counter or not test or not count:
+            return (map_bodies(stmt, statements),)
+        end, before = simplified(converted(test.right, INT)), list[Stmt]()
+        start = local_form(test.left) - local_form(read(counter))
+        if not start.terms:
+            limits = [binary("<=", count, size)]
+        elif lifted.arguments and start == local_form(first):  # The row is the block's part of the grid.
+            limits = [binary("<=", one, wide(MOST_POSITIONS)) for one in (count, threads_along("x"))]
+            left, length = Symbol("left", INT, const=True), Symbol("length", INT, const=True)
+            before.append(ir.Declare(left, binary("-", end, converted(first, INT))))
+            before.append(ir.Declare(length, lesser(read(left), converted(loops.size, INT))))
+            end = read(length)
+        else:
+            return (stmt,)
+        tests.update(dict.fromkeys((binary(">=", count, wide(0)), *limits)))
+        return *before, replace(
+            stmt, condition=binary("<", read(counter), end), body=_assuming(stmt.body, test)
+        )
 
-    body = rewrite_body(function.body, rule)
+    def statements(body: Body) -> Body:
+        return tuple(part for stmt in body for part in statement(stmt))
+
+    body = statements(function.body)
     return replace(lifted, function=replace(function, body=body), tests=(*lifted.tests, *tests))
 
 

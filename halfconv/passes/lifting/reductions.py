@@ -26,22 +26,20 @@ from halfconv.ir.traverse import (
     assigned,
     copied_body,
     declared,
-    defined,
     find,
     map_bodies,
-    meets,
     reads,
-    rewrite,
     rewrite_body,
     substitution,
-    walk,
     without_variables,
 )
 from halfconv.passes.inline import inline_calls
+from halfconv.passes.lifting.cells import with_cells_in_variables
 from halfconv.passes.lifting.folds import MemberLoops
 from halfconv.passes.lifting.lifted import Lifted
 from halfconv.passes.lifting.lockstep import Lockstep
 from halfconv.passes.lifting.members import as_threads, trimmed
+from halfconv.passes.lifting.shares import Share
 from halfconv.passes.lifting.teams import Team, keeps_value, teams_of
 from halfconv.passes.lifting.values import NOT_A_REDUCTION
 from halfconv.passes.memory.geometry import Declined, wide
@@ -78,7 +76,7 @@ def _check(function: Function) -> None:
 
 
 def _of_any_team(function: Function) -> Lifted:
-    body = _with_results_named(without_continues(without_returns(function.body)), Buffers(function))
+    body = with_cells_in_variables(without_continues(without_returns(function.body)), Buffers(function))
     reason = Declined(NOT_A_REDUCTION)
     for team in teams_of(replace(function, body=body)):
         try:
@@ -88,30 +86,6 @@ def _of_any_team(function: Function) -> Lifted:
         except Declined as cause:
             reason = cause
     raise reason
-
-
-def _with_results_named(body: Body, buffers: Buffers) -> Body:
-    """Reads `partial[0]` before a loop or a branch that uses it on global memory, and shares nothing else."""
-
-    def is_shared(access: ir.Load | ir.Store | ir.Atomic) -> bool:
-        return any(one.space == "shared" for one in buffers.of(access.base))
-
-    def statement(stmt: ir.Stmt) -> Body:
-        accesses = [one for one in walk(stmt) if isinstance(one, ir.Load | ir.Store | ir.Atomic)]
-        shared = list(dict.fromkeys(filter(is_shared, accesses)))
-        is_own_work = (
-            isinstance(stmt, ir.If | ir.Loop) and not meets(stmt) and not all(map(is_shared, accesses))
-        )
-        results = [one for one in shared if isinstance(one, ir.Load) and not reads(one) & defined(stmt)]
-        if not is_own_work or len(results) < len(shared):
-            return (map_bodies(stmt, lambda inner: _with_results_named(inner, buffers)),)
-        names = {one: Symbol("result", one.type, const=True) for one in results}
-        own = rewrite(
-            stmt, lambda one: ir.read(names[one]) if isinstance(one, ir.Load) and one in names else one
-        )
-        return *(ir.Declare(symbol, load) for load, symbol in names.items()), own
-
-    return tuple(part for stmt in body for part in statement(stmt))
 
 
 def _lifted(team: Team) -> Lifted:
@@ -128,6 +102,8 @@ def _lifted(team: Team) -> Lifted:
         except Declined as reason:
             reasons.append(reason)
             continue
+        if not any(isinstance(source, Share) for source in run.sources.listed):
+            raise Declined("its threads meet, and reduce nothing")
         proved.add(size)
         body = _tidied(tuple(run.serial))
         proofs[_canonical(body, names)].append((run, body))
