@@ -27,7 +27,7 @@ from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.strides import covered
 from halfconv.passes.pipeline import Stated
 from halfconv.plan import Options, Plan
-from halfconv.remapping import Remapper, may_gain
+from halfconv.remapping import Remapper, may_be_stencil, may_gain
 from halfconv.tuning import Tuner
 from halfconv.widths import with_packing
 
@@ -139,9 +139,10 @@ class Planner:
         options = self.options
         tuner = Tuner(self.function, self.stated, options, lambda: self.launch, self.changes)
         plan, obstacle = self._packed(tuner.with_tunings(plan))
-        if options.memory == "always" or may_gain(self.function, self.accesses):
+        tries_all = options.memory == "always" or may_gain(self.function, self.accesses)
+        if tries_all or (options.language == "cuda" and may_be_stencil(self.accesses)):
             remapper = Remapper(self.function, self.hints, self.stated, options, self.launches)
-            chosen, changes = remapper.choose(plan)
+            chosen, changes = remapper.choose(plan) if tries_all else remapper.choose(plan, ["strips"])
             plan = chosen.falling_back_to(plan) if chosen.mapping and plan.narrowed else chosen
             self.changes += changes
         return tuner.with_placements(plan, self.accesses), obstacle

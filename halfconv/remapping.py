@@ -1,6 +1,6 @@
 """Decides whether a kernel's work is given to other threads, by the estimated cost of each way."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import prod
@@ -36,9 +36,6 @@ def may_gain(function: Function, accesses: Sequence[Access]) -> bool:
     if meets(function.body) or contains(function.body, Atomic):
         return True
     axes = {atom.name for access in accesses for atom in access.index.all_atoms if "threadIdx" in atom.name}
-    loads = {(one.buffer, one.index) for one in accesses if not one.writes and one.lane_stride}
-    if len(axes) > 1 and len(loads) > len({buffer for buffer, _ in loads}):  # It may be a stencil.
-        return True
     for access in (access for access in accesses if access.buffer.space == "parameter"):
         atoms, stride = access.index.all_atoms, access.lane_stride
         if any(atom.kind in ("data", "unknown") for atom in atoms):
@@ -48,6 +45,14 @@ def may_gain(function: Function, accesses: Sequence[Access]) -> bool:
         if atoms.intersection(access.counters) and not axes <= {atom.name for atom in atoms}:
             return True
     return False
+
+
+def may_be_stencil(accesses: Sequence[Access]) -> bool:
+    """A quick test: whether threads in a plane read several elements of one buffer."""
+    axes = {atom.name for access in accesses for atom in access.index.all_atoms if "threadIdx" in atom.name}
+    loads = [one for one in accesses if not one.writes and one.lane_stride]
+    is_several = len({(one.buffer, one.index) for one in loads}) > len({one.buffer for one in loads})
+    return len(axes) > 1 and (is_several or any(one.counters for one in loads))
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,7 @@ class Remapper:
     options: Options
     launches: Callable[[], Sequence[Setting]]  # A gain is judged at the first, and ranked at all.
 
-    def choose(self, plan: Plan) -> tuple[Plan, list[Change]]:
+    def choose(self, plan: Plan, names: Iterable[str] = MAPPINGS) -> tuple[Plan, list[Change]]:
         """The cheapest plan, which may be `plan`, and what became of each mapping."""
         try:
             self._check_allowed()
@@ -93,7 +98,7 @@ class Remapper:
         else:
             before = _cost(tuned(own, plan, "grouped", "repeats"), launch, plan.plain)
         changes, gains = dict[str, Change](), list[_Version]()
-        for name in MAPPINGS:
+        for name in names:
             change = Change(name, False, "", span=self.function.span)
             try:
                 mapped, _ = mapper.mapped(name)

@@ -15,7 +15,17 @@ from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import assigned, declared, find, map_bodies, operands
-from halfconv.ir.types import Array, Pointer, Scalar, Type, bits_of, innermost, is_integer, vector_of
+from halfconv.ir.types import (
+    Array,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    innermost,
+    is_index,
+    is_integer,
+    vector_of,
+)
 
 # A buffer whose start must be aligned, or a macro that must be a multiple of the width.
 Premise = Symbol | ir.Literal
@@ -164,6 +174,9 @@ class Lanes:
                 return self._product(left, right)
             case ir.Binary("<<", left, ir.Literal(int(places), None)) if 0 <= places < 31:
                 return self._product(left, ir.number(1 << places))
+            case ir.Select(test, chosen, other) if is_index(expr.type) and self.is_uniform(test):
+                if (shape := self.shape(chosen) | self.shape(other)).stride != 0:
+                    return shape
             case ir.Helper("whenever"):
                 return UNIFORM
             case ir.Collective(op) if op in ir.VOTES:

@@ -7,10 +7,22 @@ from functools import reduce
 from halfconv.analysis.polynomial import Atom, Polynomial, expand, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Symbol
-from halfconv.ir.traverse import assigned, children, copied, find, map_operands, operands, reads, walk
+from halfconv.ir.traverse import (
+    assigned,
+    children,
+    contains,
+    copied,
+    declared,
+    find,
+    map_operands,
+    operands,
+    reads,
+    walk,
+)
 from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_index, is_integer
 
 Transfer = ir.Load | ir.Store
+MOST_NODES = 60
 
 
 class Streams:
@@ -19,6 +31,8 @@ class Streams:
     def __init__(self, function: Function) -> None:
         self.changing = assigned(function.body)
         self.values = dict(_set_once(function.body))
+        self._scopes = dict(_scopes(function.body))
+        self._spelt: dict[Symbol, Expr] = {}
         self._forms: dict[Symbol, Polynomial] = {}
         self.leaves: dict[Atom, Expr] = {}  # For the atoms that mean the same throughout a thread.
 
@@ -73,8 +87,35 @@ class Streams:
             return self.spelt_out(self.values[expr.symbol])
         return map_operands(expr, self.spelt_out)
 
+    def settled_form(self, expr: Expr) -> Polynomial:
+        """Like `local_form`, but equal for variables that were given the same value and never change."""
+        return local_form(self._settled(expr))
+
+    def _settled(self, expr: Expr) -> Expr:
+        if not isinstance(expr, ir.Read) or expr.symbol not in self.values or expr.symbol in self.changing:
+            return map_operands(expr, self._settled)
+        if expr.symbol not in self._spelt:
+            value = self._settled(self.values[expr.symbol])
+            changing = assigned(self._scopes[expr.symbol])
+            is_steady = not any(one in changing or one.space == "module" for one in reads(value))
+            is_plain = not contains(value, ir.Load, ir.Foreign) and sum(1 for _ in walk(value)) <= MOST_NODES
+            self._spelt[expr.symbol] = value if is_steady and is_plain else expr
+        return self._spelt[expr.symbol]
+
     def expression(self, value: Polynomial, type_: Type) -> Expr:
         return written_out(value, self.leaves, type_)
+
+
+def _scopes(body: Body) -> Iterator[tuple[Symbol, Body]]:
+    """Each variable, with statements that include all that can see it."""
+    for stmt in body:
+        if isinstance(stmt, ir.Declare):
+            yield stmt.symbol, body
+        elif isinstance(stmt, ir.Loop):
+            yield from ((symbol, (stmt,)) for symbol in declared((*stmt.start, *stmt.step)))
+            yield from _scopes(stmt.body)
+        else:
+            yield from _scopes(tuple(child for child in children(stmt) if isinstance(child, ir.Stmt)))
 
 
 def _set_once(body: Body) -> Iterator[tuple[Symbol, Expr]]:
@@ -100,6 +141,8 @@ def written_out(value: Polynomial, leaves: Mapping[Atom, Expr], type_: Type) -> 
         scale = coefficient if result is None else abs(coefficient)
         factors = [ir.converted(copied(leaves[atom]), type_) for atom in monomial]
         factors += [ir.number(scale, type_)] * (scale != 1 or not monomial)
+        if scale == -1 and monomial:
+            factors = [ir.Unary("-", factors[0], type=type_), *factors[1:-1]]
         term = reduce(lambda a, b: ir.binary("*", a, b), factors)
         result = term if result is None else ir.binary("+" if coefficient > 0 else "-", result, term)
     return result or ir.number(0, type_)

@@ -63,7 +63,7 @@ def _is_fragmented(function: Function, plan: Plan) -> bool:
     streams, excess = Streams(mapping.function), 0.0
     seen: set[tuple[Expr, Polynomial, bool]] = set()
     for one, weight in contiguous_in(mapping.function, lanes):
-        form = streams.form(one.index)
+        form = streams.settled_form(one.index)
         row = one.base, form - Polynomial.of(form.offset), isinstance(one, ir.Store)
         is_cheap = row in seen or lanes.address(one.base, one.index).modulus == lanes.width
         excess += weight * ((1 if is_cheap else _IN_PIECES) - _IN_FLOAT)

@@ -51,10 +51,12 @@ from halfconv.passes.collectives import Collectives
 from halfconv.passes.coordinates import Mapping, Shrunk, map_coordinates
 from halfconv.passes.elementwise import only_selects
 from halfconv.passes.fusion import fused
+from halfconv.passes.interiors import is_interior
 from halfconv.passes.memory.geometry import Mapped
 from halfconv.passes.peeling import PeeledLanes, peeled
 from halfconv.passes.structure import structured
 from halfconv.passes.vectors import row_of, stores_of_vector
+from halfconv.passes.versions import without_newly_unread
 from halfconv.passes.widen import can_be_wide
 from halfconv.plan import Plan
 
@@ -74,6 +76,7 @@ def pack_threads(function: Function, plan: Plan) -> Packed:
     mapping, lanes = lanes_of(expose_accesses(structured(function)), plan)
     packer = _Packer(mapping.function, lanes, plan)
     body = fused(packer.body(mapping.function.body, None), packer.lane)
+    body = without_newly_unread(body, mapping.function.body)  # The index of a pack that another served.
     packed = replace(mapping.function, body=mapping.prologue + body)
     premises = frozenset(packer.premises | lanes.required)
     result = Packed(packed, mapping.shrinks, mapping.block_multiple, premises, tuple(packer.remarks))
@@ -118,7 +121,7 @@ class _Packer(Collectives):
         with self.scope(mask) as output:
             position = 0
             while position < len(body):
-                stores = stores_of_vector(body, position)
+                stores, self.rest = stores_of_vector(body, position), body[position:]
                 self.store_vector(stores) if stores else self.statement(body[position])
                 position += len(stores) or 1
         return tuple(output)
@@ -249,6 +252,12 @@ class _Packer(Collectives):
                 self.remarks = remarks
             self.output.append(replace(stmt, then=then, otherwise=self.body(stmt.otherwise, mask)))
             return
+        if is_interior(stmt):
+            always, border = None if mask else self.in_all_lanes(condition), self.body(stmt.otherwise, mask)
+            self.output.append(
+                ir.If(always, self.body(stmt.then, None), border) if always else ir.Block(border)
+            )
+            return
         if meets(stmt):
             return self.masked(stmt)
         gains = any(self.gains(branch) for branch in (stmt.then, stmt.otherwise))
@@ -366,6 +375,8 @@ class _Packer(Collectives):
         rename = substitution({symbol: value for symbol, value in values.items() if value != ir.read(symbol)})
 
         def rule(node: Node) -> Node:
+            if isinstance(node, ir.If) and is_interior(node):
+                return ir.Block(node.otherwise)
             if isinstance(node, ir.Assign) and node.symbol in outer and node.symbol in self.packs:
                 return self.set_element(self.packs[node.symbol], node.value, node)
             if isinstance(node, ir.Loop) and self.lane in reads(node.condition) and not node.pragma:

@@ -15,6 +15,8 @@ from halfconv.ir.exits import without_breaks, without_continues, without_returns
 from halfconv.ir.nodes import Body, Function, Symbol
 from halfconv.ir.traverse import declared, map_bodies, meets, rewrite_body, substitution
 from halfconv.ir.types import Array, Scalar, count_of, innermost
+from halfconv.passes.interiors import with_interiors
+from halfconv.passes.sliding import without_sliding
 from halfconv.passes.versions import with_versions
 from halfconv.passes.warps import without_groups
 
@@ -23,7 +25,8 @@ def structured(function: Function) -> Function:
     """In the form that `Lanes` reads, and with shared memory aligned for wide accesses."""
     body = _without_breaks_from_meetings(without_continues(without_returns(without_groups(function).body)))
     shared = {symbol: _aligned(symbol) for symbol in declared(body) if symbol.space == "shared"}
-    return with_versions(replace(function, body=rewrite_body(body, substitution(shared)) if shared else body))
+    function = replace(function, body=rewrite_body(body, substitution(shared)) if shared else body)
+    return with_interiors(with_versions(without_sliding(function)))
 
 
 def _without_breaks_from_meetings(body: Body) -> Body:

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.lanes import Lanes, Premise
-from halfconv.analysis.polynomial import Polynomial, local_form
+from halfconv.analysis.polynomial import Polynomial
+from halfconv.analysis.streams import Streams
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
 from halfconv.ir.traverse import (
@@ -19,12 +20,13 @@ from halfconv.ir.traverse import (
     surely_loaded,
 )
 from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
-from halfconv.passes.centres import centres_between
+from halfconv.passes.centres import centres_between, loads_ahead
 from halfconv.passes.elementwise import EXACT_IF_NARROW, divides_integers, is_product, vector_operation
 from halfconv.passes.vectors import PAST_CACHE, Changes, member_loads, row_of, vector_members
 from halfconv.plan import Plan
 
 Place = tuple[Expr, Polynomial]
+MOST_AHEAD = 24  # Statements.
 
 
 class Widener:
@@ -36,6 +38,8 @@ class Widener:
         self.lane = Symbol("lane", INT)
         self.packs: dict[Symbol, Symbol] = {}  # For each varying variable.
         self.mask: Symbol | None = None  # None while all lanes are active.
+        self.form_of = Streams(function).settled_form
+        self.rest: Body = ()  # The statement in hand, and those after it.
         self.is_at_edge = False  # Whether some lane is sure to be inactive.
         self.output: list[Stmt] = []
         self.premises: set[Premise] = set()
@@ -116,20 +120,27 @@ class Widener:
         self.premises |= shape.premises
         return self.helper(verb, type_, address, *value)
 
+    def _place(self, load: ir.Load) -> Place:
+        return load.base, self.form_of(load.index)
+
     def fetch(self, stmt: Stmt) -> None:
         """Loads what `stmt` surely reads, a stencil's centres before their neighbours."""
 
         def distance(load: ir.Load) -> tuple[bool, int]:
-            offset = abs(local_form(load.index).offset)
+            offset = self.form_of(load.index).offset % self.width
+            offset = min(offset, self.width - offset)
             return not self.lanes.is_aligned(self.lanes.address(load.base, load.index)), offset
 
         loads = list(filter(self.is_contiguous, surely_loaded(stmt)))
-        centres = [] if self.mask else list(filter(self.is_contiguous, centres_between(loads, self.width)))
+        is_next = loads and self.rest and self.rest[0] is stmt
+        later = list(loads_ahead(self.rest[:MOST_AHEAD])) if is_next else []
+        between = () if self.mask else centres_between(loads, later, self.width, self.form_of)
+        centres = list(filter(self.is_contiguous, between))
         for load in sorted(loads + centres, key=distance):
             self._load(load)
 
     def _load(self, load: ir.Load) -> Symbol:
-        place = _place(load)
+        place = self._place(load)
         if place not in self._loaded:
             name = min(buffer.name for buffer in self.buffers.of(load.base))
             pack = Symbol(f"{name}_lanes", self.pack_of(load.type), const=True)
@@ -155,7 +166,7 @@ class Widener:
 
     def _from_neighbour(self, load: ir.Load) -> Expr | None:
         """Most lanes of `x[i + 1]` are lanes of `x[i]`, and only the rest come from memory."""
-        base, index = _place(load)
+        base, index = self._place(load)
         if self.mask or self.lanes.is_aligned(self.lanes.address(load.base, load.index)):
             return None
         gaps = ((index - at).constant or 0 for other, at in self._loaded if other == base)
@@ -172,7 +183,7 @@ class Widener:
         calls_users = any(call.function for call in find(expr, ir.Call)) or contains(expr, ir.Foreign)
         if self.has_vectors and divides_integers(expr):
             return False
-        return not calls_users and all(_place(load) in self._loaded for load in find(expr, ir.Load))
+        return not calls_users and all(self._place(load) in self._loaded for load in find(expr, ir.Load))
 
     def is_wide(self, expr: Expr) -> bool:
         """Whether one operation on packs gives `expr` in all lanes."""
@@ -337,7 +348,3 @@ def can_be_wide(access: ir.Load | ir.Store, buffers: Buffers) -> bool:
     pointer = access.base.type
     is_coherent = access.intrinsic in PAST_CACHE or (isinstance(pointer, Pointer) and pointer.volatile)
     return bool(in_memory) and not is_coherent and isinstance(element_of(pointer), Scalar)
-
-
-def _place(load: ir.Load) -> Place:
-    return load.base, local_form(load.index)

@@ -12,7 +12,7 @@ import numpy as np
 
 from halfconv.analysis.accesses import trace
 from halfconv.analysis.buffers import Buffers
-from halfconv.analysis.polynomial import constant_value
+from halfconv.analysis.polynomial import Polynomial, constant_value
 from halfconv.analysis.relations import SECTOR_BYTES, WARP, Setting
 from halfconv.analysis.shares import Share
 from halfconv.analysis.traffic.interpreter import Interpreter
@@ -27,6 +27,7 @@ from halfconv.ir.traverse import (
     assigned,
     contains,
     declared,
+    defined,
     find,
     map_bodies,
     map_operands,
@@ -136,10 +137,37 @@ def _walked(function: Function) -> set[int]:
     }
 
 
+def _neighbours(function: Function) -> set[int]:
+    """The labels of the loads that packing takes from another's pack, if they are not aligned."""
+    loads = [one for one in trace(function).accesses if not one.writes]
+    rows = defaultdict[tuple[ir.Symbol, Polynomial], set[int]](set)
+    for one in loads:
+        rows[one.buffer, one.index - Polynomial.of(one.index.offset)].add(one.index.offset)
+    loops = (loop for loop in find(function.body, ir.Loop) if not contains(loop.body, ir.Loop, ir.Store))
+    short = set(
+        map(
+            id,
+            walk(
+                loop
+                for loop in loops
+                if all(one.symbol in defined(loop) for one in find((*loop.start, loop.condition), ir.Read))
+            ),
+        )
+    )
+    found = set()
+    for one in loads:
+        slope = one.index.slope(one.counters[-1]) if one.counters else None
+        is_beside = len(rows[one.buffer, one.index - Polynomial.of(one.index.offset)]) > 1
+        if is_beside or (id(one.node) in short and slope and slope.constant in (1, -1)):
+            found.add(label(one.node))
+    return found
+
+
 class _Counter:
     def __init__(self, prepared: _Prepared, threads: int, iterations: int) -> None:
         self.prepared, self.threads, self.iterations = prepared, threads, iterations
         self.walked = _walked(prepared.function) if iterations > 1 else set()
+        self.neighbours = _neighbours(prepared.function) if threads > 1 else set()
         self.shares: list[Share] = []
         self.busy: dict[str, tuple[int, int]] = {}  # The first and last block to make an access, by axis.
 
@@ -207,9 +235,14 @@ class _Counter:
         first = np.where(active, addresses, -1).max(axis=2)
         if isinstance(node, ir.Load) and both.any() and not steps[both].any():
             return [(first, active.any(axis=2))]
-        is_wide = active.all(axis=2) & (steps == size).all(axis=2) & (not isinstance(node, ir.Atomic))
-        is_wide &= addresses[:, :, 0] % min(width * size, WIDEST_ACCESS) == 0
-        single = [(addresses[:, :, lane], active[:, :, lane] & ~is_wide) for lane in range(width)]
+        is_whole = active.all(axis=2) & (steps == size).all(axis=2) & (not isinstance(node, ir.Atomic))
+        is_wide = is_whole & (addresses[:, :, 0] % min(width * size, WIDEST_ACCESS) == 0)
+        # Of a misaligned pack, one element is loaded if a neighbour has the rest. Or it moves in pieces.
+        step = width if label(node) in self.neighbours else 2 if (width, size) == (8, 2) else 1
+        single = [
+            (addresses[:, :, lane], active[:, :, lane] & ~(is_whole if lane % step else is_wide))
+            for lane in range(width)
+        ]
         wide = [(addresses[:, :, 0] + part, is_wide) for part in range(0, width * size, WIDEST_ACCESS)]
         return [one for one in wide + single if one[1].any()]
 

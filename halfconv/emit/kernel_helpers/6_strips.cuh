@@ -2,9 +2,9 @@
 
 //@ strip:
 // The array is read as lines of `pitch` elements, a whole number of packs, so every access is aligned whatever
-// the length of a row. The element below is then one line on and `skew` to the right.
+// the length of a row. The element below is then one line on and `row_skew` to the right.
 struct strip {
-  int length, pitch, skew;
+  int length, pitch, row_skew;
   int first, end, first_column, end_column;  // Of the elements to work out.
   int start, column;                         // Of this thread's first pack.
   bool is_leftmost, is_rightmost, is_spare;  // The first two have no neighbour to shuffle with on that side.
@@ -16,7 +16,7 @@ __device__ inline strip strip_of(int length, int first_row, int end_row, int fir
   strip own;
   own.length = length;
   own.pitch = (length + Width / 2 - 1) & -Width;
-  own.skew = length - own.pitch;
+  own.row_skew = length - own.pitch;
   own.first = first_row * length + first_column;
   own.end = (end_row - 1) * length + end_column;
   own.first_column = first_column;
@@ -121,10 +121,10 @@ template <int Width> __device__ inline unsigned lanes_between(int first, int end
 template <class Element, int Width, int Rows>
 __device__ inline void store_strip(Element *buffer, strip own, const pack<Element, Width> (&values)[Rows]) {
   if (own.is_spare) return;
-  const int last_column = own.column - (Rows - 1) * own.skew;
+  const int last_column = own.column - (Rows - 1) * own.row_skew;
   if (own.start >= own.first && own.start + (Rows - 1) * own.pitch + Width <= own.end &&
-      (own.skew > 0 ? last_column : own.column) >= own.first_column &&
-      (own.skew > 0 ? own.column : last_column) + Width <= own.end_column) {
+      (own.row_skew > 0 ? last_column : own.column) >= own.first_column &&
+      (own.row_skew > 0 ? own.column : last_column) + Width <= own.end_column) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) halfconv::store(buffer + (own.start + row * own.pitch), values[row]);
     return;
@@ -144,7 +144,7 @@ __device__ inline void store_strip(Element *buffer, strip own, const pack<Elemen
         if (mask & 1 << lane)
           reinterpret_cast<Bits *>(buffer + at)[lane] = Bits(words[lane * 4 / Width] >> lane * 128 / Width % 32);
     }
-    own.column -= own.skew;
+    own.column -= own.row_skew;
     own.column += own.column < 0 ? own.length : own.column >= own.length ? -own.length : 0;
   }
 }

@@ -1,7 +1,7 @@
 """Gives each thread of a stencil one pack of each of several rows, so that every element is loaded once.
 
     if (inside) b[y * w + x] =             const auto a_loaded = load_window<-1, 9, 2>(a, own, -w, 1);
-      a[(y - 1) * w + x] +         ->      for (skew = -3; skew <= 4; ++skew) if (skew == own.skew) {
+      a[(y - 1) * w + x] +         ->      for (skew = -3; skew <= 4; ++skew) if (skew == own.row_skew) {
       a[y * w + x + 1];                      const auto a_window = with_sides(a_loaded, own, ...);
                                              for (line = 0; line < 8; ++line) b_strip[line] =
                                                pack_at(a_window, line, -skew) +
@@ -223,7 +223,9 @@ class _Strips:
         body = (*sides, over_lanes(line, self.rows, (*packs, *work)))
         if not self.is_skewed:
             return (*ahead, *body)
-        is_it = binary("==", read(skew), ir.Foreign("{0:operand}.skew", (read(self.own),), "none", type=INT))
+        is_it = binary(
+            "==", read(skew), ir.Foreign("{0:operand}.row_skew", (read(self.own),), "none", type=INT)
+        )
         loop = over_lanes(skew, self.skews.stop, (ir.If(is_it, body),))
         why = ir.Comment("// A copy for each remainder of a row's length, so that every shift is a constant.")
         return *ahead, why, replace(loop, start=(ir.Declare(skew, number(self.skews.start)),))
@@ -337,16 +339,16 @@ def _hoisted(work: Body, moving: set[Symbol]) -> tuple[Body, Body]:
         stmt.symbol for stmt in walk(work) if isinstance(stmt, ir.Assign | ir.Declare) and stmt.value
     )
     moving, ahead, rest = moving | defined(work), list[Stmt](), list[Stmt]()
-    shared: dict[Expr, Symbol] = {}
+    shared: dict[tuple[Expr, str], Symbol] = {}  # Zeros of either sign are equal, and their text is not.
 
     def expression(expr: Expr) -> Expr:
         if not isinstance(expr, ir.Helper) or expr.name != "broadcast" or reads(expr) & moving:
             return map_operands(expr, expression)
-        if expr not in shared:
+        if (key := (expr, repr(expr))) not in shared:
             names = [symbol.name for symbol in reads(expr)]
-            shared[expr] = Symbol(f"{min(names)}_lanes" if names else "constant", expr.type, const=True)
-            ahead.append(ir.Declare(shared[expr], expr))
-        return read(shared[expr])
+            shared[key] = Symbol(f"{min(names)}_lanes" if names else "constant", expr.type, const=True)
+            ahead.append(ir.Declare(shared[key], expr))
+        return read(shared[key])
 
     for stmt in work:
         match stmt:
