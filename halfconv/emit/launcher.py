@@ -20,6 +20,7 @@ from halfconv.ir.traverse import find
 from halfconv.ir.types import HALF, Scalar, bits_of, innermost, is_enumeration
 from halfconv.passes.clamping import MOST_CLAMPED, Clamped
 from halfconv.passes.coordinates import Shrunk
+from halfconv.passes.jamming import Jammed
 from halfconv.passes.memory.geometry import MOST_THREADS, Extent, Geometry, wide
 from halfconv.passes.memory.readonly import CONSTANT_BYTES, written_by
 from halfconv.passes.pipeline import Entries
@@ -44,6 +45,8 @@ class Launcher:
     bound: Expr | None = None  # It must be positive. The entry is told of no more threads than this.
     takes_any_block: bool = False  # Whether the entry is built with few enough registers for every block.
     is_peeled: bool = False  # Whether each row takes one more packed thread.
+    packs: int = 1  # That a thread takes.
+    least_for_packs: int = 0  # Fewer threads than this take one pack each, if they are packed at all.
 
     @property
     def most_threads(self) -> int:
@@ -92,11 +95,8 @@ class Launcher:
             return grid, (block[0] // self.width, block[1], block[2]), ()
         threads = grid[0] * block[0]
         active = min(threads, at_launch(self.bound, grid, block, arguments)) if self.bound else threads
-        return (
-            ((grid[0] + self.width - (not self.is_peeled)) // self.width, grid[1], grid[2]),
-            block,
-            (int(active),),
-        )
+        share = self.width * (1 if self.least_threads <= threads < self.least_for_packs else self.packs)
+        return ((grid[0] + share - (not self.is_peeled)) // share, grid[1], grid[2]), block, (int(active),)
 
 
 class Choice(NamedTuple):
@@ -130,6 +130,8 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         packed.bound if isinstance(packed, Clamped) else None,
         plan.language == "cuda" and not packed.mapped and is_light(packed.function),
         packed.is_peeled,
+        packed.packs if isinstance(packed, Jammed) else 1,
+        packed.packs * plan.least_threads if isinstance(packed, Jammed) and packed.may_idle else 0,
     )
 
 
@@ -214,7 +216,7 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
                 active = f"size_t({bound}) < {threads} ? size_t({bound}) : {threads}"
             statements = {
                 "grid": [
-                    f"{grid}.x = ({grid}.x + {width - (not launcher.is_peeled)}) / {width};",
+                    f"{grid}.x = {_shrunk_grid(launcher, grid, threads, least)};",
                     launch(name, f"unsigned({active})"),
                 ],
                 "block": [f"{block}.x /= {width};", launch(name)],
@@ -226,6 +228,13 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
     opening = wrapped(f"{head}({', '.join([geometry, *printer.parameters])}) {{")
     rest = (part for line in (*branches, *last) for part in wrapped(line))
     return "\n".join([*opening, *(one + line for line in declarations), *rest, "}"])
+
+
+def _shrunk_grid(launcher: Launcher, grid: str, threads: str, least: str) -> str:
+    shares = launcher.width, launcher.width * launcher.packs
+    one, all_packs = (f"({grid}.x + {share - (not launcher.is_peeled)}) / {share}" for share in shares)
+    is_small = f"{threads} >= {least} && {threads} < {launcher.packs} * {least}"
+    return f"{is_small} ? {one} : {all_packs}" if launcher.least_for_packs else all_packs
 
 
 def _register_tests(launcher: Launcher, printer: Printer, block: str, entry: str) -> Iterator[str]:

@@ -26,6 +26,7 @@ from halfconv.ir.traverse import (
 from halfconv.ir.types import INT, Array, bits_of
 
 TERM = "term"
+MOST_UNROLLED = 1200  # Nodes. Carried round a loop, packs are taken apart and joined in each trip.
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ class Batching:
         )
         batch = around(self._batch(plain.body, symbol, count))
         # An author's loop may have to be unrolled, for an array to stay in registers.
-        whole = replace(plain, condition=copied(test), body=batch, step=(step,))
-        whole = whole if loop.pragma == "unroll" else replace(whole, pragma=None)
+        is_short = self.trips is not None and self.trips * sum(1 for _ in walk(loop.body)) <= MOST_UNROLLED
+        pragma = "unroll" if is_short or loop.pragma == "unroll" else None
+        whole = replace(plain, condition=copied(test), body=batch, step=(step,), pragma=pragma)
         if self.is_fixed and self.trips is not None and self.trips % count == 0:
             return start, whole
         plain = replace(plain, body=tuple(stmt for stmt in plain.body if not isinstance(stmt, ir.Comment)))

@@ -42,13 +42,14 @@ def _statement(stmt: Stmt) -> Body:
     if not limits or not batching:
         return (stmt,)
     count = min(*limits.values(), LARGEST_BATCH, MOST_NODES // sum(1 for _ in walk(stmt.body)))
-    if batching.trips is not None and batching.trips <= count:
+    # A limit of four may rest on four equal terms adding up exactly, which three do not.
+    if batching.trips is not None and batching.trips <= count and count > 4:
         count = batching.trips
     elif count:
         count = 1 << count.bit_length() - 1
     return (
         batching.batched(count, lambda batch: _summed(batch, list(limits)))
-        if count >= LEAST_BATCH
+        if LEAST_BATCH <= count <= (batching.trips or count)
         else (stmt,)
     )
 

@@ -14,6 +14,7 @@ from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
 from halfconv.passes.clamping import packed_with_one_guard
 from halfconv.passes.inline import inline_calls
+from halfconv.passes.jamming import jammed
 from halfconv.passes.joining import join_members
 from halfconv.passes.lifting.liftings import lifted
 from halfconv.passes.loops import pack_loops, walked_accesses
@@ -81,7 +82,8 @@ def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
         packed = _pack(_summed(_in_registers(narrowed.fast, plan), plan), plan) if plan.width > 1 else None
         guards = narrowed.guards
     if packed:
-        packed = replace(packed, function=verify(tidied(_merged(packed.function, plan)), "packing"))
+        packed = jammed(replace(packed, function=tidied(_merged(packed.function, plan))), plan.width)
+        verify(packed.function, "packing")
     # Packing alone changes no bits, so the scalar entry takes the partial sums of one that is only packed.
     scalar = _summed(_in_registers(narrowed.safe, plan), plan.fallen_back if plan.mapping else plan)
     return _with_read_only(Entries(_merged(scalar, plan), packed, guards), plan)

@@ -26,10 +26,11 @@ LARGEST, FAST_LARGEST = 1, 16  # See `gains.HEADROOM`.
 ROUNDING, WORST_ROUNDING, UNDERFLOW = 2.0**-12, 2.0**-11, 2.0**-25
 GREATEST = LIMITS[HALF].greatest / 2  # Leaves room for the errors themselves.
 TERMS = (32, 16, 8, 4)
+EXACT_TERMS = 4  # So many equal values add up exactly, so that a constant row has no deviation.
 MOST_NODES = 3000
 
 # The typical errors of the functions that only `--fast-math` has in half. They are absolute.
-APPROXIMATE = {"tanh": 2.5e-4, "normcdf": 3.5e-4}
+APPROXIMATE = {"tanh": 2.5e-4, "normcdf": 4e-4}
 _EXACT = ("abs", "min", "max", "fma")  # Other functions count as two roundings.
 
 Errors = dict[int, float]  # Relative, in each store.
@@ -124,7 +125,8 @@ class _Budget:
         parts = operands(copy)
         carried = [part for part in parts if id(part) in self._after]
         if is_sum(copy) and len(parts) == 2 and len(carried) == 1:
-            return getattr(carried[0], "op", None) != "*" or self._may_stall(carried[0])
+            product = self.ranges.source(carried[0])
+            return getattr(product, "op", None) != "*" or self._may_stall(product)
         is_product = getattr(copy, "op", None) in ("*", "fma") and len(carried) == 1
         is_product = is_product and any(carried[0] is part for part in parts[:2])
         return not (is_product and any(map(self.gains.is_stored_value, parts[:2])))
@@ -219,7 +221,9 @@ class _Budget:
         for key in dict.fromkeys(id(self.trace.original[key]) for key in self.ranges.sums):
             totals = [self.ranges.sums.get(id(copy)) for copy in self.trace.copies[key]]
             original = self.trace.original[id(self.trace.copies[key][0])]
-            for count in TERMS if all(totals) and not self.kernel.is_barred(original) else ():
+            is_mean = any(id(copy) in self.gains.means for copy in self.trace.copies[key])
+            counts = (EXACT_TERMS,) if is_mean else TERMS
+            for count in counts if all(totals) and not self.kernel.is_barred(original) else ():
                 each = [self._partial_errors(total, count) for total in totals if total]
                 errors = {store: max(one.get(store, 0) for one in each) for some in each for store in some}
                 if errors and self._pay(original, errors):

@@ -41,6 +41,9 @@ class Gains(Sensitivity):
         self.ranges, self._largest = ranges, largest
         self.reach: dict[int, Reach] = {}
         self._carried = {id(one.summand.carried) for one in ranges.sums.values()}
+        deviations = (one for one in self.flow.nodes.values() if self._is_deviation(one))
+        centres = (ranges.averages.get(id(ranges.source(operands(one)[1]))) for one in deviations)
+        self.means = {id(total.update.value) for total in centres if total}  # Sums that data is centred by.
         for expr in reversed(self.flow.nodes.values()):
             if is_floating(expr.type):
                 self.reach[id(expr)] = self._reach(expr)
@@ -142,16 +145,13 @@ class Gains(Sensitivity):
         return min(gain, 1) if self._signs_agree(total) else gain
 
     def _step(self, source: Expr, user: Expr) -> Gain:
-        if id(user) in self.ranges.averages:
-            # Rounding an average moves a deviation from it no more than storage does, and leaves that of
-            # equal values zero. Errors in its terms would not.
-            is_subtracted = any(
-                isinstance(one, ir.Binary)
-                and self._is_deviation(one)
-                and self.ranges.source(one.right) is user
-                for one in self.flow.closure([user], self.flow.float_users)
-            )
-            return Gain() if is_subtracted or source is not operands(user)[0] else Gain(1, 1)
+        if total := self.ranges.averages.get(id(user)):
+            # Rounding a mean moves a deviation from it no more than storage does, and leaves that of equal
+            # values zero. Rounding its terms would not.
+            factors = total.summand.factors
+            is_plain = len(factors) == 1 and self.is_stored_value(factors[0])
+            is_safe = is_plain or id(total.update.value) not in self.means
+            return Gain(1, 1) if is_safe and source is operands(user)[0] else Gain()
         if isinstance(user, ir.Binary) and user.op == "/" and source is user.left:
             divisor = self.ranges.source(user.right)
             if isinstance(divisor, ir.Convert) and is_integer(divisor.operand.type):

@@ -32,7 +32,7 @@ class Accumulation:
 class Ranges:
     def __init__(self, function: Function, declared_ranges: Mapping[Symbol, Interval]) -> None:
         self.sums = {id(one.update.value): one for one in _accumulations(function)}
-        self.averages: set[int] = set()
+        self.averages: dict[int, Accumulation] = {}
         self._changing = assigned(function.body)
         self._given: dict[int, Interval] = {}
         self.flow = Values(function, declared_ranges)
@@ -71,8 +71,8 @@ class Ranges:
             found = self._of_array(expr)
         elif isinstance(expr, ir.Read):
             found = self._of_sum(expr)
-        elif isinstance(expr, ir.Binary) and (found := self._of_average(expr)):
-            self.averages.add(id(expr))
+        elif isinstance(expr, ir.Binary) and (total := self._averaged(expr)):
+            self.averages[id(expr)], found = total, self.term(total) | ZERO
         return found if found and self.flow.range(expr) not in found else None
 
     def _of_array(self, load: ir.Load) -> Interval | None:
@@ -105,7 +105,7 @@ class Ranges:
         )
         return Interval(0, math.inf) if all(one.low >= 0 for one in ranges) else None
 
-    def _of_average(self, quotient: ir.Binary) -> Interval | None:
+    def _averaged(self, quotient: ir.Binary) -> Accumulation | None:
         """`sum / n` or `sum * (1.0f / n)`, after at most `n` terms from zero."""
         flow, count = self.flow, self.source(quotient.right)
         if quotient.op == "*" and isinstance(count, ir.Binary) and count.op == "/":
@@ -127,7 +127,7 @@ class Ranges:
         is_whole = flow.is_set_in_body(total) and flow.is_set_in_body(one.summand.carried)
         if not (is_once and is_fresh and is_whole and self._has_trips(one.loop, count.operand)):
             return None
-        return self.term(one) | ZERO
+        return one
 
     def _has_trips(self, loop: ir.Loop, count: Expr) -> bool:
         counter = counter_of(loop)
