@@ -131,6 +131,7 @@ def test_a_shift_goes_only_where_it_cancels_and_the_range_allows():
     )
     source += softmax("halfway", "expf(x[j]) / total")
     result = convert(source, fast_math=True, pack="never", memory="never")
+    assert "fast_rsqrt(total)" in text_of(result, "dropped")
     for name in ("dropped", "any_data", "logarithm", "offset", "scaled", "halfway"):
         assert ("most" in text_of(result, name)) == (name != "dropped")
         x = uniform(N, -8, 8) + 200 * (name == "any_data")

@@ -117,7 +117,7 @@ class Leeway:
             return exact
         summed = {id(value) for one in find(body, ir.Atomic) if "Add" in one.name for value in one.arguments}
         wide = [value for to, value in self._written() if not to <= self.narrowed and id(value) not in summed]
-        return exact | self._behind(wide, lambda one: [] if self._is_total(one) else flow.float_inputs(one))
+        return exact | self._behind(wide, lambda one: [] if self.is_total(one) else flow.float_inputs(one))
 
     def _takes_exact(self, user: Expr) -> bool:
         op = operator_of(user)
@@ -133,7 +133,7 @@ class Leeway:
         is_cast = isinstance(user, ir.Convert) and user.type == BOOL
         return user.type == DOUBLE or is_integer(user.type) or is_cast or op in (*_STEPS, *_END_AT_ONE)
 
-    def _is_total(self, expr: Expr) -> bool:
+    def is_total(self, expr: Expr) -> bool:
         """Whether it is a sum round a loop or across threads."""
         if operator_of(expr) not in _SUMS:
             return False

@@ -159,6 +159,8 @@ class _Approximator:
         is_in_range = size.high <= _HALF_SQUARES.high if expr.op == "*" else size.low >= _HALF_SQUARES.low
         if id(expr) not in self.shared or not is_in_range or not self.magnitudes.is_never_negative(shared):
             return None
+        if not any(map(self.leeway.is_total, self.flow.closure([shared], self.flow.float_inputs))):
+            return None  # A rate that launches apply again and again would show the root's rounding.
         match value:
             case ir.Convert(operand) if operand.type == HALF:
                 narrow = self.visit(operand)
