@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from harness import INDEX, convert, entry, launch, original, relative_l2, run, uniform
 
+import halfconv
 from halfconv.passes.memory import mappings
 
 EACH = "for (int j = 0; j < n; j++)"
@@ -16,7 +17,7 @@ HELD = {
     " for (j = 0; j < n; j++) b[i * n + j] -= s > n; y[i] = b[i * n + n - 1];",
     # Each has something between its loops that a value must not be carried past.
     "changed": f"{ROW} float m = 1, t = 0; {EACH} s += r[j] - m; m = 2;"
-    f" {EACH} {{ t += r[j] - m; r[j] += 1; b[i * n + j] = r[j] - m; }} y[i] = s - t;",
+    f" {EACH} {{ t += r[j] - m; r[j] += 1; b[i * n + j] = r[j] - m; }} y[i] = s - t - n;",
     "disturbed": f"{ROW} {EACH} {{ s += r[j] * x[j]; b[i * n + j] = 1; }} r[9] = 3; s += b[i * n + 11];"
     f" {EACH} b[i * n + j] = r[j] + x[j]; y[i] = s;",
 }
@@ -53,10 +54,13 @@ def small_integers(rows, n):
 
 
 def check(result, sizes):
-    for launched in (small_integers(*size) for size in sizes):
-        assert launch(result, *small_integers(*launched[-2:]), count=True).counts.threads % 256 == 0
-        for ours, theirs in zip(run(result, *launched), run(original(result), *launched), strict=True):
-            np.testing.assert_array_equal(ours, theirs)
+    converted, kept = (halfconv.load(one, "k", device="cpu") for one in (result, original(result)))
+    for size in sizes:
+        ours, theirs = small_integers(*size), small_integers(*size)
+        assert converted.run(*ours[:2], ours[2:], count=True).counts.threads % 256 == 0
+        kept.run(*theirs[:2], theirs[2:])
+        for one, other in zip(ours[2:6], theirs[2:6], strict=True):
+            np.testing.assert_array_equal(one, other)
 
 
 @pytest.mark.parametrize("name", HELD)

@@ -26,7 +26,7 @@ class Cut:
     """
 
     def __init__(self, walks: Sequence[Walk], leader: Row, member: Symbol) -> None:
-        self.width, self.leader = walks[0].width, leader
+        self.width, self.leader, self.member = walks[0].width, leader, member
         self.rows = rows = [row for walk in walks for row in walk.rows]
         self.shifted = [row for row in rows if row.is_loaded and self._is_shifted(row)]
         self.starts_aligned = bool(self.shifted) and not any(
@@ -47,9 +47,9 @@ class Cut:
         self.length = length if is_plain else read(own)
         self.has_edge = binary("<", read(member), binary("-", self.length, read(self.packed)))
         self.own = binary("*", read(member), number(self.width))
-        self.start: Body = (*[ir.Declare(own, length)] * (not is_plain), *self._declarations(read(member)))
+        self.start: Body = (*[ir.Declare(own, length)] * (not is_plain), *self._declarations())
 
-    def _declarations(self, member: Expr) -> Iterator[Stmt]:
+    def _declarations(self) -> Iterator[Stmt]:
         width, head, packed = number(self.width), read(self.head), read(self.packed)
         until = self._until_aligned()
         room: Expr = binary("-", self.length, head)
@@ -65,8 +65,11 @@ class Cut:
         yield ir.Declare(self.packed, whole)
         yield ir.Declare(self.first, binary("+", head, self.own))
         yield ir.Declare(self.left, binary("-", packed, self.own))
-        beyond = binary("+", member, packed)
-        yield ir.Declare(self.edge, ir.Select(binary("<", member, head), member, beyond, type=INT))
+
+    def place_at_edge(self) -> Stmt:
+        member = read(self.member)
+        is_in_head, beyond = binary("<", member, read(self.head)), binary("+", member, read(self.packed))
+        return ir.Declare(self.edge, ir.Select(is_in_head, member, beyond, type=INT))
 
     def _until_aligned(self) -> Expr:
         """From the index where it can: a pointer that is made an integer loses the read-only cache."""
@@ -119,6 +122,6 @@ def _trips_of(walk: Walk) -> Expr:
     test = walk.loop.condition
     assert isinstance(test, ir.Binary)
     left, bound = operands(rewrite(test, substitution({walk.counter: walk.start})))
-    trips = rewrite(binary("-", copied(bound), left), without_zero)
+    trips: Expr = rewrite(binary("-", copied(bound), left), without_zero)
     trips = converted(binary("+", trips, number(1, trips.type)) if test.op == "<=" else trips, INT)
     return ir.Select(binary(test.op, copied(left), copied(bound)), trips, number(0), type=INT)

@@ -61,7 +61,11 @@ class Sweep:
         used = reads(loops) | assigned(loops)
         registers = (one for pair in self.arrays.items() for one in reversed(pair) if one in used)
         # Left unset, each would stay alive through every copy that comes before its own.
-        body = (*(ir.Declare(one, ir.Aggregate((), type=one.type)) for one in registers), *loops)
+        body = (
+            self.cut.place_at_edge(),
+            *(ir.Declare(one, ir.Aggregate((), type=one.type)) for one in registers),
+            *loops,
+        )
         if not self.is_specialised:
             return body
         cut, stride = self.cut, number(self.stride)
@@ -168,12 +172,9 @@ class Sweep:
             return body
         if self.turns > MOST_SPECIALISED:
             return rewrite_body(body, substitution({cut.shift: cut.head}))
-        head = (
-            ir.Select(self.is_ragged, read(cut.head), number(0), type=INT)
-            if self.may_be_even
-            else read(cut.head)
-        )
-        return (_specialised(cut.shift, head, cut.width, body),)
+        if self.may_be_even:
+            body = (ir.If(binary("||", self.is_ragged, binary("==", read(cut.shift), number(0))), body),)
+        return (_specialised(cut.shift, read(cut.head), cut.width, body),)
 
     def _at_edge(self, step: Step) -> Stmt:
         walk, edge = step.walk, read(self.cut.edge)
