@@ -85,7 +85,7 @@ int __cudaGetKernel(const void **kernel, const void *function) { *kernel = funct
 int cudaFuncGetAttributes(size_t *attributes, const void *) { return attributes[3] = 512, 0; }  // Threads.
 extern const void *packed_entry;
 int __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments, size_t, void *) {
-  printf("%u %u %u %u\\n", grid.x, grid.y, block.x, kernel == packed_entry ? *(unsigned *)arguments[4] : 0);
+  printf("%u %u %u %u\\n", grid.x, grid.y, block.x, kernel == packed_entry ? *(unsigned *)arguments[0] : 0);
   return 0;
 }
 }
@@ -125,9 +125,10 @@ def test_the_generated_launcher_chooses_as_load_does(tmp_path, asks_for_register
     launcher, expected = result._conversion.attempts[0].emitted.launcher, []
     for x, y, block, a, offset in cases:
         given = (x, y, 1), (block, 1, 1), {"n": 500000, "a": a, "x": 256, "y": 512 + offset}
-        grid, _, (active,) = launcher.packed(*given) if launcher.accepts(*given) else (given[0], (), [0])
-        assert active in (0, min(x * block, 500000))
-        expected.append(f"{grid[0]} {y} {block} {active}")
+        blocks, n = (
+            (launcher.packed(*given)[0][0], min(x * block, 500000)) if launcher.accepts(*given) else (x, 0)
+        )
+        expected.append(f"{blocks} {y} {block} {n}")
     assert [not line.endswith(" 0") for line in expected] == [1, 0, 1, 1, 1, 0, 1, 0, 0, 0, 1, 1]
     if asks_for_registers:  # That block is too large for the packed entry.
         expected[-1] = "999 1 1024 0"

@@ -26,7 +26,7 @@ def test_each_logical_thread_prints_once():
     memory = Memory()
     addresses = [memory.allocate(2 * x.size, name) for name in "xy"]
     memory.write(addresses[0], x.astype(np.float16).tobytes())
-    arguments = [*(np.uint64(at).tobytes() for at in addresses), *(np.int32(n).tobytes() for n in (43, 64))]
+    arguments = [*(np.uint64(at).tobytes() for at in addresses), np.int32(43).tobytes()]
     run = Module(Library(compiled.ptx), memory).launch(
         compiled.names["k_half_x8"], (1, 1, 1), (32, 1, 1), arguments
     )

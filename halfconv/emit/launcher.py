@@ -42,11 +42,12 @@ class Launcher:
     geometry: Geometry | None = None  # It says the whole of the launch, and `shrinks` is "nothing".
     constants: tuple[Symbol, ...] = ()  # Each must be small, and share no byte with any of `written`.
     written: tuple[Symbol, ...] = ()
-    bound: Expr | None = None  # It must be positive. The entry is told of no more threads than this.
+    bound: Expr | None = None  # Of the entry's one guard. It must be positive.
     takes_any_block: bool = False  # Whether the entry is built with few enough registers for every block.
     is_peeled: bool = False  # Whether each row takes one more packed thread.
     packs: int = 1  # That a thread takes.
     least_for_packs: int = 0  # Fewer threads than this take one pack each, if they are packed at all.
+    lowered: Symbol | None = None  # The bound, if it is a parameter that tells the entry of the threads too.
 
     @property
     def most_threads(self) -> int:
@@ -94,9 +95,9 @@ class Launcher:
         if self.shrinks == "block":
             return grid, (block[0] // self.width, block[1], block[2]), ()
         threads = grid[0] * block[0]
-        active = min(threads, at_launch(self.bound, grid, block, arguments)) if self.bound else threads
+        added = () if self.lowered else (threads,)
         share = self.width * (1 if self.least_threads <= threads < self.least_for_packs else self.packs)
-        return ((grid[0] + share - (not self.is_peeled)) // share, grid[1], grid[2]), block, (int(active),)
+        return ((grid[0] + share - (not self.is_peeled)) // share, grid[1], grid[2]), block, added
 
 
 class Choice(NamedTuple):
@@ -132,6 +133,7 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         packed.is_peeled,
         packed.packs if isinstance(packed, Jammed) else 1,
         packed.packs * plan.least_threads if isinstance(packed, Jammed) and packed.may_idle else 0,
+        packed.lowered if isinstance(packed, Clamped) else None,
     )
 
 
@@ -191,8 +193,13 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
     arguments = [printer.name_of(symbol) for symbol in printer.signature]
     one, two = printer.indent, printer.indent * 2
 
-    def launch(entry: str, *more: str, shape: tuple[str, ...] = (grid, block, shared)) -> str:
-        return f"{entry}<<<{', '.join(shape)}, {stream}>>>({', '.join([*arguments, *more])});"
+    def launch(
+        entry: str,
+        *more: str,
+        shape: tuple[str, ...] = (grid, block, shared),
+        given: Sequence[str] = arguments,
+    ) -> str:
+        return f"{entry}<<<{', '.join(shape)}, {stream}>>>({', '.join([*given, *more])});"
 
     declarations, branches = list[str](), list[str]()
     for (name, launcher), address in choices:
@@ -210,14 +217,15 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
                 declarations.append(f"const size_t {least} = {launcher.least_threads};  // {why}")
             tests = [*size_tests(launcher, grid, block, threads, least), *_premises(launcher, printer)]
             tests += _register_tests(launcher, printer, block, address)
-            active = threads
-            if launcher.bound:
-                bound = printer.expressions.text(launcher.bound)
-                active = f"size_t({bound}) < {threads} ? size_t({bound}) : {threads}"
+            shrunk = launch(name, f"unsigned({threads})")
+            if lowered := launcher.lowered:
+                n, cast = printer.name_of(lowered), printer.expressions.type(lowered.type)
+                lesser = f"size_t({n}) < {threads} ? {n} : static_cast<{cast}>({threads})"
+                shrunk = launch(name, given=[lesser if one == n else one for one in arguments])
             statements = {
                 "grid": [
                     f"{grid}.x = {_shrunk_grid(launcher, grid, threads, least)};",
-                    launch(name, f"unsigned({active})"),
+                    shrunk,
                 ],
                 "block": [f"{block}.x /= {width};", launch(name)],
                 "nothing": [launch(name)],

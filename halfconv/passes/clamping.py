@@ -1,11 +1,12 @@
 """Lets the author's own guard turn away the surplus threads of a packed launch.
 
     if (first >= threads) return;
-    if (i + 7 < n) ...                    ->        if (i + 7 < active_threads) ...
+    if (i + 7 < n) ...                    ->        if (i + 7 < n) ...
 
-The launcher passes the lesser of `n` and the number of threads. A thread of the original launch is below
-that just when it is below `n`, and a surplus thread never is. What comes before the guard only works out
-variables, so a surplus thread may run it.
+The launcher passes, as `n`, the lesser of that and the number of threads. A thread of the original launch is
+below the one just when it is below the other, and a surplus thread never is. What comes before the guard only
+works out variables, so a surplus thread may run it. Where `n` has other uses, or the bound is a product, the
+entry takes the lesser itself. Until `in_authors_terms`, the lesser is its last parameter.
 """
 
 from collections.abc import Callable, Mapping
@@ -15,7 +16,18 @@ from halfconv.analysis.polynomial import local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Node, Symbol
-from halfconv.ir.traverse import assigned, contains, copied, find, meets, reads, rewrite, substitution, walk
+from halfconv.ir.traverse import (
+    assigned,
+    contains,
+    copied,
+    find,
+    meets,
+    reads,
+    rewrite,
+    rewrite_body,
+    substitution,
+    walk,
+)
 from halfconv.ir.types import INT, UNSIGNED, Scalar, bits_of, is_enumeration, is_integer
 from halfconv.passes.coordinates import POSITION, shares_a_block
 from halfconv.passes.packing import Packed
@@ -26,7 +38,10 @@ MOST_CLAMPED = 0x7FFF0000  # Threads along x. An int then holds the position of 
 
 @dataclass(frozen=True, kw_only=True)
 class Clamped(Packed):
-    bound: Expr  # Its last parameter must be no more than this.
+    bound: Expr  # What the author's guard compares with. It must be positive.
+    lowered: Symbol | None = (
+        None  # That, if it is a parameter which must be no more than the threads along x.
+    )
 
 
 def packed_with_one_guard(function: Function, pack: Callable[[Function], Packed | None]) -> Packed | None:
@@ -155,3 +170,26 @@ def _with_early_exit(body: Body, first: Expr, count: Symbol) -> Body:
     index = next((ir.read(one) for one in own if one not in assigned(body)), ir.converted(first, count.type))
     ragged = ir.If(ir.binary("<", copied(index), ir.read(count)), last.otherwise)
     return tuple(replace(last, otherwise=(ragged,)) if stmt is last else stmt for stmt in body)
+
+
+def in_authors_terms(packed: Packed) -> Packed:
+    """An entry's added parameter is the number of threads or nothing, so that it can be launched by hand."""
+    if not isinstance(packed, Clamped):
+        return packed
+    (*parameters, active), body, bound = packed.function.parameters, packed.function.body, packed.bound
+    lowered = bound.symbol if isinstance(bound, ir.Read) and "." not in bound.symbol.name else None
+    lowered = None if lowered in reads(body) else lowered
+    if lowered:
+        lesser: Expr = ir.converted(bound, active.type)
+    else:
+        parameters.append(threads := Symbol("threads", UNSIGNED, "parameter"))
+        is_less = ir.binary("<", copied(bound), ir.converted(ir.read(threads), bound.type))
+        sides = (ir.converted(one, active.type) for one in (copied(bound), ir.read(threads)))
+        lesser = ir.Select(is_less, *sides, type=active.type)
+    if isinstance(lesser, ir.Read):
+        body = rewrite_body(body, substitution({active: lesser}))
+    else:
+        local = replace(active, space="local", const=True)
+        body = (ir.Declare(local, lesser), *rewrite_body(body, substitution({active: local})))
+    function = replace(packed.function, parameters=tuple(parameters), body=body)
+    return replace(packed, function=function, lowered=lowered)

@@ -12,7 +12,7 @@ from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
 from halfconv.passes.cached import merge_cached
-from halfconv.passes.clamping import packed_with_one_guard
+from halfconv.passes.clamping import in_authors_terms, packed_with_one_guard
 from halfconv.passes.inline import inline_calls
 from halfconv.passes.jamming import jammed
 from halfconv.passes.joining import join_members
@@ -83,6 +83,7 @@ def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
         guards = narrowed.guards
     if packed:
         packed = jammed(replace(packed, function=tidied(_merged(packed.function, plan))), plan.width)
+        packed = in_authors_terms(packed)
         verify(packed.function, "packing")
     # Packing alone changes no bits, so the scalar entry takes the partial sums of one that is only packed.
     scalar = _summed(_in_registers(narrowed.safe, plan), plan.fallen_back if plan.mapping else plan)

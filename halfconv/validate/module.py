@@ -141,5 +141,12 @@ def as_packed(launch: Launch, entry: str, emitted: Emitted, launcher: Launcher |
     launcher = launcher or emitted.launcher
     assert launcher
     grid, block, added = launcher.packed(launch.grid, launch.block, by_name(launch, emitted.inputs))
-    arguments = (*launch.arguments, *map(np.uint32, added))
+    threads, lowered = launch.grid[0] * launch.block[0], launcher.lowered and launcher.lowered.name
+    own = (
+        value.dtype.type(min(value.item(), threads))
+        if symbol.name == lowered and isinstance(value, np.generic)
+        else value
+        for symbol, value in zip(emitted.inputs, launch.arguments, strict=True)
+    )
+    arguments = (*own, *map(np.uint32, added))
     return replace(launch, entry=entry, grid=grid, block=block, arguments=arguments)

@@ -113,9 +113,9 @@ template <int Width> __device__ inline pack<__half, Width> to_half(pack<float, W
 #ifndef HALFCONV_STRIP
 #define HALFCONV_STRIP
 // The array is read as lines of `pitch` elements, a whole number of packs, so every access is aligned whatever
-// the length of a row. The element below is then one line on and `skew` to the right.
+// the length of a row. The element below is then one line on and `row_skew` to the right.
 struct strip {
-  int length, pitch, skew;
+  int length, pitch, row_skew;
   int first, end, first_column, end_column;  // Of the elements to work out.
   int start, column;                         // Of this thread's first pack.
   bool is_leftmost, is_rightmost, is_spare;  // The first two have no neighbour to shuffle with on that side.
@@ -128,7 +128,7 @@ __device__ inline strip strip_of(int length, int first_row, int end_row, int fir
   strip own;
   own.length = length;
   own.pitch = (length + Width / 2 - 1) & -Width;
-  own.skew = length - own.pitch;
+  own.row_skew = length - own.pitch;
   own.first = first_row * length + first_column;
   own.end = (end_row - 1) * length + end_column;
   own.first_column = first_column;
@@ -238,10 +238,10 @@ template <int Width> __device__ inline unsigned lanes_between(int first, int end
 template <class Element, int Width, int Rows>
 __device__ inline void store_strip(Element *buffer, strip own, const pack<Element, Width> (&values)[Rows]) {
   if (own.is_spare) return;
-  const int last_column = own.column - (Rows - 1) * own.skew;
+  const int last_column = own.column - (Rows - 1) * own.row_skew;
   if (own.start >= own.first && own.start + (Rows - 1) * own.pitch + Width <= own.end &&
-      (own.skew > 0 ? last_column : own.column) >= own.first_column &&
-      (own.skew > 0 ? own.column : last_column) + Width <= own.end_column) {
+      (own.row_skew > 0 ? last_column : own.column) >= own.first_column &&
+      (own.row_skew > 0 ? own.column : last_column) + Width <= own.end_column) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) halfconv::store(buffer + (own.start + row * own.pitch), values[row]);
     return;
@@ -261,7 +261,7 @@ __device__ inline void store_strip(Element *buffer, strip own, const pack<Elemen
         if (mask & 1 << lane)
           reinterpret_cast<Bits *>(buffer + at)[lane] = Bits(words[lane * 4 / Width] >> lane * 128 / Width % 32);
     }
-    own.column -= own.skew;
+    own.column -= own.row_skew;
     own.column += own.column < 0 ? own.length : own.column >= own.length ? -own.length : 0;
   }
 }
@@ -305,20 +305,20 @@ __global__ void diffuse_half(const __half *__restrict__ before, __half *__restri
 __global__ void __launch_bounds__(128) diffuse_half_strips(const __half *__restrict__ before,
     __half *__restrict__ after, int height, real rate) {
   const halfconv::strip own = halfconv::strip_of<8, 8>(WIDTH, 1, height - 1, 1, WIDTH - 1);
-  const auto before_loaded = halfconv::load_window<-1, 10, 2>(before, own, WIDTH * -1, WIDTH);
+  const auto before_loaded = halfconv::load_window<-1, 10, 2>(before, own, -WIDTH, WIDTH);
   halfconv::pack<__half, 8> after_strip[8];
   // A copy for each remainder of a row's length, so that every shift is a constant.
   #pragma unroll
-  for (int skew2 = -3; skew2 < 5; ++skew2) {
-    if (skew2 == own.skew) {
-      const auto before_window = halfconv::with_sides(before_loaded, own, skew2 >= -2 && skew2 <= 2 ? 2 : 4);
+  for (int skew = -3; skew < 5; ++skew) {
+    if (skew == own.row_skew) {
+      const auto before_window = halfconv::with_sides(before_loaded, own, skew >= -2 && skew <= 2 ? 2 : 4);
       #pragma unroll
       for (int line = 0; line < 8; ++line) {
         const auto before_here = halfconv::pack_at(before_window, line + 1, 0);
         const auto before_left = halfconv::pack_at(before_window, line + 1, -1);
         const auto before_right = halfconv::pack_at(before_window, line + 1, 1);
-        const auto before_up = halfconv::pack_at(before_window, line, -skew2);
-        const auto before_down = halfconv::pack_at(before_window, line + 2, skew2);
+        const auto before_up = halfconv::pack_at(before_window, line, -skew);
+        const auto before_down = halfconv::pack_at(before_window, line + 2, skew);
         // The edge is held fixed.
 
         // Five-point Laplacian.

@@ -77,17 +77,16 @@ __global__ void saxpy_half(int n, float a, const __half *x, __half *y) {
 }
 
 // halfconv: saxpy_half, 8 threads in one. Launch with halfconv_launch_saxpy.
-__launch_bounds__(1024) __global__ void saxpy_half_x8(int n, float a, const __half *x, __half *y,
-    int active_threads) {
+__launch_bounds__(1024) __global__ void saxpy_half_x8(int n, float a, const __half *x, __half *y) {
   int i = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
-  if (i + 7 < active_threads) {
+  if (i + 7 < n) {
     const auto x_lanes = halfconv::load<8>(&x[i]);
     const auto y_lanes = halfconv::load<8>(&y[i]);
     halfconv::store(&y[i], halfconv::hfma(halfconv::broadcast<8>(__float2half(a)), x_lanes, y_lanes));
-  } else if (i < active_threads) {
+  } else if (i < n) {
     #pragma unroll 1
     for (int lane = 0; lane < 8; ++lane) {
-      if (i + lane < active_threads) y[i + lane] = __hfma(__float2half(a), x[i + lane], y[i + lane]);
+      if (i + lane < n) y[i + lane] = __hfma(__float2half(a), x[i + lane], y[i + lane]);
     }
   }
 }
@@ -101,8 +100,8 @@ inline void halfconv_launch_saxpy(dim3 grid, dim3 block, size_t shared, cudaStre
   if (threads <= 0x7fff0000 && threads * grid.y * block.y * grid.z * block.z >= least_threads && n > 0 &&
       size_t(x) % 16 == 0 && size_t(y) % 16 == 0 && halfconv::fits(a)) {
     grid.x = (grid.x + 7) / 8;
-    saxpy_half_x8<<<grid, block, shared, stream>>>(n, a, x, y,
-        unsigned(size_t(n) < threads ? size_t(n) : threads));
+    saxpy_half_x8<<<grid, block, shared, stream>>>(size_t(n) < threads ? n : static_cast<int>(threads), a, x,
+        y);
   } else {
     saxpy_half<<<grid, block, shared, stream>>>(n, a, x, y);
   }
