@@ -52,7 +52,7 @@ _TAKE_CONSTANT = (
     "apart",
     "apart_or_same",
 )
-_TAKE_WIDTH = ("load", "load_any", "load_masked", "load_members")
+_TAKE_WIDTH = ("load", "load_any", "load_inner", "load_masked", "load_members")
 
 
 class ExpressionPrinter:

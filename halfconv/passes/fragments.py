@@ -11,15 +11,16 @@ from halfconv.analysis.polynomial import Polynomial
 from halfconv.analysis.streams import Streams
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function
-from halfconv.ir.traverse import assigned, find, operands
+from halfconv.ir.traverse import assigned, find, operands, walk
 from halfconv.ir.types import bits_of, is_integer
 from halfconv.passes.memory.tiles.forms import unconverted
 from halfconv.passes.packing import lanes_of
 from halfconv.passes.peeling import contiguous_in
+from halfconv.passes.throughout import surroundings_of
 from halfconv.plan import Plan
 
 # Sectors for each one that an aligned pack touches, averaged over the rows of odd length.
-_IN_PIECES, _IN_FLOAT = 3.5, 2.4
+_ACROSS, _IN_PIECES, _IN_FLOAT = 2.2, 3.5, 2.4
 
 
 def with_whole_rows(function: Function, plan: Plan) -> tuple[Plan, Pin | None]:
@@ -61,11 +62,15 @@ def _odd_constant(function: Function, plan: Plan) -> Pin | None:
 def _is_fragmented(function: Function, plan: Plan) -> bool:
     mapping, lanes = lanes_of(function, plan)
     streams, excess = Streams(mapping.function), 0.0
+    around = surroundings_of(mapping, plan.width)
+    loops = find(mapping.function.body, ir.Loop)
+    ragged = set(map(id, walk(loop for loop in loops if around and around.lanes.diverges(loop))))
     seen: set[tuple[Expr, Polynomial, bool]] = set()
     for one, weight in contiguous_in(mapping.function, lanes):
         form = streams.settled_form(one.index)
         row = one.base, form - Polynomial.of(form.offset), isinstance(one, ir.Store)
         is_cheap = row in seen or lanes.address(one.base, one.index).modulus == lanes.width
-        excess += weight * ((1 if is_cheap else _IN_PIECES) - _IN_FLOAT)
+        crosses = isinstance(one, ir.Load) and around and id(one) not in ragged and around.may_cross(one)
+        excess += weight * ((1 if is_cheap else _ACROSS if crosses else _IN_PIECES) - _IN_FLOAT)
         seen.add(row)
     return excess > 0

@@ -53,8 +53,9 @@ from halfconv.passes.elementwise import only_selects
 from halfconv.passes.fusion import fused
 from halfconv.passes.interiors import is_interior
 from halfconv.passes.memory.geometry import Mapped
-from halfconv.passes.peeling import PeeledLanes, peeled
+from halfconv.passes.peeling import PeeledLanes, contiguous_in, peeled
 from halfconv.passes.structure import structured
+from halfconv.passes.throughout import surroundings_of
 from halfconv.passes.vectors import row_of, stores_of_vector
 from halfconv.passes.versions import without_newly_unread
 from halfconv.passes.widen import can_be_wide
@@ -75,6 +76,12 @@ class Packed:
 def pack_threads(function: Function, plan: Plan) -> Packed:
     mapping, lanes = lanes_of(expose_accesses(structured(function)), plan)
     packer = _Packer(mapping.function, lanes, plan)
+    loads = (one for one, _ in contiguous_in(mapping.function, lanes) if isinstance(one, ir.Load))
+    if plan.language == "cuda" and not all(
+        lanes.is_aligned(lanes.address(one.base, one.index)) for one in loads
+    ):
+        packer.around = surroundings_of(mapping, plan.width)
+        packer.is_inner = packer.around.exist if packer.around else None
     body = fused(packer.body(mapping.function.body, None), packer.lane)
     body = without_newly_unread(body, mapping.function.body)  # The index of a pack that another served.
     packed = replace(mapping.function, body=mapping.prologue + body)
@@ -117,8 +124,10 @@ class _Packer(Collectives):
         has_rows = any(one.axis != "x" for one in find(function.body, ir.Coordinate))
         self.has_many_edges = has_rows and not self.has_vectors
 
-    def body(self, body: Body, mask: Symbol | None) -> Body:
+    def body(self, body: Body, mask: Symbol | None, entered: Expr | None = ir.TRUE) -> Body:
+        """`entered` is the condition on which a thread runs it, if that is known."""
         with self.scope(mask) as output:
+            self.enter(None if mask else entered)
             position = 0
             while position < len(body):
                 stores, self.rest = stores_of_vector(body, position), body[position:]
@@ -247,15 +256,20 @@ class _Packer(Collectives):
     def branch(self, stmt: ir.If) -> None:
         condition, mask = stmt.condition, self.mask
         if self.lanes.is_uniform(condition):
-            remarks, then = dict(self.remarks), self.body(stmt.then, mask)
+            remarks, then = dict(self.remarks), self.body(stmt.then, mask, condition)
             if needs_flag(condition, self.flags):  # Nobody need hear of the path for overlapping arguments.
                 self.remarks = remarks
-            self.output.append(replace(stmt, then=then, otherwise=self.body(stmt.otherwise, mask)))
+            self.output.append(
+                replace(stmt, then=then, otherwise=self.body(stmt.otherwise, mask, ir.negation(condition)))
+            )
             return
         if is_interior(stmt):
-            always, border = None if mask else self.in_all_lanes(condition), self.body(stmt.otherwise, mask)
+            always, border = (
+                None if mask else self.in_all_lanes(condition),
+                self.body(stmt.otherwise, mask, None),
+            )
             self.output.append(
-                ir.If(always, self.body(stmt.then, None), border) if always else ir.Block(border)
+                ir.If(always, self.body(stmt.then, None, condition), border) if always else ir.Block(border)
             )
             return
         if meets(stmt):
@@ -268,9 +282,12 @@ class _Packer(Collectives):
             self.edge(stmt)
         result = tuple(ragged)
         never = self.in_all_lanes(ir.negation(condition)) if code_of(stmt.otherwise) else None
-        for test, branch in ((never, stmt.otherwise), (always, stmt.then)):
+        for test, branch, own in (
+            (never, stmt.otherwise, ir.negation(condition)),
+            (always, stmt.then, condition),
+        ):
             if test is not None and test != ir.FALSE:
-                result = (ir.If(test, self.body(branch, None), result, span=stmt.span),)
+                result = (ir.If(test, self.body(branch, None, own), result, span=stmt.span),)
         self.output += result
 
     def edge(self, stmt: ir.If) -> None:
@@ -325,7 +342,8 @@ class _Packer(Collectives):
             start = tuple(output)
             output.clear()
             self.forget(loop)
-            body, step = self.body(loop.body, self.mask), self.body(loop.step, self.mask)
+            alike = ir.TRUE if self.around and not self.around.lanes.diverges(loop) else None
+            body, step = self.body(loop.body, self.mask, alike), self.body(loop.step, self.mask, alike)
             if not ir.fits_loop_header(step):
                 hides = {symbol.name for symbol in declared(body)} & {symbol.name for symbol in reads(step)}
                 body, step = ((ir.Block(body),) if hides else body) + step, ()

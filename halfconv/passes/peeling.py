@@ -18,10 +18,9 @@ from halfconv.analysis.streams import Streams, Transfer, transfers_in
 from halfconv.ir import nodes as ir
 from halfconv.ir.exits import code_of
 from halfconv.ir.nodes import Body, Expr, Function, Symbol, binary, number, read
-from halfconv.ir.traverse import conjuncts, contains, declared, operands, reads
+from halfconv.ir.traverse import conjuncts, contains, declared, find, operands, reads
 from halfconv.ir.types import INT, UNSIGNED
 from halfconv.passes.coordinates import Mapping
-from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.placement import LOOP_TRIPS
 from halfconv.passes.widen import can_be_wide
 
@@ -129,7 +128,8 @@ def _guarded(body: Body, test: Expr, lanes: Lanes) -> Body:
 
 def _is_harmless(expr: Expr) -> bool:
     kinds = ir.Load, ir.Call, ir.Foreign, ir.Helper
-    return not contains(expr, *kinds) and not divides_integers(expr)
+    divisors = (one.right for one in find(expr, ir.Binary) if one.op in ("/", "%"))
+    return not contains(expr, *kinds) and all(isinstance(one, ir.Literal) for one in divisors)
 
 
 def _is_of_indices(test: Expr, lanes: Lanes) -> bool:

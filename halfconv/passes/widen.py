@@ -19,9 +19,22 @@ from halfconv.ir.traverse import (
     operands,
     surely_loaded,
 )
-from halfconv.ir.types import BOOL, FLOAT, INT, Array, Pack, Pointer, Scalar, Type, element_of, is_narrow
+from halfconv.ir.types import (
+    BOOL,
+    FLOAT,
+    INT,
+    Array,
+    Pack,
+    Pointer,
+    Scalar,
+    Type,
+    bits_of,
+    element_of,
+    is_narrow,
+)
 from halfconv.passes.centres import centres_between, loads_ahead
 from halfconv.passes.elementwise import EXACT_IF_NARROW, divides_integers, is_product, vector_operation
+from halfconv.passes.throughout import Surroundings, stepped, throughout
 from halfconv.passes.vectors import PAST_CACHE, Changes, member_loads, row_of, vector_members
 from halfconv.plan import Plan
 
@@ -40,6 +53,8 @@ class Widener:
         self.mask: Symbol | None = None  # None while all lanes are active.
         self.form_of = Streams(function).settled_form
         self.rest: Body = ()  # The statement in hand, and those after it.
+        self.around: Surroundings | None = None
+        self.is_inner: Expr | None = None  # Shows that the threads around the pack come here too.
         self.is_at_edge = False  # Whether some lane is sure to be inactive.
         self.output: list[Stmt] = []
         self.premises: set[Premise] = set()
@@ -48,7 +63,7 @@ class Widener:
 
     @contextmanager
     def scope(self, mask: Symbol | None) -> Iterator[list[Stmt]]:
-        saved = self.output, self.mask, self._loaded, self._vectors
+        saved = self.output, self.mask, self._loaded, self._vectors, self.is_inner
         self.output, self.mask, self._loaded, self._vectors = (
             [],
             mask,
@@ -56,7 +71,17 @@ class Widener:
             dict(self._vectors),
         )
         yield self.output
-        self.output, self.mask, self._loaded, self._vectors = saved
+        self.output, self.mask, self._loaded, self._vectors, self.is_inner = saved
+
+    def enter(self, condition: Expr | None) -> None:
+        """Narrows `is_inner` for a new scope."""
+        test = self.around.agree(condition) if self.around and self.is_inner and condition else None
+        if not test or not self.is_inner:
+            self.is_inner = None
+        elif test != ir.TRUE:
+            flag = Symbol("is_inner", BOOL, const=True)
+            self.output.append(ir.Declare(flag, ir.conjunction(self.is_inner, test)))
+            self.is_inner = ir.read(flag)
 
     def forget(self, tree: Tree) -> None:
         """Drops the loaded packs that `tree` may outdate."""
@@ -90,16 +115,11 @@ class Widener:
             body = (ir.If(self.element(self.mask), body),)
         self.output.append(over_lanes(self.lane, self.width, body, unrolled))
 
-    def stepped(self, first: Expr, stride: int, lane: Expr) -> Expr:
-        """The value in `lane`, from the value in lane 0."""
-        step = lane if isinstance(first.type, Pointer) else ir.converted(lane, first.type)
-        return ir.binary("+" if stride > 0 else "-", first, step)
-
     def variable_in_lane(self, symbol: Symbol) -> Expr:
         stride = self.lanes.of_variable(symbol).stride
         if stride is None:
             return self.element(self.packs[symbol])
-        return self.stepped(ir.read(symbol), stride, ir.read(self.lane)) if stride else ir.read(symbol)
+        return stepped(ir.read(symbol), stride, ir.read(self.lane)) if stride else ir.read(symbol)
 
     def is_contiguous(self, access: ir.Load | ir.Store) -> bool:
         if not can_be_wide(access, self.buffers):
@@ -116,6 +136,9 @@ class Widener:
             name = f"{verb}_lanes" if self.is_at_edge else f"{verb}_masked"
             return self.helper(name, type_, address, *value, ir.read(self.mask))
         if not self.lanes.is_aligned(shape):
+            may_cross = isinstance(access, ir.Load) and self.around and self.around.may_cross(access)
+            if may_cross and self.is_inner and bits_of(element_of(type_)) * self.width in (64, 128):
+                return self.helper("load_inner", type_, address, self.is_inner)
             return self.helper(f"{verb}_any", type_, address, *value)
         self.premises |= shape.premises
         return self.helper(verb, type_, address, *value)
@@ -293,45 +316,7 @@ class Widener:
 
     def in_all_lanes(self, condition: Expr) -> Expr | None:
         """A cheap test that shows `condition` true in every lane; None if it depends on data."""
-        if self.lanes.is_uniform(condition):
-            return condition
-        match condition:
-            case ir.Unary("!", ir.Binary() as inner) if not isinstance(
-                opposite := ir.negation(inner), ir.Unary
-            ):
-                return self.in_all_lanes(opposite)
-            case ir.Binary("&&" | "||" as op, left, right):
-                a, b = self.in_all_lanes(left), self.in_all_lanes(right)
-                if a is None or b is None or (op == "||" and contains(right, ir.Load)):
-                    return None
-                if ir.FALSE in (a, b):
-                    return ir.FALSE if op == "&&" else b if a == ir.FALSE else a
-                return changed(condition, left=a, right=b)
-            case ir.Binary(op, left, right) if self.lanes.is_uniform(left) and op in _MIRRORED:
-                return self._compared(_MIRRORED[op], right, left)
-            case ir.Binary(op, left, right) if self.lanes.is_uniform(right) and op in _MIRRORED:
-                return self._compared(op, left, right)
-        return None
-
-    def _compared(self, op: str, value: Expr, bound: Expr) -> Expr | None:
-        shape = self.lanes.shape(value)
-        if shape.stride is None:
-            return None
-        if op == "==":
-            return ir.FALSE
-        low, high = value, self.stepped(value, shape.stride, ir.number(self.width - 1))
-        low, high = (low, high) if shape.stride > 0 else (high, low)
-        test = ir.binary(op, high if op in ("<", "<=") else low, bound)
-        if op == "!=":
-            test = ir.binary("||", ir.binary(">", low, bound), ir.binary("<", high, bound))
-        is_unsigned = isinstance(value.type, Scalar) and value.type.kind == "unsigned"
-        may_wrap = is_unsigned and not (
-            shape.stride > 0 and self.lanes.is_aligned(shape) and not shape.premises
-        )
-        return ir.binary("&&", ir.binary("<", low, high), test) if may_wrap else test
-
-
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
+        return throughout(condition, self.lanes)
 
 
 def over_lanes(lane: Symbol, width: int, body: Body, unrolled: bool = True) -> ir.Loop:

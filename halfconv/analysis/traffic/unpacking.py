@@ -7,6 +7,7 @@ It follows emit/kernel_helpers. Packs of floats stay as they are, since they ste
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -124,6 +125,12 @@ class _Unpacker:
             case ir.Helper("any" | "all" as name, (pack,)):
                 op = "||" if name == "any" else "&&"
                 return reduce(lambda a, b: binary(op, a, b), self.tests([pack], pack.type))
+            case ir.Helper("load_inner", (start, is_inner)):
+                whole = self.expression(replace(expr, name="load_any", arguments=(start,)))
+                start, last = self.expression(start), lanes_of(expr.type) - 1
+                ends = tuple(ir.load(copied(start), number(k), expr.span) for k in (0, last))
+                crosses = binary("&&", copied(is_inner), ir.negation(self.is_wide(start, [], expr.type)))
+                return ir.Select(crosses, ir.Aggregate(ends, type=expr.type), whole, type=expr.type)
             case ir.Helper(name, (start, *mask)) if name in _LOADS:
                 start = self.expression(start)
                 wide = ir.Load(start, number(0), type=expr.type, span=expr.span)

@@ -29,6 +29,27 @@ template <int Width, class Element> __device__ inline pack<Element, Width> load_
   return values;
 }
 
+//@ load_inner: load_any copy
+// A misaligned pack from the two that it lies across, if `is_inner` says that other threads read the rest of them.
+template <int Width, class Element>
+__device__ inline pack<Element, Width> load_inner(const Element *from, bool is_inner) {
+  const int bytes = Width * sizeof(Element), count = bytes / 4;
+  const unsigned offset = unsigned(reinterpret_cast<size_t>(from)) % bytes;
+  if (!offset || !is_inner) return halfconv::load_any<Width>(from);
+  alignas(16) unsigned words[2 * count];
+  halfconv::copy<bytes>(words, from - offset / sizeof(Element));
+  halfconv::copy<bytes>(words + count, from - offset / sizeof(Element) + Width);
+#pragma unroll
+  for (int step = count / 2; step; step /= 2)
+#pragma unroll
+    for (int word = 0; word < count + step; ++word) words[word] = offset & 4 * step ? words[word + step] : words[word];
+  pack<Element, Width> values;
+#pragma unroll
+  for (int word = 0; word < count; ++word)
+    reinterpret_cast<unsigned *>(&values)[word] = __funnelshift_r(words[word], words[word + 1], 8 * offset);
+  return values;
+}
+
 //@ store_any: store aligned
 // Sixteen bytes at any even address, in at most four accesses. Twelve of them are whole words.
 __device__ inline void store_words(char *to, bool may_be_odd, uint4 words) {

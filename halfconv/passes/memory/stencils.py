@@ -30,6 +30,7 @@ from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.unrolling import written_out
+from halfconv.passes.throughout import MIRRORED
 from halfconv.passes.widen import can_be_wide
 
 ONE = Polynomial.of(1)
@@ -194,7 +195,11 @@ class _Reader:
 
     def comparison(self, test: Expr, at: Atom) -> tuple[str, Polynomial] | None:
         """As `at OP bound`; None if it is about the other axis."""
-        if not isinstance(test, ir.Binary) or test.op not in _MIRRORED or not is_integer(test.left.type):
+        if (
+            not isinstance(test, ir.Binary)
+            or test.op not in MIRRORED.keys() - {"=="}
+            or not is_integer(test.left.type)
+        ):
             raise Declined("its guard is not a box")
         sides = self.streams.form(test.left), self.streams.form(test.right)
         gap = sides[0] - sides[1]
@@ -212,10 +217,7 @@ class _Reader:
             self.naturals += rests
             self.bounded += rests
         bound = Polynomial.of(at) - gap * Polynomial.of(slope)
-        return test.op if slope == 1 else _MIRRORED[test.op], bound
-
-
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "!=": "!="}
+        return test.op if slope == 1 else MIRRORED[test.op], bound
 
 
 def _opened(body: Body) -> tuple[Body, list[Expr], Body]:
