@@ -158,7 +158,7 @@ def test_analyze_estimates_the_launch_that_the_file_makes(tmp_path, capsys):
     reuses = {one["buffer"]: {r["scope"]: r["factor"] for r in one["reuses"]} for one in kernel["accesses"]}
     assert reuses == {"A": {"warp": 16, "launch": 5}, "B": {"warp": 2, "block": 8, "launch": 10}, "C": {}}
 
-    (made,) = [change for change in kernel["memory"] if change["made"] and "tile" in change["kind"]]
+    (made,) = [change for change in kernel["memory"] if change["made"] and change["kind"] == "tensor"]
     listing = capsys.readouterr().out
     assert f"{made['kind']} made: {made['text']}" in listing
     assert f"{made['before']['sectors']:,} sectors" in listing

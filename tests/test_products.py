@@ -66,6 +66,13 @@ __global__ void k({PARAMETERS}) {{
 }
 
 
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    """Weighing the other mappings would take most of the time."""
+    for other in set(MAPPINGS) - {"tensor"}:
+        monkeypatch.delitem(MAPPINGS, other)
+
+
 @cache
 def converted(name):
     return convert(SOURCES[name])
@@ -113,8 +120,9 @@ def test_the_launcher_refuses_a_degenerate_shape(sizes):
     compare("plain", (4, 4), (16, 16), *plain_arguments(*sizes), takes="k_halfi")
 
 
-def test_the_launcher_refuses_a_launch_that_leaves_rows_out():
-    compare("plain", (4, 2), (16, 16), *plain_arguments(64, 64, 32, 32), takes="k_halfi")
+def test_a_launch_that_leaves_rows_out_neither_reads_nor_writes_them():
+    m, n, d, ld, a, b, c = plain_arguments(200, 200, 32, 32)
+    compare("plain", (5, 3), (16, 24), m, n, d, ld, a[: 72 * ld], b, c)
 
 
 @pytest.mark.parametrize(("m", "n", "d", "ld"), [(72, 128, 24, 80), (67, 69, 19, 67)])
@@ -127,6 +135,12 @@ def test_transposed_factors_in_a_batch_keep_the_epilogue(m, n, d, ld):
 def test_a_flat_position_and_a_causal_mask(n, d):
     buffers = integers(2 * n * d, 1), integers(2 * n * d, 2), integers(4 * n * n, 3)
     compare("causal", (blocks(4 * n * n, 256),), (256,), 2, n, d, d, *buffers)
+
+
+def test_a_product_of_fixed_size_is_validated_on_a_corner():
+    source = product(PLAIN.replace("< d", "< 512").replace("ld", "512"), "row < 512 && col < 512")
+    kernel = entry(convert(source.replace("* n +", "* 512 +"), check=True))
+    assert (kernel["mapped_entry"], kernel["validation"]["status"]) == ("k_half_tensor", "passed")
 
 
 def test_it_builds_for_an_old_gpu_without_the_half_operators():
@@ -161,9 +175,7 @@ def loop(term, header="int i = 0; i < d; ++i"):
         (product(), {"pack": "always"}, "reorder"),
     ],
 )
-def test_a_near_miss_is_declined(monkeypatch, source, options, reason):
-    for other in set(MAPPINGS) - {"tensor"}:
-        monkeypatch.delitem(MAPPINGS, other)
+def test_a_near_miss_is_declined(source, options, reason):
     result = convert(source, **options)
     (change,) = [one for one in result._conversion.attempts[0].planner.changes if one.kind == "tensor"]
     assert not change.made and reason in change.text

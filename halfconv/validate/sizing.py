@@ -110,6 +110,19 @@ class Sizer:
             raise failures[0]
         yield from sorted(flawed, key=lambda sizes: sizes.flaws)
 
+    def squarer(self, sizes: Sizes) -> Sizes | None:
+        """With a warp's worth of threads along x and y, where the grid was cut to save time."""
+        x, y, z = (
+            max(count, -(-ir.WARP // size)) if self.usage.reads("blockIdx", axis) and axis != "z" else count
+            for axis, count, size in zip("xyz", sizes.grid, sizes.setting.block, strict=True)
+        )
+        if (x, y, z) != sizes.grid and "grid" not in self.hints.geometry:
+            with suppress(Underivable):
+                return self._measure(
+                    Guess(sizes.extent, sizes.ragged, replace(sizes.setting, grid=(x, y, z)))
+                )
+        return None
+
     def advice(self, buffers: Sequence[Symbol] = ()) -> str:
         clauses = [f"size({buffer.name}, ELEMENTS)" for buffer in buffers or self.function.buffers[:1]]
         if not buffers:

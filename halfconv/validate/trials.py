@@ -98,7 +98,10 @@ class Trials:
 
     def search(self, ragged: bool, is_wanted: Callable[[Sizes], bool] = lambda sizes: True) -> Trial:
         causes = list[Underivable]()
-        for sizes in filter(is_wanted, self._launches(ragged, causes)):
+        offered = (
+            one if is_wanted(one) else self.sizer.squarer(one) for one in self._launches(ragged, causes)
+        )
+        for sizes in (one for one in offered if one and is_wanted(one)):
             launch = sizes.grid, sizes.setting, sizes.extent
             cause = next((cause for rejected, cause in self._rejected if rejected == launch), None)
             try:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from halfconv.analysis.polynomial import local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Symbol, binary, converted, read
-from halfconv.ir.traverse import assigned, conjuncts, copied, find, reads, rewrite_body, substitution
+from halfconv.ir.traverse import assigned, copied, find, reads, rewrite_body, substitution
 from halfconv.ir.types import UNSIGNED
 from halfconv.passes.memory.geometry import MOST_POSITIONS, threads_along, wide
 from halfconv.passes.memory.positions import Positions, added_symbol
@@ -46,7 +46,7 @@ def axes_of(positions: Positions, function: Function, sizes: Sizes) -> Iterator[
             Axis(at, read(positions.threads[axis]), threads_along(axis), threads_along(axis))
             for axis, at in positions.at.items()
         ),
-        tuple(test for axis in positions.at for test in conjuncts(positions.is_launched(axis))),
+        tuple(binary("<", read(at), read(positions.threads[axis])) for axis, at in positions.at.items()),
     )
     while found:
         yield found

@@ -53,6 +53,7 @@ class Part:
     sums: Symbol
     thread: Symbol
     firsts: dict[Symbol, Symbol]  # Its least row and column, by position.
+    counts: dict[Symbol, Symbol]  # How many rows and columns of the launch reach the loop.
 
 
 @dataclass(frozen=True)
@@ -166,8 +167,8 @@ class Epilogue:
 
     def is_whole(self, part: Part) -> Iterator[Expr]:
         yield from self.product.shared_tests
-        for at, count in self.product.counts.items():
-            yield signed("<=", signed("+", read(part.firsts[at]), PART), count)
+        for at, count in part.counts.items():
+            yield signed("<=", signed("+", read(part.firsts[at]), PART), read(count))
         if self.product.triangle:
             yield binary("<", *(read(part.firsts[at]) for at in self.product.triangle))
 

@@ -31,6 +31,7 @@ from halfconv.passes.memory.geometry import (
     Declined,
     Geometry,
     Mapped,
+    threads_along,
     wide,
 )
 from halfconv.passes.memory.positions import Positions, added_symbol
@@ -147,7 +148,14 @@ def _geometry(positions: Positions, product: Product, sizes: Sizes) -> Geometry:
     side = ir.Select(is_large, wide(2 * PART), wide(PART), type=WIDE)
     across, down = (binary("+", binary("/", binary("-", one, wide(1)), side), wide(1)) for one in (x, y))
     arguments = *positions.arguments, side
-    return Geometry((across, down, z), (THREADS, 1, 1), arguments, (*positions.tests, *sizes.needed))
+    # It takes a launch that stops short of the kernel's own guard too.
+    guarded = [threads_along(axis) for axis in positions.guarded]
+    tests = (
+        one
+        for one in positions.tests
+        if not (isinstance(one, ir.Binary) and one.op == ">=" and one.left in guarded)
+    )
+    return Geometry((across, down, z), (THREADS, 1, 1), arguments, (*tests, *sizes.needed))
 
 
 def _body(product: Product, epilogue: Epilogue, side: Expr) -> Body:
@@ -160,8 +168,11 @@ def _body(product: Product, epilogue: Epilogue, side: Expr) -> Body:
     ]
     body += [ir.Declare(product.batch.at, coordinate("blockIdx", "z"))] if product.batch else []
 
+    counts = {at: Symbol(name, INT, const=True) for at, name in ((row, "rows"), (column, "columns"))}
+    body += (ir.Declare(count, product.counts[at]) for at, count in counts.items())
+
     def call(factor: Factor, at: Symbol) -> Expr:
-        arguments = factor.start, factor.pitch, read(firsts[at]), product.counts[at]
+        arguments = factor.start, factor.pitch, read(firsts[at]), read(counts[at])
         return ir.Helper(
             "along_sum" if factor.is_along_sum else "across_sum", arguments, type=Opaque("factor")
         )
@@ -179,10 +190,12 @@ def _body(product: Product, epilogue: Epilogue, side: Expr) -> Body:
     tests = list(product.shared_tests)
     tests += [binary("<=", *(read(firsts[at]) for at in product.triangle))] if product.triangle else []
     body += ir.Declare(tile), *((ir.If(all_of(tests), work),) if tests else work), ir.Comment("")
-    return tidied(copied_body((*body, *_parts(tile, firsts, epilogue, side))))
+    return tidied(copied_body((*body, *_parts(tile, firsts, counts, epilogue, side))))
 
 
-def _parts(tile: Symbol, firsts: dict[Symbol, Symbol], epilogue: Epilogue, side: Expr) -> Body:
+def _parts(
+    tile: Symbol, firsts: dict[Symbol, Symbol], counts: dict[Symbol, Symbol], epilogue: Epilogue, side: Expr
+) -> Body:
     thread = Symbol("thread", INT, const=True)
     sums, part = Symbol("sums", Pointer(FLOAT, const=True), const=True), Symbol("part", INT)
     own = {at: replace(first, name=first.name.replace("first", "part")) for at, first in firsts.items()}
@@ -193,7 +206,7 @@ def _parts(tile: Symbol, firsts: dict[Symbol, Symbol], epilogue: Epilogue, side:
     )
     shared = ir.Declare(sums, ir.Helper("sums_of", (read(tile), read(part)), type=sums.type))
     count = ir.Select(binary("==", side, converted(number(PART), UNSIGNED)), number(1), number(4), type=INT)
-    body = shared, *corner, *epilogue.statements(Part(sums, thread, own))
+    body = shared, *corner, *epilogue.statements(Part(sums, thread, own, counts))
     return ir.Declare(thread, converted(coordinate("threadIdx"), INT)), counting(
         part, count, body, "unroll 1"
     )

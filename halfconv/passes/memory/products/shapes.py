@@ -7,6 +7,7 @@ diagonal. Then the launch reads every element of both matrices, and any block ma
 
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from halfconv.analysis.buffers import is_address
 from halfconv.analysis.polynomial import Polynomial, local_form, variable_atom
@@ -56,6 +57,12 @@ class Product:
     triangle: tuple[Symbol, Symbol] | None  # One position must not exceed the other.
 
 
+class _Count(NamedTuple):
+    own: Expr  # For the kernel.
+    exact: Expr  # For the launcher.
+    most: Expr  # No less, and shorter to write.
+
+
 def slope_of(element: Expr, symbol: Symbol) -> Polynomial | None:
     """In elements. A pitch in bytes has none."""
     casts = (one for one in find(element, ir.Convert) if is_address(one) and is_address(one.operand))
@@ -98,19 +105,19 @@ def product_of(total: Sum, path: Path, roles: Roles, sizes: Sizes) -> Product | 
     if len(triangles) > 1:
         raise Declined("the threads that reach its loop do not fill a rectangle")
     if triangles:
-        sizes.require(counts[rows.at][1], "==", counts[columns.at][1])
+        sizes.require(counts[rows.at].exact, "==", counts[columns.at].exact)
     depth = _difference(total.end, total.first, sizes)
     exact = sizes.within(depth, LEAST_SIDE, MOST_POSITIONS)
-    filled = (lesser(count, wide(PART)) for _, count in counts.values())
+    filled = (lesser(count.most, wide(PART)) for count in counts.values())
     sizes.require(binary("*", binary("*", exact, next(filled)), next(filled)), ">=", LEAST_WORK)
     factors = tuple(
         (
-            _factor(left, rows.at, total.step, counts[rows.at][1], exact, sizes),
-            _factor(right, columns.at, total.step, counts[columns.at][1], exact, sizes),
+            _factor(left, rows.at, total.step, counts[rows.at].most, exact, sizes),
+            _factor(right, columns.at, total.step, counts[columns.at].most, exact, sizes),
         )
         for left, right in pairs
     )
-    own = {at: count for at, (count, _) in counts.items()}
+    own = {at: count.own for at, count in counts.items()}
     return Product(rows, columns, batch, own, depth, factors, tuple(shared), min(triangles, default=None))
 
 
@@ -145,16 +152,16 @@ def _triangle_of(test: Expr, positions: set[Symbol]) -> tuple[Symbol, Symbol] | 
     return None
 
 
-def _count(axis: Axis, ends: list[Expr], sizes: Sizes, least: int = LEAST_SIDE) -> tuple[Expr, Expr]:
-    """For the kernel, and for the launcher."""
-    if not ends:
-        sizes.require(axis.full, ">=", least)
-        sizes.require(axis.full, "==", axis.begun)
-        return simplified(converted(axis.length, INT)), axis.full
-    ends = list(dict.fromkeys(ends))
-    exact = reduce(lesser, [sizes.within(end, least) for end in ends])
-    sizes.require(axis.full, ">=", exact)
-    return reduce(lesser, ends), exact
+def _count(axis: Axis, ends: list[Expr], sizes: Sizes, least: int = LEAST_SIDE) -> _Count:
+    sizes.require(axis.full, ">=", least)
+    exact = [sizes.within(end, least) for end in ends]
+    if axis.full != axis.begun:  # A row that was launched in part must not reach the loop.
+        tests = binary("==", axis.full, axis.begun), *(binary(">=", axis.full, end) for end in exact)
+        sizes.tests[reduce(lambda one, other: binary("||", one, other), tests)] = None
+    own = dict.fromkeys([*ends, simplified(converted(axis.length, INT))])
+    return _Count(
+        reduce(lesser, own), reduce(lesser, dict.fromkeys([*exact, axis.full])), [*exact, axis.full][0]
+    )
 
 
 def _factor(element: ir.Load, at: Symbol, step: Symbol, count: Expr, depth: Expr, sizes: Sizes) -> Factor:
