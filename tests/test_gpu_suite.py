@@ -36,15 +36,8 @@ def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results, records = results_in(tmp_path)
     assert (results["format"], results["card"], results["rehearsal"]) == (1, "cpu", True)
-    assert {step for step, _ in records} == {
-        "convert",
-        "agreement",
-        "tests",
-        "opencl",
-        "copy",
-        "speed",
-        "timing",
-    }
+    steps = "convert agreement tests opencl approximations copy speed timing"
+    assert list(dict.fromkeys(step for step, _ in records)) == steps.split()
     assert records["tests", None]["passed"] + records["tests", None]["skipped"] > 0
     assert list(records["timing", "spmv_csr"]["entries"]) == ["float", "scalar"]
     entries = records["timing", "saxpy"]["entries"]

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+import approximations
 import numpy as np
 import timed
 from launches import COPY_SOURCE, KERNELS, ROOT, copy_launch, entries, side_for
@@ -155,6 +156,14 @@ def compare_versions(context: Context, record: Record, name: str) -> None:
     require(not problems, "; ".join(problems))
 
 
+def measure_approximations(context: Context, record: Record) -> None:
+    modelled = approximations.measure("cpu")
+    found = modelled if context.is_rehearsal else approximations.measure("gpu")
+    record["errors"] = {f"{one.format} {one.title}": one.error for one in found}
+    beyond = approximations.excesses(found, modelled)
+    require(not beyond, f"beyond the documented worst case: {', '.join(beyond)}")
+
+
 def check_opencl(context: Context, record: Record) -> None:
     """A machine with no OpenCL is no failure of halfconv's, so it passes, and says so."""
     kind = context.device.kind
@@ -190,6 +199,7 @@ STEPS = [
     Step("agreement", compare_devices, per_kernel=True, limit_seconds=30),
     Step("tests", run_tests, per_kernel=False, limit_seconds=150),
     Step("opencl", check_opencl, per_kernel=False, limit_seconds=60),
+    Step("approximations", measure_approximations, per_kernel=False, limit_seconds=60),
     Step("copy", measure_copy, per_kernel=False, limit_seconds=45),
     Step("speed", compare_versions, per_kernel=True, limit_seconds=75, kernels=tuple(BENCHMARKS)),
     Step("timing", time_entries, per_kernel=True, limit_seconds=75),
