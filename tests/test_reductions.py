@@ -6,6 +6,7 @@ from harness import INDEX, blocks, convert, launch, original, relative_l2, run, 
 
 import halfconv
 from halfconv.analysis.evaluation import at_launch
+from halfconv.frontend.program import Program
 from halfconv.passes.lifting.reductions import without_reductions
 from halfconv.passes.memory import mappings
 from halfconv.passes.memory.geometry import Declined
@@ -129,8 +130,8 @@ def forced(monkeypatch):
 
 
 def lifted(source):
-    (attempt,) = convert(source, memory="never", pack="never")._conversion.attempts
-    return without_reductions(attempt.planner.function)
+    (kernel,) = Program("k.cu", source.encode(), "sm_80").kernels
+    return without_reductions(kernel.function)
 
 
 def compare(result, grid, block, rows, n, mapping):
