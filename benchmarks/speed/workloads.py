@@ -88,7 +88,7 @@ def black_scholes(side, floats):
     return _covering((n,), _LINE, **prices, years=floats(n, 0.25, 10), rate=0.02, volatility=0.3, options=n)
 
 
-@_benchmark("y", "arithmetic", (512, 501))
+@_benchmark("y", "arithmetic")
 def polynomial(side, floats):
     n = side * side
     return _covering((n,), _LINE, x=floats(n), coefficients=floats(97), y=floats(n), n=n)
