@@ -109,6 +109,7 @@ class Plan:
     capability: int = 75  # Of the GPU that choices are made for.
     tolerance: float = 1e-2
     keeps_bits: bool = False  # Whether every entry must give the bits of the scalar one.
+    may_pack: bool = True  # Whether a mapping may make wide accesses of its own.
     fallback: Packing | None = None  # Of a third entry, for the launches that the second refuses.
 
     @property

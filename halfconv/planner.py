@@ -120,6 +120,7 @@ class Planner:
         plan = replace(
             plan, fast_math=options.fast_math, tolerance=options.tolerance, keeps_bits=options.keeps_bits
         )
+        plan = replace(plan, may_pack=options.pack != "never" and self.hints.width != 1)
         plan, obstacle = self._with_accesses(plan)
         if obstacle and not plan.mapping:
             self._note("not-packed", obstacle, f"{self.function.name} is not packed")

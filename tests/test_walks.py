@@ -107,9 +107,15 @@ def test_extremes_of_pairs_pass_over_nan_as_float_does():
 
 
 @pytest.mark.parametrize("access", ["if (x[j] > 0) s += a[i * n + j];", "s += a[i * n + j] * b[2 * j];"])
-def test_a_loop_that_lanes_would_scatter_is_taken_an_element_at_a_time(access):
-    source = spread(f"float s = 0; {EACH} {access} y[i] = s;", pack="never").source
-    assert "j += 32" in source and "a_lanes" not in source
+def test_a_loop_that_lanes_would_scatter_is_not_taken_in_packs(access):
+    assert (
+        "a_packs" not in convert(by_rows(f"float s = 0; {EACH} {access} y[i] = s;"), memory="always").source
+    )
+
+
+def test_a_row_is_spread_an_element_at_a_time_where_packing_is_off():
+    result = spread(STREAMED["product"], pack="never")
+    assert entry(result)["width"] == 1 and "j += 32" in result.source
 
 
 def test_products_in_half_join_a_float_sum():
@@ -117,3 +123,38 @@ def test_products_in_half_join_a_float_sum():
     assert "add_products" in result.source
     launched = 1, 64, uniform(11 * 2301), uniform(1), uniform(2301, seed=1), uniform(11), 11, 2301
     assert relative_l2(run(result, *launched)[3], run(original(result), *launched)[3]) < 2e-3
+
+
+SCALED = f"float s = 0; {EACH} s += a[i * n + j]; {EACH} b[i * n + j] = a[i * n + j] + (s > 0);"
+
+
+@pytest.mark.parametrize(("more", "is_mapped"), [("", True), (f"{EACH} y[i] += a[i * n + j];", False)])
+def test_a_launch_in_place_is_mapped_if_all_reads_come_first(more, is_mapped):
+    result, outcomes = spread(SCALED + more), []
+    assert ("(a == b || " in result.source) == is_mapped
+    for one in (result, original(result)):
+        grid, block, a, _, *rest = small_integers(9, 301)
+        threads = launch(one, grid, block, a, a, *rest, count=True).counts.threads
+        outcomes.append((threads, a.tobytes(), rest[1].tobytes()))
+    assert outcomes[0][1:] == outcomes[1][1:] and (outcomes[0][0] != 64) == is_mapped
+
+
+def test_a_few_long_rows_keep_a_block_each():
+    source = """__global__ void k(const float *a, float *y, int n) {
+      __shared__ float part[256];
+      float s = 0;
+      for (int j = threadIdx.x; j < n; j += 256) s += a[blockIdx.x * n + j];
+      part[threadIdx.x] = s;
+      __syncthreads();
+      for (int gap = 128; gap > 0; gap >>= 1) {
+        if (threadIdx.x < gap) part[threadIdx.x] += part[threadIdx.x + gap];
+        __syncthreads();
+      }
+      if (threadIdx.x == 0) y[blockIdx.x] = part[0];
+    }"""
+    result = convert(source)
+    threads = [
+        launch(result, 16, 256, uniform(16 * n), uniform(16), n, count=True).counts.threads
+        for n in (999, 9999)
+    ]
+    assert threads[0] == 16 * 32 < threads[1]

@@ -65,7 +65,8 @@ class GeometryText:
         yield from (self._text(rewrite(test, named), _CONJUNCT) for test in self.geometry.tests)
         for pair in self.geometry.apart:
             self.expressions.helpers.add("disjoint")
-            yield f"halfconv::disjoint({', '.join(map(self._extent, pair))})"
+            test, (one, other) = f"halfconv::disjoint({', '.join(map(self._extent, pair))})", pair
+            yield f"({one.buffer.name} == {other.buffer.name} || {test})" if one.may_coincide else test
 
     def shape(self) -> tuple[str, str]:
         """The grid and the block."""

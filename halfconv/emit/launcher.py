@@ -155,7 +155,10 @@ def _suits(geometry: Geometry, grid: Dim3, block: Dim3, arguments: Mapping[str, 
             *(start + size * at_launch(end, grid, block, arguments) for end in (extent.first, extent.end))
         )
 
-    pairs = (map(bytes_of, pair) for pair in geometry.apart)
+    def coincide(one: Extent, other: Extent) -> bool:
+        return one.may_coincide and arguments[one.buffer.name] == arguments[other.buffer.name]
+
+    pairs = (map(bytes_of, pair) for pair in geometry.apart if not coincide(*pair))
     return all(at_launch(test, grid, block, arguments) for test in geometry.tests) and all(
         one.stop <= other.start or other.stop <= one.start for one, other in pairs
     )

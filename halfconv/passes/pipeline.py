@@ -30,6 +30,7 @@ from halfconv.passes.memory.strides import covered
 from halfconv.passes.memory.tiles.turns import turns_of
 from halfconv.passes.memory.tunings import tuned, with_sums_held
 from halfconv.passes.memory.unswitch import unswitch
+from halfconv.passes.memory.walks.in_place import taking_in_place
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.partial_sums import with_partial_sums
 from halfconv.passes.precision import Narrowed, narrow_precision
@@ -133,9 +134,12 @@ class Mapper:
         geometry = self.turns.geometry(geometry, own.function) if self.turns else geometry
         if self.lifted:
             geometry = self.lifted.geometry(geometry)
+            if mapped.longest_row and not self.lifted.arguments:
+                geometry = geometry.keeping_busy(mapped.longest_row)
             summary = f"{mapped.summary}, in place of {self.lifted.summary}"
             mapped = replace(mapped, summary=summary, reorders=mapped.reorders or self.lifted.reorders)
-        return replace(mapped, function=function, geometry=geometry).trimmed(), narrowed.guards
+        mapped = replace(mapped, function=function, geometry=geometry).trimmed()
+        return taking_in_place(mapped, self.lifted.apart if self.lifted else ()), narrowed.guards
 
 
 def mapper_for(function: Function, plan: Plan, stated: Stated) -> Mapper:

@@ -16,6 +16,8 @@ MOST_THREADS = 0x7FFFFFFF  # Along one axis.
 MOST_POSITIONS = 1 << 30  # Along one axis, with room for surplus threads.
 MOST_BLOCKS = 0xFFFF  # Along y and z.
 
+BUSY_BLOCKS, BRIEF_ROW = 64, 4096  # So many blocks occupy most of a GPU; so short a row takes microseconds.
+
 
 class Declined(Exception):
     """Why a change is not made, in words that follow "because"."""
@@ -28,6 +30,7 @@ class Extent:
     buffer: Symbol
     first: Expr
     end: Expr
+    may_coincide: bool = False  # Whether it may also start where the other of its pair does.
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,15 @@ class Geometry:
     def with_one_more_block(self) -> "Geometry":
         return replace(self, grid=(binary("+", self.grid[0], wide(1)), *self.grid[1:]))
 
+    def keeping_busy(self, row: Expr) -> "Geometry":
+        """Refuses to walk a few long rows with far fewer blocks than the author has."""
+        if contains(row, ir.Coordinate):
+            return self
+        blocks = self.grid[0]
+        is_as_busy = binary(">=", binary("*", blocks, wide(2)), wide(coordinate("gridDim")))
+        is_busy = binary("||", binary(">=", blocks, wide(BUSY_BLOCKS)), is_as_busy)
+        return replace(self, tests=(*self.tests, binary("||", binary("<=", row, wide(BRIEF_ROW)), is_busy)))
+
     def with_fewer_threads(self, width: int) -> "Geometry":
         return replace(self, block=(self.block[0] // width, *self.block[1:]))
 
@@ -86,6 +98,10 @@ class Mapped:
     is_packed: bool = False  # Whether it makes its own accesses of 16 bytes, so that packing leaves it alone.
     aligned: tuple[Symbol, ...] = ()  # The buffers that it then takes to start on 16 bytes.
     cost: Callable[[Setting], Cost] | None = None  # At its own launch, if helpers hide its accesses.
+    in_place: tuple[
+        tuple[Symbol, Symbol], ...
+    ] = ()  # Pairs of buffers for which it is right if they are one.
+    longest_row: Expr | None = None  # What one warp walks alone, in the terms of `geometry`.
 
     def trimmed(self) -> "Mapped":
         """Less the added parameters that it does not read."""

@@ -42,6 +42,7 @@ from halfconv.passes.memory.extents import Reach
 from halfconv.passes.memory.geometry import MOST_POSITIONS, Declined, Mapped, wide
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.walks.bundles import bundled
+from halfconv.passes.memory.walks.in_place import in_place
 from halfconv.passes.memory.walks.ranges import Sweeper
 from halfconv.passes.memory.walks.rows import Walk, walk_of
 from halfconv.passes.memory.walks.teams import Warp, WorkGroup, pooled
@@ -72,6 +73,7 @@ class _Spreader:
         self.loops: dict[int, Independent] = {}
         self.rows: dict[str, None] = {}
         self.tests: dict[Expr, None] = {}
+        self.longest: Expr | None = None  # The trips of the first loop that is spread.
         self.reason = "no thread walks along a row"
 
     def mapped(self) -> Mapped:
@@ -100,6 +102,8 @@ class _Spreader:
             reorders=any(fold.is_sum and is_floating(fold.symbol.type) for fold in folds),
             is_packed=bool(self.walks),
             aligned=tuple(sweeper.aligned),
+            in_place=tuple(in_place(sweeper.cuts, self.reach.accesses)),
+            longest_row=self.longest,
         )
 
     def choose(self, body: Body, depth: int) -> None:
@@ -135,8 +139,8 @@ class _Spreader:
             return False
         # Shorter rows would leave most of the team idle.
         self.tests[binary(">=", trips, wide(self.team.size // 2))] = None
-        self.loops[id(loop)] = found
-        if self.plan.language != "opencl":
+        self.loops[id(loop)], self.longest = found, self.longest or trips
+        if self.plan.language != "opencl" and self.plan.may_pack:
             self.choose_packs(loop, accesses, depth, trips)
         self.rows |= dict.fromkeys(access.buffer.name for access, _ in walks)
         return True
