@@ -238,3 +238,9 @@ def test_launch_bounds_are_kept_and_a_packed_entry_drops_their_least_blocks():
     assert entry(result)["validation"]["status"] == "passed"
     assert f"{bounds} saxpy_half(" in result.source
     assert "__launch_bounds__(128) saxpy_half_x8(" in result.source
+
+
+def test_a_launcher_with_nothing_else_to_test_still_has_a_condition():
+    source = elementwise("float sum = 0; for (int k = 0; k < n; ++k) sum += x[i * n + k]; y[i] = sum;")
+    text = convert(source, memory="never").source
+    assert "8 iterations in one" in text and "if (halfconv::takes_block(k_half_x8, block)) {" in text

@@ -129,7 +129,7 @@ def launcher_for(plan: Plan, entries: Entries) -> Launcher:
         tuple(buffer for buffer in entries.scalar.buffers if buffer.name in plan.constants),
         tuple(buffer for buffer in entries.scalar.buffers if buffer in written),
         packed.bound if isinstance(packed, Clamped) else None,
-        plan.language == "cuda" and not packed.mapped and is_light(packed.function),
+        plan.language == "cuda" and packed.shrinks != "nothing" and is_light(packed.function),
         packed.is_peeled,
         packed.packs if isinstance(packed, Jammed) else 1,
         packed.packs * plan.least_threads if isinstance(packed, Jammed) and packed.may_idle else 0,
