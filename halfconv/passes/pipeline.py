@@ -191,8 +191,8 @@ def _pack(function: Function, plan: Plan) -> Packed | None:
 
 
 def _summed(function: Function, plan: Plan) -> Function:
-    """Partial sums in half pay where threads are packed."""
-    is_wanted = plan.width > 1 and plan.lanes == "threads" and not plan.keeps_bits
+    """Partial sums in half change bits, so they need an entry that is packed or mapped."""
+    is_wanted = plan.has_second_entry and plan.lanes == "threads" and not plan.keeps_bits
     return verify(with_partial_sums(function), "partial sums") if is_wanted else function
 
 
