@@ -1,0 +1,1 @@
+"""The parts of the proof that an author's tiles are only copies."""
