@@ -62,16 +62,24 @@ __kernel void blur_half_x8(__global const half *restrict image, __global half *r
     const float8 row_minus_1 = halfconv_vload_half8(0, (__local half *)row + (column - 1));
     const float8 row_plus_1 = halfconv_vload_half8(0, (__local half *)row + (column + 1));
     value = 0.5f * value + 0.25f * (row_minus_1 + row_plus_1);
+    const float8 total_lanes = vloada_half8(0, total + i);
+    vstorea_half8(total_lanes + weight * value, 0, total + i);
   } else {
-    #pragma unroll
-    for (int lane = 0; lane < 8; ++lane) {
-      if (column + lane > 0 && column + lane < GROUP - 1) {
-        ((float *)&value)[lane] = 0.5f * ((float *)&value)[lane] + 0.25f *
-            (vload_half(column + lane - 1, (__local half *)row) +
-            vload_half(column + lane + 1, (__local half *)row));
+    if (column > 0 && column + 7 < GROUP - 1) {
+      const float8 row_minus_1 = halfconv_vload_half8(0, (__local half *)row + (column - 1));
+      const float8 row_plus_1 = halfconv_vload_half8(0, (__local half *)row + (column + 1));
+      value = 0.5f * value + 0.25f * (row_minus_1 + row_plus_1);
+    } else {
+      #pragma unroll
+      for (int lane = 0; lane < 8; ++lane) {
+        if (column + lane > 0 && column + lane < GROUP - 1) {
+          ((float *)&value)[lane] = 0.5f * ((float *)&value)[lane] + 0.25f *
+              (vload_half(column + lane - 1, (__local half *)row) +
+              vload_half(column + lane + 1, (__local half *)row));
+        }
       }
     }
+    const float8 total_lanes = vloada_half8(0, total + i);
+    vstorea_half8(total_lanes + weight * value, 0, total + i);
   }
-  const float8 total_lanes = vloada_half8(0, total + i);
-  vstorea_half8(total_lanes + weight * value, 0, total + i);
 }
