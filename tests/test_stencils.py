@@ -71,6 +71,11 @@ def test_strips_change_no_bits_at_any_row_length(name):
         compare(results, w, h)
 
 
+def test_a_small_or_narrow_launch_takes_no_strips():
+    result = convert(kernel(STRIPS["cross"]))
+    assert "(long long)h * w - (long long)w * 2 >= 524288" in " ".join(result.source.split())
+
+
 def test_strips_read_nothing_past_the_last_element_that_the_original_reads():
     for w, h in EVERY_SKEW:
         compare(both(STRIPS["cross"]), w, h, size=w * h - 1)

@@ -75,7 +75,7 @@ class Streams:
                     return (symbol, offset) if offset.atoms <= self.leaves.keys() else None
                 case ir.Binary("+" | "-" as op, start, step):
                     base, offset = start, offset + (self.form(step) if op == "+" else -self.form(step))
-                case ir.Convert(start) if getattr(start.type, "element", None) == base.type.element:
+                case ir.Convert(start) if getattr(start.type, "element", None) == element_of(base.type):
                     base = start
                 case _:
                     break

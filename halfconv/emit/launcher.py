@@ -66,7 +66,8 @@ class Launcher:
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float], any_size: bool = False
     ) -> bool:
         """`arguments` has each scalar's value, and each pointer's address. Registers are not looked at."""
-        if self.geometry and not _suits(self.geometry, grid, block, arguments):
+        geometry = self.geometry and (self.geometry if any_size else self.geometry.when_it_gains)
+        if geometry and not _suits(geometry, grid, block, arguments):
             return False
         if not all(_is_constant(buffer, self.written, arguments) for buffer in self.constants):
             return False
@@ -208,7 +209,7 @@ def launcher_text(head: str, printer: Printer, scalar: str, choices: Sequence[tu
     for (name, launcher), address in choices:
         width = launcher.width
         if launcher.geometry:
-            text = GeometryText(launcher.geometry, printer, grid, block)
+            text = GeometryText(launcher.geometry.when_it_gains, printer, grid, block)
             declarations += text.declarations
             tests = [*text.tests(), *_premises(launcher, printer)]
             statements = [*text.choices, launch(name, *text.arguments(), shape=(*text.shape(), "0"))]

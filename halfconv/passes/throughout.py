@@ -6,14 +6,13 @@ A misaligned pack lies across two aligned ones. Where the threads around it make
 launch reads every byte of those two, so they may be loaded whole and shifted.
 """
 
-from functools import reduce
-
 from halfconv.analysis.lanes import Lanes, Shape
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, binary, number, read
 from halfconv.ir.traverse import changed, conjuncts, contains, declared, reads
 from halfconv.ir.types import UNSIGNED, Pointer, Scalar
 from halfconv.passes.coordinates import Mapping
+from halfconv.passes.memory.tiles.forms import all_of
 
 MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
@@ -89,7 +88,7 @@ class Surroundings:
             if not self.lanes.is_uniform(one)
         ]
         known = [one for one in tests if one and one != ir.FALSE and not contains(one, ir.Load)]
-        return reduce(ir.conjunction, known, ir.TRUE) if len(known) == len(tests) else None
+        return all_of(known) if len(known) == len(tests) else None
 
 
 def surroundings_of(mapping: Mapping, width: int) -> Surroundings | None:

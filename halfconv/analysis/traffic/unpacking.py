@@ -107,7 +107,11 @@ class _Unpacker:
             binary("+", odd, lead),
             binary("-", binary("+", odd, number(8, LONG)), binary("+", lead, lead)),
         )
-        ends = [(ir.TRUE, two), (ir.TRUE, one), (ir.TRUE, binary("+", odd, number(12, LONG)))]
+        ends: list[tuple[Expr, Expr]] = [
+            (ir.TRUE, two),
+            (ir.TRUE, one),
+            (ir.TRUE, binary("+", odd, number(12, LONG))),
+        ]
         ends += [(binary("!=", odd, number(0, LONG)), number(0, LONG))] * (size == 2)
         for part in range(0, size * count, WIDEST_ACCESS):
             for test, offset in ends:

@@ -42,6 +42,7 @@ class Geometry:
     arguments: tuple[Expr, ...] = ()  # For the unsigned parameters that follow the author's.
     tests: tuple[Expr, ...] = ()  # All must hold. They come before any other expression is worked out.
     apart: tuple[tuple[Extent, Extent], ...] = ()  # Pairs that must share no byte.
+    gains: tuple[Expr, ...] = ()  # Tests that only say whether it pays. Validation leaves them out.
 
     def launch(
         self, grid: Dim3, block: Dim3, arguments: Mapping[str, float]
@@ -61,6 +62,10 @@ class Geometry:
             tests=tuple(test for test in dict.fromkeys((*tests, *self.tests)) if not _always_holds(test)),
             apart=tuple((one, other) for one, other in pairs),
         )
+
+    @property
+    def when_it_gains(self) -> "Geometry":
+        return replace(self, tests=(*self.tests, *self.gains), gains=())
 
     def with_one_more_block(self) -> "Geometry":
         return replace(self, grid=(binary("+", self.grid[0], wide(1)), *self.grid[1:]))

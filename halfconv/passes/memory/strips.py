@@ -15,24 +15,24 @@ shift once the loop over `skew` is unrolled. Every lane computes, and only eleme
 load goes beyond the first or the last element that the original reads. No operation changes, and so no bit.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
 from math import prod
 
 from halfconv.analysis.cost import Cost, cost_of
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.patterns import ACCESS_BYTES
-from halfconv.analysis.polynomial import Polynomial, constant_value
+from halfconv.analysis.polynomial import Polynomial, variable_atom
 from halfconv.analysis.relations import SECTOR_BYTES, Setting
 from halfconv.analysis.shares import Share
 from halfconv.analysis.streams import Transfer, transfers_in, written_out
 from halfconv.analysis.traffic.instructions import instructions_in
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, number, read
-from halfconv.ir.traverse import copied, defined, find, map_bodies, map_operands, reads, walk
+from halfconv.ir.traverse import copied, find, map_bodies, map_operands, reads, walk
 from halfconv.ir.types import INT, LONG, VOID, Array, Opaque, Pack, bits_of, element_of
+from halfconv.passes.broadcasts import hoisted
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
     MOST_POSITIONS,
@@ -46,12 +46,14 @@ from halfconv.passes.memory.geometry import (
 )
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.stencils import ONE, Stencil, Tap, stencil_of
+from halfconv.passes.memory.tiles.forms import all_of
 from halfconv.passes.packing import packed_statements
 from halfconv.passes.versions import without_newly_unread
 from halfconv.passes.widen import over_lanes
 from halfconv.plan import Plan
 
 BLOCK = 128
+LEAST_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.
 MOST_WORDS = 100  # Of the registers that hold windows and results.
 MOST_NODES = 1600  # In the rows of one strip. Each skew repeats them.
 SPARE_ROWS = 64  # Surplus threads may start so far past the box.
@@ -158,7 +160,7 @@ class _Strips:
             ir.Helper("store_strip", (self.start(tap), read(self.own), read(results[tap.buffer])), type=VOID)
             for tap in self.stores
         )
-        inside = reduce(ir.conjunction, stencil.guards, ir.TRUE)
+        inside = all_of(stencil.guards)
         body: Body = (
             *([ir.If(ir.negation(inside), (ir.Return(),))] if stencil.guards else []),
             ir.Declare(self.own, strip),
@@ -219,7 +221,7 @@ class _Strips:
         places = {buffer: (read(strip), read(line)) for buffer, strip in results.items()}
         work = self._without_addresses(variables, places)
         work = packed_statements(replace(self.positions.function, body=work), self.plan, self.width, held)
-        ahead, work = _hoisted(work, {*held.values(), line})
+        ahead, work = hoisted(work, {*held.values(), line})
         body = (*sides, over_lanes(line, self.rows, (*packs, *work)))
         if not self.is_skewed:
             return (*ahead, *body)
@@ -260,22 +262,18 @@ class _Strips:
         length, (top, bottom), (left, right) = stencil.length, stencil.rows, stencil.columns
         most = wide(MOST_POSITIONS)
         bounded = [one for one in (length, bottom, *stencil.bounded) if one.constant is None]
-        # With fewer than half of the columns, most of what is loaded would be of no use.
         naturals = [length - Polynomial.of(2 * width), top, bottom - top - ONE, left, length - right]
-        naturals += [(right - left) * Polynomial.of(2) - length, *stencil.naturals]
+        naturals += [right - left - ONE, *stencil.naturals]
         tests = list(map(self.is_natural, _strictest(naturals)))
         tests += [binary("<=", self.launched(-one), most) for one in _strictest([-one for one in bounded])]
         spanned = binary("*", self.launched(bottom + Polynomial.of(SPARE_ROWS)), self.launched(length))
         tests.append(binary("<=", spanned, most))
         tests += [binary("==", wide(copied(one)), wide(int(one.value))) for one in stencil.macros]
+        moving = set(map(variable_atom, positions.at.values()))
         multiples = [length] * (len(self.skews) == 1)
         for tap in stencil.taps.values():
             for monomial, coefficient in tap.origin.terms:
-                fixed = tuple(
-                    atom
-                    for atom in monomial
-                    if stencil.streams.leaves[atom] not in map(read, positions.at.values())
-                )
+                fixed = tuple(atom for atom in monomial if atom not in moving)
                 multiples += [Polynomial.summing([(fixed, abs(coefficient))])] * bool(coefficient % width)
         tests += [
             binary("==", binary("%", self.launched(one), wide(width)), wide(0))
@@ -288,14 +286,24 @@ class _Strips:
         down = binary("+", binary("/", elements, binary("*", packs, wide(width * self.rows))), wide(1))
         across = binary("*", blocks_of(packs, 2), wide(2))
         grid = blocks_of(binary("*", down, across), BLOCK), planes, wide(1)
-        return Geometry(grid, (BLOCK, 1, 1), positions.arguments, (*positions.tests, *tests))
+        # With fewer than half of the columns, most of what is loaded would be of no use.
+        gains = [self.is_natural((right - left) * Polynomial.of(2) - length)]
+        if not self.plan.keeps_bits:  # As under `--pack always`, which asks for no size.
+            size = self.launched((bottom - top) * length)
+            size = binary("*", size, planes) if "z" in positions.at else size
+            gains.append(binary(">=", size, wide(LEAST_THREADS * width * self.rows)))
+        return Geometry(
+            grid, (BLOCK, 1, 1), positions.arguments, (*positions.tests, *tests), gains=tuple(gains)
+        )
 
     def cost(self, launch: Setting) -> Cost:
-        blocks = prod(launch.grid or ())
-        warps, line_bytes = blocks * BLOCK / ir.WARP, ir.WARP * ACCESS_BYTES
-        length = at_launch(
-            self.value(self.stencil.length.substituted(constant_value)), (1, 1, 1), (1, 1, 1), launch.values
+        stencil, blocks, line_bytes = self.stencil, prod(launch.grid or ()), ir.WARP * ACCESS_BYTES
+        length, left, right = (
+            at_launch(self.value(one), (1, 1, 1), (1, 1, 1), launch.values)
+            for one in (stencil.length, *stencil.columns)
         )
+        # A box that is much narrower than its rows comes of a guessed size, and the launcher would refuse it.
+        warps = blocks * BLOCK / ir.WARP * (1 if 2 * (right - left) > length else (right - left) / length)
         # A line that starts in the middle of a sector touches one more.
         sectors = line_bytes / SECTOR_BYTES + 0.5 * bool((length + self.width // 2 - 1) // self.width % 2)
         extent = 0, round(warps * self.rows * line_bytes)
@@ -331,36 +339,6 @@ class _Strips:
 
 
 _AUTO = Opaque("auto")
-
-
-def _hoisted(work: Body, moving: set[Symbol]) -> tuple[Body, Body]:
-    """What is the same on every line, and the rest. A conversion is assembly, which the compiler repeats."""
-    settings = Counter(
-        stmt.symbol for stmt in walk(work) if isinstance(stmt, ir.Assign | ir.Declare) and stmt.value
-    )
-    moving, ahead, rest = moving | defined(work), list[Stmt](), list[Stmt]()
-    shared: dict[tuple[Expr, str], Symbol] = {}  # Zeros of either sign are equal, and their text is not.
-
-    def expression(expr: Expr) -> Expr:
-        if not isinstance(expr, ir.Helper) or expr.name != "broadcast" or reads(expr) & moving:
-            return map_operands(expr, expression)
-        if (key := (expr, repr(expr))) not in shared:
-            names = [symbol.name for symbol in reads(expr)]
-            shared[key] = Symbol(f"{min(names)}_lanes" if names else "constant", expr.type, const=True)
-            ahead.append(ir.Declare(shared[key], expr))
-        return read(shared[key])
-
-    for stmt in work:
-        match stmt:
-            case ir.Assign(symbol, Expr() as value) | ir.Declare(symbol, Expr() as value) if (
-                settings[symbol] == 1 and not isinstance(symbol.type, Pack) and not reads(value) & moving
-            ):
-                rest = [one for one in rest if not (isinstance(one, ir.Declare) and one.symbol is symbol)]
-                ahead.append(stmt if isinstance(stmt, ir.Declare) else ir.Declare(symbol, value))
-                moving.discard(symbol)
-            case _:
-                rest.append(map_operands(stmt, expression))
-    return tuple(ahead), tuple(rest)
 
 
 def _strictest(values: list[Polynomial]) -> list[Polynomial]:
