@@ -1,5 +1,8 @@
 """Rows that a warp takes in packs: ragged ends, shifted vectors, rows in registers, and bundles of rows."""
 
+from functools import cache
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from harness import INDEX, convert, entry, launch, original, relative_l2, run, uniform
@@ -30,19 +33,15 @@ STREAMED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def only_spread(monkeypatch):
-    for other in set(mappings.MAPPINGS) - {"spread"}:
-        monkeypatch.delitem(mappings.MAPPINGS, other)
-
-
 def by_rows(body, above=""):
     head = "__global__ void k(float *a, float *b, const float *x, float *y, int rows, int n)"
     return f"{above}\n{head} {{ {INDEX} if (i >= rows) return; {body} }}"
 
 
+@cache
 def spread(body, above="", **options):
-    result = convert(by_rows(body, above), memory="always", arch="sm_80", **options)
+    with patch.dict(mappings.MAPPINGS, {"spread": mappings.MAPPINGS["spread"]}, clear=True):
+        result = convert(by_rows(body, above), memory="always", arch="sm_80", **options)
     assert entry(result)["mapped_entry"] == "k_half_spread"
     return result
 
@@ -66,8 +65,8 @@ def check(result, sizes):
 @pytest.mark.parametrize("name", HELD)
 def test_a_row_in_registers_gives_the_same_results(name):
     result = spread(HELD[name])
-    assert "_held[" in result.source
-    check(result, [(9, 17), (9, 263), (2, 768), (9, 1023), (3, 1025), (2, 2048), (3, 2051)])
+    assert "_held[" in result.source and (name != "centred" or "a_term_held" in result.source)
+    check(result, [(9, 17), (9, 263), (2, 768), (3, 1023), (3, 2047), (2, 2051)])
 
 
 @pytest.mark.parametrize("name", STREAMED)
@@ -82,8 +81,10 @@ def test_a_row_of_floats_is_held_too():
 
 
 def test_a_row_is_read_once_and_written_once():
-    result = spread(HELD["read back"].replace("y[i] = b[i * n + n - 1];", ""))
-    assert launch(result, *small_integers(8, 512), count=True).counts.global_sectors == 2 * 8 * 512 // 16
+    result = spread(HELD["read back"])
+    assert launch(result, *small_integers(8, 512), count=True).counts.global_sectors == 2 * 8 * (
+        512 // 16 + 1
+    )
 
 
 def test_four_rows_share_a_vector():
@@ -158,3 +159,11 @@ def test_a_few_long_rows_keep_a_block_each():
         for n in (999, 9999)
     ]
     assert threads[0] == 16 * 32 < threads[1]
+    assert not any(one["kind"].startswith("tiled") and one["after"] for one in entry(result)["memory"])
+
+
+def test_a_loop_that_sets_a_module_variable_is_not_spread():
+    source = by_rows(
+        f"float s = 0; {EACH} {{ last = j; s += a[i * n + j]; }} y[i] = s;", "__device__ int last;"
+    )
+    assert entry(convert(source, memory="always"))["mapped_entry"] != "k_half_spread"

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from halfconv.analysis.intervals import Interval
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Symbol
-from halfconv.ir.traverse import copied_body, find
+from halfconv.ir.traverse import copied_body, find, reads
 from halfconv.ir.types import is_narrow
 from halfconv.ir.verify import verify
 from halfconv.passes.accumulators import hold_accumulators
@@ -20,7 +20,7 @@ from halfconv.passes.lifting.liftings import lifted
 from halfconv.passes.loops import pack_loops, walked_accesses
 from halfconv.passes.maths.steps import Maths
 from halfconv.passes.memory.extents import Restricted, restricted
-from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.memory.geometry import Declined, Mapped
 from halfconv.passes.memory.groups import merge_members
 from halfconv.passes.memory.interleaved import as_vectors, without_views
 from halfconv.passes.memory.mappings import MAPPINGS, TAKE_ANY_BUFFERS
@@ -100,7 +100,7 @@ class Mapper:
     """Does once what the mappings of one kernel share. Raises Declined if none can apply."""
 
     def __init__(self, function: Function, plan: Plan, stated: Stated) -> None:
-        self.lifted = lifted(function)
+        self.lifted, self.given = lifted(function), function.parameters
         function = self.lifted.function if self.lifted else function
         self.turns, self.covered = turns_of(function), covered(function)
         self.function = self.turns.function if self.turns else self.covered.function
@@ -116,6 +116,8 @@ class Mapper:
         return self._mapped[mapping]
 
     def _map(self, mapping: str) -> tuple[Mapped, tuple[Expr, ...]]:
+        if self.lifted and self.lifted.is_reduction and mapping.startswith("tiled"):
+            raise Declined("one thread would add up what the author's threads share")
         is_apart = mapping not in TAKE_ANY_BUFFERS
         if is_apart not in self._prepared:
             own = restricted(self.function, self.positions) if is_apart else Restricted(self.function, (), ())
@@ -134,7 +136,12 @@ class Mapper:
         geometry = self.turns.geometry(geometry, own.function) if self.turns else geometry
         if self.lifted:
             geometry = self.lifted.geometry(geometry)
-            if mapped.longest_row and not self.lifted.arguments:
+            own_names = {one.name for one in self.given}
+            if (
+                self.lifted.is_reduction
+                and mapped.longest_row
+                and all(one.name in own_names for one in reads(mapped.longest_row))
+            ):
                 geometry = geometry.keeping_busy(mapped.longest_row)
             summary = f"{mapped.summary}, in place of {self.lifted.summary}"
             mapped = replace(mapped, summary=summary, reorders=mapped.reorders or self.lifted.reorders)

@@ -20,6 +20,7 @@ class Lifted:
     arguments: tuple[Expr, ...] = ()
     reorders: bool = False  # Whether a sum adds its terms in another order.
     apart: tuple[tuple[str, str], ...] = ()  # Pairs of buffers that it takes to share no memory.
+    is_reduction: bool = False  # Whether one thread's loop now stands for the work of many.
 
     def check_apart(self, function: Function) -> None:
         """`function` has the marks that a launcher's tests have earned. Raises Declined."""

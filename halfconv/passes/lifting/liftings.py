@@ -1,5 +1,7 @@
 """The ways to free a kernel of its author's cooperation."""
 
+from dataclasses import replace
+
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
 from halfconv.ir.traverse import contains, meets
@@ -15,7 +17,7 @@ def lifted(function: Function) -> Lifted | None:
     if not meets(function.body):
         return None
     try:
-        result = without_reductions(function)
+        result = replace(without_reductions(function), is_reduction=True)
     except Declined:
         if contains(function.body, ir.Collective):
             raise

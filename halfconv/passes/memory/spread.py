@@ -10,6 +10,8 @@
 Outside those loops every member works out the same values, so all take the same branches, and the first
 has the effects. The team is a warp in CUDA, and a work-group in OpenCL, which has no shuffles. A sum adds
 its terms in another order.
+
+A warp takes a loop in packs of 16 bytes where it can, as `walks/` describes.
 """
 
 from collections.abc import Iterator
@@ -57,6 +59,8 @@ def spread(positions: Positions, plan: Plan) -> Mapped:
         raise Declined("no thread walks along a row")
     if any(map(ir.has_effects, walk(function.body))):
         raise Declined("it holds code that must run once for each thread")
+    if any(one.space == "module" for one in assigned(function.body)):
+        raise Declined("it sets a variable that all threads share")
     positions = replace(positions, function=replace(function, body=without_returns(function.body)))
     return _Spreader(positions, plan).mapped()
 
