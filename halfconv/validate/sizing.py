@@ -116,6 +116,11 @@ class Sizer:
             max(count, -(-ir.WARP // size)) if self.usage.reads("blockIdx", axis) and axis != "z" else count
             for axis, count, size in zip("xyz", sizes.grid, sizes.setting.block, strict=True)
         )
+        square = max(sizes.setting.values.values(), default=0) ** 2
+        if (
+            len(self.usage.axes) == 1 and square <= MOST_THREADS
+        ):  # Its position may stand for a row and a column.
+            x = max(x, int(square) // sizes.setting.block[0])
         if (x, y, z) != sizes.grid and "grid" not in self.hints.geometry:
             with suppress(Underivable):
                 return self._measure(
