@@ -90,6 +90,7 @@ def test_strips_read_nothing_past_the_last_element_that_the_original_reads():
         (f"if (x - 1u < w - 2u && y > 0 && y < h - 1) b[y * w + x] = {CROSS};", "may wrap"),
         (f"if ({INNER} && a[y * w + x] > 0) b[y * w + x] = {CROSS};", "not a box"),
         (f"if ({INNER}) b[y * w + x] = c[y * w + x] > 0 ? {CROSS} : 0;", "under a test"),
+        (f"if ({INNER}) {{ float v = {CROSS}; int k = v > 0; b[y * w + x] = c[k]; }}", "no plain sum"),
         (f"if ({INNER}) b[y * w + x] = c[y] + {CROSS};", "fixed distances"),
         (f"if ({INNER}) {{ b[y * w + x] = {CROSS}; c[y * w + x] = b[y * w + x + 1]; }}", "been written"),
         (f"if ({INNER}) b[y * w + x] = a[y * w + x] + a[y * w + x + 9];", "more than a pack"),

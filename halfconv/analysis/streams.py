@@ -19,7 +19,7 @@ from halfconv.ir.traverse import (
     reads,
     walk,
 )
-from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_index, is_integer
+from halfconv.ir.types import Pointer, Scalar, Type, bits_of, element_of, is_enumeration, is_index, is_integer
 
 Transfer = ir.Load | ir.Store
 MOST_NODES = 60
@@ -38,13 +38,13 @@ class Streams:
 
     def form(self, expr: Expr) -> Polynomial:
         for leaf in walk(expr):
-            is_named = isinstance(leaf, ir.Literal) and leaf.name and is_integer(leaf.type)
+            is_named = isinstance(leaf, ir.Literal) and leaf.name and _is_number(leaf.type)
             if isinstance(leaf, ir.Coordinate | ir.Literal) and (is_named or isinstance(leaf, ir.Coordinate)):
                 self.leaves |= dict.fromkeys(local_form(leaf).atoms, leaf)
         return expand(expr, self._leaf)
 
     def _leaf(self, expr: Expr) -> Polynomial:
-        if not isinstance(expr, ir.Read) or not is_integer(expr.type):
+        if not isinstance(expr, ir.Read) or not _is_number(expr.type):
             return local_form(expr)
         symbol = expr.symbol
         if symbol in self.values and bits_of(symbol.type) >= 32:
@@ -104,6 +104,10 @@ class Streams:
 
     def expression(self, value: Polynomial, type_: Type) -> Expr:
         return written_out(value, self.leaves, type_)
+
+
+def _is_number(type_: Type) -> bool:
+    return is_integer(type_) and not is_enumeration(type_)
 
 
 def _scopes(body: Body) -> Iterator[tuple[Symbol, Body]]:

@@ -25,7 +25,7 @@ from halfconv.ir.traverse import (
     surely_loaded,
     walk,
 )
-from halfconv.ir.types import INT, is_integer
+from halfconv.ir.types import INT, Array, is_integer
 from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.positions import Positions
@@ -84,7 +84,7 @@ class _Reader:
 
     def stencil(self, macros: tuple[ir.Literal, ...]) -> Stencil:
         before, tests, inner = _opened(self.body)
-        moving = {positions for axis, positions in self.positions.at.items() if axis != "z"}
+        moving = {symbol for axis, symbol in self.positions.at.items() if axis != "z"}
         stores = [stmt for stmt in inner if isinstance(stmt, ir.Store)]
         if not stores or len(stores) != sum(1 for _ in find(self.body, ir.Store)):
             raise Declined("not every thread within its guard makes the same stores")
@@ -95,7 +95,7 @@ class _Reader:
             raise Declined("it does not store along rows of one length")
         centre = self.tap(stores[0], axes, length)
         taps: dict[int, Tap] = {}
-        for access in self.accesses(before, inner, moving):
+        for access in self.accesses(before, inner):
             tap = self.tap(access, axes, length)
             taps[id(access)] = replace(tap, down=tap.down - centre.down, along=tap.along - centre.along)
         self.check_order(inner, taps)
@@ -111,7 +111,7 @@ class _Reader:
         found = (*before, *inner), taps, length, rows, columns, axes, guards
         return Stencil(*found, tuple(self.naturals), tuple(self.bounded), macros, self.streams)
 
-    def accesses(self, before: Body, inner: Body, moving: set[Symbol]) -> Iterator[Transfer]:
+    def accesses(self, before: Body, inner: Body) -> Iterator[Transfer]:
         """Those that move with the thread. A thread outside the box works on whatever lies there."""
         statements = (*before, *inner)
         certain = {id(load) for stmt in statements for load in surely_loaded(stmt)}
@@ -126,7 +126,10 @@ class _Reader:
             for access in (*surely_loaded(stmt), *[stmt] * isinstance(stmt, ir.Store)):
                 assert isinstance(access, ir.Load | ir.Store)
                 where = [self.streams.spelt_out(one) for one in (access.base, access.index)]
-                is_fixed = not reads(where) & moving and not contains(where, ir.Load)
+                own = {
+                    one for one in reads(where) if one.space == "local" and not isinstance(one.type, Array)
+                }
+                is_fixed = own <= {self.positions.at.get("z")} and not contains(where, ir.Load)
                 if is_fixed and not self.buffers.of(access.base) & self.buffers.written:
                     continue
                 if any(stmt is one for one in before):
