@@ -18,6 +18,7 @@ from halfconv.plan import Plan
 
 LOOP_TRIPS = 8
 TO_FLOAT, TO_NARROW = 2, 1  # One instruction packs two floats.
+PAIRS = 4  # In a packed thread. They share the rounding of a value that all lanes have.
 
 # As half2, and as two floats. The maths is counted from sm_90 SASS.
 _COSTS = {"copy": (0, 0), "neg": (0, 0), "abs": (0, 0), "select": (2, 2), "div": (23, 26), "sqrt": (5, 26)}
@@ -83,14 +84,25 @@ def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
             use(value, taker)
     for variable in variables:
         capacity[variable, _FLOAT] += 1
+    varying = _varying(rounding)
     for key, takers in users.items():
         capacity[key, (key, "widened")] += TO_FLOAT * weight[key] * _UNIT
-        capacity[(key, "narrowed"), key] += TO_NARROW * weight[key] * _UNIT
+        capacity[(key, "narrowed"), key] += (
+            TO_NARROW * weight[key] * _UNIT // (1 if key in varying else PAIRS)
+        )
         for taker in takers:
             capacity[(key, "widened"), taker] = capacity[taker, (key, "narrowed")] = float("inf")
             for ends in ((key, taker), (taker, key)):  # Among equal cuts, the fewest conversions to read.
                 capacity[ends] += 2
     return _narrow_side(capacity) & (operations.keys() | sums.keys() | variables)
+
+
+def _varying(rounding: Rounding) -> set[Hashable]:
+    """The values and variables that may differ between neighbouring threads."""
+    flow = rounding.flow
+    sources = (one for one in flow.nodes.values() if isinstance(one, ir.Coordinate))
+    reached = flow.closure((one for one in sources if one.name == "threadIdx"), flow.users)
+    return {one.symbol if isinstance(one, ir.Read) else id(one) for one in reached}
 
 
 def _name(expr: Expr) -> str:
