@@ -1,5 +1,6 @@
 """The statements that add a term to a float sum, and how many of those terms half may add up."""
 
+import math
 from dataclasses import dataclass, replace
 
 from halfconv.ir import nodes as ir
@@ -16,6 +17,11 @@ class Summand:
     factors: tuple[Expr, ...]  # One or two.
     is_subtracted: bool = False
     product: Expr | None = None  # The node that multiplies the factors, if it is not the sum's own.
+    scale: int = 1  # The product of the factors is this many times the term.
+
+    def unscaled(self, part: Expr) -> Expr:
+        """A float that adds up such products, as it joins the sum."""
+        return part if self.scale == 1 else ir.binary("*", part, ir.number(1 / self.scale, FLOAT))
 
 
 def summand_of(stmt: Stmt) -> Summand | None:
@@ -49,4 +55,11 @@ def half_summand(stmt: Stmt) -> tuple[int, Summand] | None:
     halves = tuple(one.operand for one in summand.factors if isinstance(one, ir.Convert))
     if len(halves) < len(summand.factors) or any(one.type != HALF for one in halves):
         return None
-    return stmt.half_terms, replace(summand, factors=halves)
+    scales = stmt.half_scales if len(stmt.half_scales) == len(halves) else (1,) * len(halves)
+    factors = tuple(map(_scaled, halves, scales))
+    return stmt.half_terms, replace(summand, factors=factors, scale=math.prod(scales))
+
+
+def _scaled(factor: Expr, scale: int) -> Expr:
+    times = ir.converted(ir.number(float(scale), FLOAT), HALF)
+    return factor if scale == 1 else ir.Call("mul", (factor, times), "mul", type=HALF, span=factor.span)

@@ -206,6 +206,8 @@ class Assign(Stmt):
     value: Expr
     # Where it adds to a float sum: how many terms may be added up in half before they join the sum.
     half_terms: int = field(default=0, compare=False, kw_only=True)
+    # A power of two for each factor of such a term, which lifts their product clear of underflow.
+    half_scales: tuple[int, ...] = field(default=(), compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)

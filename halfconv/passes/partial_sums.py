@@ -7,12 +7,13 @@
 
 Packed, each term then costs one instruction for two threads, and no conversion. `Assign.half_terms` says how
 many terms can neither overflow, vanish nor stall. The few that a loop has left over are added in float.
+Small products would underflow, so `Assign.half_scales` may lift a factor, and the flush undoes that.
 """
 
 from collections import Counter
 from dataclasses import replace
 
-from halfconv.analysis.sums import half_summand
+from halfconv.analysis.sums import Summand, half_summand
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import contains, declared, find, map_bodies, rewrite, walk
@@ -60,9 +61,11 @@ def _limits(loop: ir.Loop) -> dict[Symbol, int]:
     counts = Counter(update.symbol for update in updates)
     uses = Counter(read.symbol for read in find(loop, ir.Read))
     limits: dict[Symbol, int] = {}
+    scales: dict[Symbol, int] = {}
     for update in updates:
         found = half_summand(update)
-        allowed = found[0] // counts[update.symbol] if found else 0
+        is_alike = found and scales.setdefault(update.symbol, found[1].scale) == found[1].scale
+        allowed = found[0] // counts[update.symbol] if found and is_alike else 0
         limits[update.symbol] = min(limits.get(update.symbol, allowed), allowed)
     own = declared(loop.body)
     return {
@@ -74,11 +77,13 @@ def _limits(loop: ir.Loop) -> dict[Symbol, int]:
 
 def _summed(batch: ir.Loop, sums: list[Symbol]) -> Body:
     parts = {total: Symbol(f"{total.name}_part", HALF) for total in sums}
+    summands: dict[Symbol, Summand] = {}
 
     def rule(node: Node) -> Node:
         if not isinstance(node, ir.Assign) or node.symbol not in parts or not (found := half_summand(node)):
             return node
         part, summand = parts[node.symbol], found[1]
+        summands[node.symbol] = summand
         first, *others = summand.factors
         if others:
             value = _call(
@@ -89,11 +94,12 @@ def _summed(batch: ir.Loop, sums: list[Symbol]) -> Body:
         return ir.Assign(part, value, span=node.span)
 
     starts = (ir.Declare(part, ir.converted(ir.number(0.0, FLOAT), HALF)) for part in parts.values())
-    flushes = (
-        ir.Assign(total, ir.binary("+", ir.read(total), ir.converted(ir.read(part), FLOAT)), sugar="op=")
-        for total, part in parts.items()
-    )
-    return *starts, rewrite(batch, rule), *flushes
+    added = rewrite(batch, rule)
+    wide = {
+        total: one.unscaled(ir.converted(ir.read(parts[total]), FLOAT)) for total, one in summands.items()
+    }
+    flushes = (ir.Assign(one, ir.binary("+", ir.read(one), part), sugar="op=") for one, part in wide.items())
+    return *starts, added, *flushes
 
 
 def _call(name: str, *arguments: Expr) -> ir.Call:

@@ -185,8 +185,8 @@ class _Rewriter:
         def rebuilt(expr: Expr) -> Expr:
             return factors.get(id(expr)) or map_operands(expr, rebuilt)
 
-        terms = self.rounding.allowance.terms[id(update.value)]
-        return replace(update, value=rebuilt(update.value), half_terms=terms)
+        terms, scales = self.rounding.allowance.terms[id(update.value)]
+        return replace(update, value=rebuilt(update.value), half_terms=terms, half_scales=scales)
 
     def value(self, expr: Expr, wanted: Type | None = None) -> Expr:
         """`expr` as the type `wanted`, or else as the type that it had."""

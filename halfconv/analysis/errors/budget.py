@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from halfconv.analysis.errors.gains import Gains
+from halfconv.analysis.errors.gains import Gains, Headroom
 from halfconv.analysis.errors.ranges import Accumulation, Ranges
 from halfconv.analysis.errors.samples import Samples
 from halfconv.analysis.errors.trace import Trace
@@ -22,7 +22,7 @@ from halfconv.ir.traverse import find, operands, walk
 from halfconv.ir.types import FLOAT, HALF, is_floating, is_integer
 
 SHARE, FAST_SHARE = 1 / 3, 0.6  # Of the tolerance. They leave storage 94% and 80% of it.
-LARGEST, FAST_LARGEST = 1, 16  # See `gains.HEADROOM`.
+HEADROOM, FAST_HEADROOM = Headroom(2**12, 2**24, 1), Headroom(2**8, 2**8, 16)
 ROUNDING, WORST_ROUNDING, UNDERFLOW = 2.0**-12, 2.0**-11, 2.0**-25
 GREATEST = LIMITS[HALF].greatest / 2  # Leaves room for the errors themselves.
 TERMS = (32, 16, 8, 4)
@@ -34,6 +34,7 @@ APPROXIMATE = {"tanh": 2.5e-4, "normcdf": 4e-4}
 _EXACT = ("abs", "min", "max", "fma")  # Other functions count as two roundings.
 
 Errors = dict[int, float]  # Relative, in each store.
+Partial = tuple[int, tuple[int, ...]]  # See `Assign.half_terms` and `Assign.half_scales`.
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class Allowance:
     """Expressions are given by `id`."""
 
     values: set[int] = field(default_factory=set)  # They may be computed in half, or rounded to it.
-    terms: dict[int, int] = field(
-        default_factory=dict
-    )  # For the new value of a sum, see `Assign.half_terms`.
+    terms: dict[int, Partial] = field(default_factory=dict)  # For the new value of a sum.
     assumes: tuple[str, ...] = ()  # What must hold of the macros that set a trip count.
 
 
@@ -83,7 +82,7 @@ class _Budget:
             self.ranges,
             lambda copy: id(copy) in trace.original and kernel.is_data(trace.original[id(copy)]),
             lambda stmt: isinstance(stmt, ir.Store) and id(trace.original[id(stmt.value)]) in outputs,
-            FAST_LARGEST if fast_math else LARGEST,
+            FAST_HEADROOM if fast_math else HEADROOM,
         )
         self._samples, self._sampled = Samples(self.ranges), dict[int, dict[int, tuple[float, float]]]()
         self._spent, self._spent_at_worst = defaultdict[int, float](float), defaultdict[int, float](float)
@@ -216,7 +215,7 @@ class _Budget:
             self._spent_at_worst[store] += worst[store]
         return True
 
-    def _terms(self) -> dict[int, int]:
+    def _terms(self) -> dict[int, Partial]:
         found = {}
         for key in dict.fromkeys(id(self.trace.original[key]) for key in self.ranges.sums):
             totals = [self.ranges.sums.get(id(copy)) for copy in self.trace.copies[key]]
@@ -224,22 +223,36 @@ class _Budget:
             is_mean = any(id(copy) in self.gains.means for copy in self.trace.copies[key])
             counts = (EXACT_TERMS,) if is_mean else TERMS
             for count in counts if all(totals) and not self.kernel.is_barred(original) else ():
-                each = [self._partial_errors(total, count) for total in totals if total]
+                scales = self._scales([total for total in totals if total], count)
+                each = [self._partial_errors(total, count, math.prod(scales)) for total in totals if total]
                 errors = {store: max(one.get(store, 0) for one in each) for some in each for store in some}
                 if errors and self._pay(original, errors):
-                    found[key] = count
+                    found[key] = count, scales
                     break
         return found
 
-    def _partial_errors(self, total: Accumulation, count: int) -> Errors:
+    def _scales(self, totals: list[Accumulation], count: int) -> tuple[int, ...]:
+        """For the factors of a product that may underflow. One that lanes share is the cheaper to scale."""
+        factors, terms = totals[0].summand.factors, [self.ranges.term(one) for one in totals]
+        if self.fast_math or len(factors) == 1 or min(term.least for term in terms) >= LIMITS[HALF].least:
+            return (1,) * len(factors)
+        sizes = [self.flow.range(factor).greatest for one in totals for factor in one.summand.factors]
+        room = GREATEST / max(1, *sizes, *(term.greatest * count for term in terms))
+        scale = 1 << max(int(room).bit_length() - 1, 0)
+        sources = self.flow.closure([factors[1]], self.flow.inputs)
+        is_shared = not any(isinstance(one, ir.Coordinate) for one in sources)
+        return (1, scale) if is_shared else (scale, 1)
+
+    def _partial_errors(self, total: Accumulation, count: int, scale: int) -> Errors:
         """Of adding up `count` terms in half. If each were lost in turn, the tolerance must still be met."""
         factors, term = total.summand.factors, self.ranges.term(total)
         fits = term.greatest * count <= GREATEST and self._undeclared.isdisjoint(map(id, factors))
         stall = count * (ROUNDING if self.fast_math else WORST_ROUNDING)
         is_exact = len(factors) == 1 or term.least >= LIMITS[HALF].least
+        lost = UNDERFLOW / scale
         return {
             store: math.hypot(
-                gain.relative * math.sqrt(count) * ROUNDING, 0 if is_exact else gain.absolute * UNDERFLOW
+                gain.relative * math.sqrt(count) * ROUNDING, 0 if is_exact else gain.absolute * lost
             )
             if fits and gain.relative * stall <= self.tolerance
             else math.inf

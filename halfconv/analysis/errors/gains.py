@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 from halfconv.analysis.errors.ranges import ZERO, Accumulation, Ranges
 from halfconv.analysis.intervals import Interval
@@ -11,12 +12,18 @@ from halfconv.ir.nodes import Expr, Stmt
 from halfconv.ir.traverse import operands
 from halfconv.ir.types import is_floating, is_integer
 
-# Underflow is judged against results this many times smaller than their range allows, or than `largest`.
-HEADROOM = 256
 ELSEWHERE = 0  # Stands for every use but a store to a narrowed buffer.
 _STEEP = ("/", "fdivide", "sqrt", "rsqrt", "log", "log2", "log10")  # In their last operand, near zero.
 
 Reach = dict[int, Gain]  # By the `id` of what a store takes. Both gains are to that result's relative error.
+
+
+class Headroom(NamedTuple):
+    """How much smaller than their ranges allow the values may be against which underflow is judged."""
+
+    results: float
+    terms: float  # Those of a sum, which may be many.
+    largest: float  # A range beyond this counts as this, but for `terms`.
 
 
 def _is_square(expr: Expr) -> bool:
@@ -35,10 +42,10 @@ class Gains(Sensitivity):
         ranges: Ranges,
         is_data: Callable[[Expr], bool],
         is_output: Callable[[Stmt], bool],
-        largest: float,
+        headroom: Headroom,
     ) -> None:
         super().__init__(ranges.flow, is_data, is_output)
-        self.ranges, self._largest = ranges, largest
+        self.ranges, self._headroom = ranges, headroom
         self.reach: dict[int, Reach] = {}
         self._carried = {id(one.summand.carried) for one in ranges.sums.values()}
         deviations = (one for one in self.flow.nodes.values() if self._is_deviation(one))
@@ -52,7 +59,11 @@ class Gains(Sensitivity):
         return self.is_data(self.ranges.source(expr))
 
     def _per_absolute_error(self, result: Interval) -> float:
-        return HEADROOM / min(result.greatest, self._largest) if result.greatest else math.inf
+        return (
+            self._headroom.results / min(result.greatest, self._headroom.largest)
+            if result.greatest
+            else math.inf
+        )
 
     def _reach(self, expr: Expr) -> Reach:
         known, total = self.flow.range(expr), self.ranges.sums.get(id(expr))
@@ -83,7 +94,9 @@ class Gains(Sensitivity):
 
     def _for_terms(self, total: Accumulation, of_sum: Gain) -> Gain:
         """However many they are, the terms must stand clear of underflow themselves."""
-        absolute = max(of_sum.absolute, self._per_absolute_error(self.ranges.term(total)))
+        term = self.ranges.term(total)
+        among_many = self._headroom.terms / term.greatest if term.greatest else math.inf
+        absolute = max(of_sum.absolute, self._per_absolute_error(term), among_many)
         absolute = math.inf if self._is_normalised(total) else absolute
         return Gain(absolute, math.inf if self._is_written_to_cancel(total) else of_sum.relative)
 

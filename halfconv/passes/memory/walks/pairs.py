@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from math import nan
 
 from halfconv.analysis.iterations import Fold
-from halfconv.analysis.sums import half_summand
+from halfconv.analysis.sums import Summand, half_summand
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, read
 from halfconv.ir.types import FLOAT, Pack, is_narrow
@@ -30,7 +30,7 @@ class Paired:
     helper: str
     operands: tuple[Expr, ...]
     most_terms: int | None = None  # For each half of the pair of a sum.
-    sign: str = "+"
+    summand: Summand | None = None
 
 
 class Pairs:
@@ -50,7 +50,7 @@ class Pairs:
             return None
         terms, summand = found
         helper = "add_terms" if len(summand.factors) == 1 else "add_products"
-        return Paired(stmt, fold, helper, summand.factors, terms, "-" if summand.is_subtracted else "+")
+        return Paired(stmt, fold, helper, summand.factors, terms, summand)
 
     def _extreme(self, stmt: Stmt) -> Paired | None:
         match stmt:
@@ -88,10 +88,10 @@ class Pairs:
         for pair, paired in self.pairs.values():
             total = paired.fold.symbol
             halves = [ir.converted(ir.load(read(pair), ir.number(half)), total.type) for half in range(2)]
-            if paired.fold.is_sum:
+            if summand := paired.summand:
                 before.append(ir.Declare(pair, ir.Aggregate((), type=pair.type)))
-                both = ir.binary("+", *halves)
-                after.append(ir.Assign(total, ir.binary(paired.sign, read(total), both), sugar="op="))
+                sign, both = "-" if summand.is_subtracted else "+", summand.unscaled(ir.binary("+", *halves))
+                after.append(ir.Assign(total, ir.binary(sign, read(total), both), sugar="op="))
             else:
                 nothing = ir.converted(ir.number(nan, FLOAT), paired.operands[0].type)
                 before.append(ir.Declare(pair, ir.Helper("broadcast", (nothing,), type=pair.type)))
