@@ -18,7 +18,7 @@ CHOICES = {
 DEFAULT_ARCH = "sm_80"
 REARRANGED = "_rearranged"  # Ends the names of what takes buffers in another layout than the author's.
 # What an entry adds to its kernel's name.
-ENTRY_ENDING = r"_half(_x\d|_(exchanged|spread|strips|summed|tensor|tiled|rearranged)\w*)?$"
+ENTRY_ENDING = r"_half(_x\d|_(exchanged|pairwise|spread|strips|summed|tensor|tiled|rearranged)\w*)?$"
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
 
 

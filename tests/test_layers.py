@@ -1,6 +1,7 @@
 """Imports point one way, as docs/architecture.md says."""
 
 import re
+from configparser import ConfigParser
 from pathlib import Path
 
 import pytest
@@ -22,3 +23,10 @@ def test_a_layer_imports_only_earlier_ones(layer):
         name for source in sources for name in re.findall(r"from halfconv\.(\w+)", source.read_text())
     }
     assert imported <= set(ORDER[: ORDER.index(layer) + 1])
+
+
+def test_a_wheel_would_hold_every_package():
+    setup = ConfigParser()
+    setup.read(PACKAGE.parent / "setup.cfg")
+    folders = {source.parent.relative_to(PACKAGE.parent) for source in PACKAGE.glob("**/*.py")}
+    assert {".".join(folder.parts) for folder in folders} <= set(setup["options"]["packages"].split())

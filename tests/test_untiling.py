@@ -34,7 +34,8 @@ def compare(name, m, n, k, block):
     random, result = np.random.default_rng(k), converted(name)
     counts = m * k, k * n, m * n
     arguments = m, n, k, *(random.integers(-2, 3, max(count, 1)).astype(np.float32) for count in counts)
-    grid = (blocks(m, block[0]),) if name in LINES else (blocks(n, block[0]), blocks(m, block[1]))
+    grid = (blocks(m, block[0]),) if len(block) == 1 else (blocks(n, block[0]), blocks(m, block[1]))
+    grid = (m // 16, n // 16) if name == "flat_block" else grid
     settings = {"shared_bytes": 8 * int(np.prod(block))}
     expected = run(original(result), grid, block, *arguments, **settings)
     launch(result, grid, block, *arguments, **settings)
@@ -49,8 +50,8 @@ def test_a_product_is_right_at_any_size(name):
 
 
 def test_a_product_with_no_guards_still_drops_a_partial_tile():
-    assert entry(converted("stepping_pointers"))["entry"].endswith("_tensor")
-    compare("stepping_pointers", 64, 80, 73, (16, 16))
+    assert entry(converted("flat_block"))["entry"].endswith("_tensor")
+    compare("flat_block", 64, 80, 73, (256,))
 
 
 def test_a_tile_with_one_side():

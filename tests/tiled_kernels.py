@@ -84,15 +84,15 @@ UNGUARDED = {
   int corner = n * TILE * by + TILE * bx;
   C[corner + n * ty + tx] = sum;
 """,
-    "stepping_pointers": """
+    "flat_block": """
   __shared__ float a[TILE * TILE], b[TILE * TILE];
-  const unsigned tx = threadIdx.x, ty = threadIdx.y;
-  A += blockIdx.y * TILE * k;
-  B += blockIdx.x * TILE;
-  C += blockIdx.y * TILE * n + blockIdx.x * TILE;
+  const unsigned tid = threadIdx.x, tx = tid % TILE, ty = tid / TILE;
+  A += blockIdx.x * TILE * k;
+  B += blockIdx.y * TILE;
+  C += blockIdx.x * TILE * n + blockIdx.y * TILE;
   float sum = 0;
   for (int t = 0; t < k / TILE; t++) {
-    a[ty * TILE + tx] = A[ty * k + tx];
+    a[tid] = A[ty * k + tx];
     b[ty * TILE + tx] = B[ty * n + tx];
     __syncthreads();
     A += TILE;

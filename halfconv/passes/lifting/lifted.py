@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Function, Node, converted
-from halfconv.ir.traverse import copied, rewrite
-from halfconv.passes.memory.geometry import Declined, Extent, Geometry, wide
+from halfconv.ir.traverse import copied
+from halfconv.passes.memory.geometry import Declined, Geometry, wide
 
 
 @dataclass(frozen=True)
@@ -51,22 +51,10 @@ class Lifted:
             placed[id(result)] = result
             return result
 
-        def own(*exprs: Expr) -> tuple[Expr, ...]:
-            return tuple(rewrite(expr, rule) for expr in exprs)
-
-        def extent(one: Extent) -> Extent:
-            return Extent(one.buffer, *own(one.first, one.end))
-
         placed: dict[int, Expr] = {}  # A launcher keeps these wide.
-        x, y, z = own(*geometry.grid)
-        moved = replace(
-            geometry,
-            grid=(x, y, z),
-            arguments=(*self.arguments, *own(*geometry.arguments)),
-            tests=own(*geometry.tests),
-        )
-        apart = ((extent(one), extent(other)) for one, other in geometry.apart)
-        return moved.requiring(self.tests, apart, self.function.parameters + tuple(_buffers(geometry)))
+        moved = geometry.rewritten(rule)
+        moved = replace(moved, arguments=(*self.arguments, *moved.arguments))
+        return moved.requiring(self.tests, moved.apart, self.function.parameters + tuple(_buffers(geometry)))
 
 
 def _buffers(geometry: Geometry) -> list[ir.Symbol]:

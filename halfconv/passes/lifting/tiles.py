@@ -41,6 +41,7 @@ from halfconv.ir.traverse import (
 from halfconv.ir.types import INT, Array, is_integer
 from halfconv.passes.lifting.lifted import Lifted
 from halfconv.passes.lifting.untiling.cells import STALE
+from halfconv.passes.lifting.untiling.frames import frames_of
 from halfconv.passes.lifting.untiling.padding import Facts, adds_only_zero, is_effect
 from halfconv.passes.lifting.untiling.quantities import Quantities
 from halfconv.passes.lifting.untiling.rounds import Fused, Rounds, flattened
@@ -60,13 +61,25 @@ def without_tiles(function: Function) -> Lifted:
     tiles = [stmt for stmt in find(function.body, ir.Declare) if stmt.symbol.space == "shared"]
     function = _prepared(function)
     apart = _check_effects(function, tiles)
-    reasons = []
-    for pins in _pinnings(function, tiles):
-        try:
-            return replace(_Untiler(function, [one.symbol for one in tiles], pins).lifted(), apart=apart)
-        except Declined as reason:
-            reasons.append(reason)
-    raise reasons[0]
+    found, reasons = list[Lifted](), list[Declined]()
+    for frame in frames_of(function):
+        for pins in _pinnings(frame.function, tiles):
+            try:
+                found.append(
+                    frame.authors(_Untiler(frame.function, [one.symbol for one in tiles], pins).lifted())
+                )
+                break
+            except Declined as reason:
+                reasons.append(reason)
+        if found and _coordinates_in(found[-1]) <= 4:  # Just those of a row and a column.
+            break
+    if not found:
+        raise reasons[0]
+    return replace(min(found, key=_coordinates_in), apart=apart)
+
+
+def _coordinates_in(lifted: Lifted) -> int:
+    return sum(one.name in ("threadIdx", "blockIdx") for one in find(lifted.function.body, ir.Coordinate))
 
 
 def _prepared(function: Function) -> Function:

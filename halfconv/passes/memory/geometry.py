@@ -7,8 +7,8 @@ from halfconv.analysis.cost import Cost
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.relations import Dim3, Setting
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Expr, Function, Symbol, binary, converted, coordinate, number
-from halfconv.ir.traverse import contains, find, reads
+from halfconv.ir.nodes import Expr, Function, Node, Symbol, binary, converted, coordinate, number
+from halfconv.ir.traverse import contains, find, reads, rewrite
 from halfconv.ir.types import Scalar
 
 WIDE = Scalar("long long", "signed", 64)  # Of all that a launcher works out.
@@ -62,6 +62,18 @@ class Geometry:
             tests=tuple(test for test in dict.fromkeys((*tests, *self.tests)) if not _always_holds(test)),
             apart=tuple((one, other) for one, other in pairs),
         )
+
+    def rewritten(self, rule: Callable[[Node], Node]) -> "Geometry":
+        def each(*exprs: Expr) -> tuple[Expr, ...]:
+            return tuple(rewrite(expr, rule) for expr in exprs)
+
+        def extent(one: Extent) -> Extent:
+            return replace(one, first=rewrite(one.first, rule), end=rewrite(one.end, rule))
+
+        x, y, z = each(*self.grid)
+        apart = tuple((extent(one), extent(other)) for one, other in self.apart)
+        tests, gains = each(*self.tests), each(*self.gains)
+        return Geometry((x, y, z), self.block, each(*self.arguments), tests, apart, gains)
 
     @property
     def when_it_gains(self) -> "Geometry":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from halfconv.passes.memory.exchange import exchange
 from halfconv.passes.memory.geometry import Mapped
+from halfconv.passes.memory.pairwise.mapping import pairwise
 from halfconv.passes.memory.positions import Positions
 from halfconv.passes.memory.products.mapping import tensor
 from halfconv.passes.memory.spread import spread
@@ -17,6 +18,7 @@ from halfconv.plan import Plan
 MAPPINGS: dict[str, Callable[[Positions, Plan], Mapped]] = {
     "exchanged": exchange,
     "tensor": tensor,
+    "pairwise": pairwise,
     "tiled": tiled,
     "tiled_large": tiled_large,
     "spread": spread,

@@ -34,9 +34,9 @@ class Quantities:
         self._launched: dict[Atom, tuple[Expr, int, int]] = {}  # With its least and greatest value.
         self._limits: dict[Polynomial, int] = {}  # Their sum is not negative. Each follows those it needs.
         self._pins = {self._named(one): value for one, value in pins.items()}
-        for one in find(function.body, ir.Literal):
-            if one.name and is_integer(one.type):
-                self._named(one)
+        for literal in find(function.body, ir.Literal):
+            if literal.name and is_integer(literal.type):
+                self._named(literal)
         self.extents: dict[Atom, Polynomial] = {}
         for axis in "xyz":
             threads, blocks = coordinate("blockDim", axis), coordinate("gridDim", axis)

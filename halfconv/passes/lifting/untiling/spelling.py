@@ -121,7 +121,7 @@ class Speller:
             if self.fusion and moving == read(self.fusion.step) and end == self.fusion.length:
                 quantities.check_sides(test)
                 return ir.TRUE if slope.constant == -1 else ir.FALSE
-            if moving not in map(read, own + ([self.fusion.counter] if self.fusion else [])):
+            if moving not in [read(one) for one in own + ([self.fusion.counter] if self.fusion else [])]:
                 return None
             quantities.check_sides(test)
             quantities.require(LARGEST_INT - end)

@@ -23,13 +23,12 @@ from halfconv.ir.traverse import (
     map_bodies,
     operands,
     reads,
-    rewrite,
     rewrite_body,
     substitution,
     walk,
 )
 from halfconv.ir.types import INT, UNSIGNED, is_index
-from halfconv.passes.memory.geometry import Declined, Extent, Geometry, wide
+from halfconv.passes.memory.geometry import Declined, Geometry, wide
 from halfconv.passes.memory.tiles.forms import (
     MOST_NODES,
     Forms,
@@ -61,27 +60,14 @@ class Turns:
         def rule(node: Node) -> Node:
             return wide(self.rows) if node == wide(_ROWS) else node
 
-        def own(*exprs: Expr) -> tuple[Expr, ...]:
-            return tuple(rewrite(expr, rule) for expr in exprs)
-
-        def extent(one: Extent) -> Extent:
-            return Extent(one.buffer, *own(one.first, one.end))
-
-        rows, step = wide(self.rows), wide(self.step)
+        rows, step, moved = wide(self.rows), wide(self.step), geometry.rewritten(rule)
         tests = (
             binary("==", wide(_ROWS), step),
             binary(">", wide(_ROWS), wide(1)),
             binary("==", binary("%", rows, wide(_ROWS)), wide(0)),
-            *own(*geometry.tests),
+            *moved.tests,
         )
-        x, y, z = own(*geometry.grid)
-        return replace(
-            geometry,
-            grid=(x, y, z),
-            arguments=own(*geometry.arguments),
-            tests=tuple(test for test in tests if not _is_truism(test)),
-            apart=tuple((extent(one), extent(other)) for one, other in geometry.apart),
-        )
+        return replace(moved, tests=tuple(test for test in tests if not _is_truism(test)))
 
 
 def _is_truism(test: Expr) -> bool:
