@@ -63,6 +63,12 @@ def test_a_launch_that_leaves_threads_out_still_does():
     compare("plain", 300, 100, threads=96)
 
 
+def test_threads_that_skip_the_loop_still_do_the_rest():
+    result = convert(kernel("sum += x[j] * own;").replace("/ 4;\n  }", "/ 4;\n  } else y[i] = 5;"))
+    y = run(result, 3, 96, 40, 40, uniform(40), uniform(40), np.zeros(300, np.float32))[-1]
+    assert entry(result)["entry"] == "k_half_pairwise" and (y[40:288] == 5).all() and not y[288:].any()
+
+
 @pytest.mark.parametrize(
     ("source", "reason"),
     [

@@ -161,6 +161,7 @@ NEAR_MISSES = {
     "returns_early": (_missing("float sum", "if (row >= m) return; float sum"), "may return"),
     "leaves_early": (_missing(_LAST, f"{_LAST}\nif (sum > 3) break;"), "count its tiles"),
     "uneven_rounds": (_missing("t < (k + TILE", "t < (row + TILE"), "count its tiles"),
+    "ceiling_of_a_floor": (_missing("(k + TILE - 1) / TILE", "ceilf(k / TILE)"), "count its tiles"),
     "in_place": (_missing("C[row * n + col] = sum", "((float *)A)[row * n + col] = sum"), "order more"),
     "stores_first": (_missing("float sum = 0;", "C[row] = 1; float sum = 0;"), "order more"),
     "before_its_row": (_missing("a[ty][i]", "a[ty][i - 1]"), "no launch"),

@@ -129,6 +129,8 @@ class Rounds:
         match _unwidened(expr):
             case ir.Call(_, (ratio,), "ceil", None) if getattr(ratio := _unwidened(ratio), "op", "") == "/":
                 assert isinstance(ratio, ir.Binary)
+                if is_integer(ratio.type):  # It has been rounded down already.
+                    return None
                 count, divisor = _unwidened(ratio.left), _unwidened(ratio.right)
             case _:
                 return None

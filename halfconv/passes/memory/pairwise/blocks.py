@@ -7,12 +7,15 @@ from dataclasses import replace
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coordinate, number, read
 from halfconv.ir.traverse import (
+    assigned,
     contains,
     copied_body,
     declared,
+    find,
     map_bodies,
     rewrite_body,
     substitution,
+    walk,
 )
 from halfconv.ir.types import (
     FLOAT,
@@ -56,7 +59,7 @@ def _until(body: Body, last: Body) -> Body:
     return *before, *(_until(stmt.body, last) if isinstance(stmt, ir.Block) else last)
 
 
-def _replacing(body: Body, loop: ir.Loop, others: Body) -> Body:
+def _replacing(body: Body, loop: Stmt, others: Body) -> Body:
     return tuple(
         new
         for stmt in body
@@ -64,6 +67,17 @@ def _replacing(body: Body, loop: ir.Loop, others: Body) -> Body:
             others if stmt is loop else (map_bodies(stmt, lambda inner: _replacing(inner, loop, others)),)
         )
     )
+
+
+def _without_loop(body: Body) -> Body:
+    """What a thread does if it never reaches the loop. Empty if that has no effect."""
+    guards = [one for one in find(body, ir.If) if contains(one, ir.Loop)]
+    if not guards:
+        return ()
+    rest = _replacing(body, guards[-1], (replace(guards[-1], then=()),))
+    acts = contains(rest, ir.Store, ir.Atomic, ir.Report) or any(map(ir.has_effects, walk(rest)))
+    sets_module = any(one.space == "module" for one in assigned(rest))
+    return _renamed(without_newly_unread(rest, body)) if acts or sets_module else ()
 
 
 def _sum(*terms: Expr) -> Expr:
@@ -119,6 +133,8 @@ class Sharing:
         bringing = without_newly_unread(_until(authors, stores), authors)
         bringing = rewrite_body(bringing, substitution({at: stand_in}))
         finish = without_newly_unread(_replacing(authors, loop, tuple(self.totals())), authors)
+        idle = _without_loop(authors)
+        leave = *[ir.If(ir.conjunction(is_owner, launched), idle)] * bool(idle), ir.Return()
         place = _sum(_times(self.owner, ir.WARP), read(self.member))
         own = self.cells(self.own)
         taken = (
@@ -146,7 +162,7 @@ class Sharing:
                         for one, op in ((self.warp, "/"), (self.member, "%"))
                     ),
                     ir.Declare(at, binary("+", first, coordinate("threadIdx"))),
-                    ir.If(ir.negation(bound(all_of(path), {at: first})), (ir.Return(),)),
+                    ir.If(ir.negation(bound(all_of(path), {at: first})), leave),
                     ir.If(is_owner, _renamed((ir.Declare(stand_in, active), *bringing))),
                     ir.Barrier(),
                     *map(ir.Declare, self.own.values()),
