@@ -34,6 +34,9 @@ SOURCES = {
         "unsigned j = 3; j < n; ++j",
         before="float d;",
     ),
+    "summed_in_half": kernel(PULL.partition(" other")[0])
+    .replace("sum = 1, other = 0", "sum = 0")
+    .replace(" + other / 4", ""),
     "masked": kernel(f"if (j != i) {{ {PULL} }}"),
     "handed_on": kernel("float given = sum; given += w[j] * (x[j] - own); float back = given; sum = back;"),
 }
@@ -55,6 +58,7 @@ def compare(name, m, n, threads=None):
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_thread_meets_every_element_once(name):
     assert entry(converted(name))["entry"] == "k_half_pairwise"
+    assert "word_plus_products" in converted(name).source or name != "summed_in_half"
     for m, n in (130, 35), (33, 1031), (257, 2048), (128, 199), (5, 7):
         compare(name, m, n)
 

@@ -110,6 +110,18 @@ def test_partial_sums_take_any_number_of_terms_and_both_entries_agree(body):
         assert np.allclose(packed, outputs(original(result), x, c, m=m), rtol=4e-3, atol=1e-2)
 
 
+@pytest.mark.parametrize(
+    ("body", "memory", "sign"),
+    [(COLUMNS, "never", "sum_part"), (COLUMNS.replace("k * n + i", "i * m + k"), "auto", "add_products")],
+    ids=["columns", "rows"],
+)
+def test_small_products_are_lifted_for_a_partial_sum_and_lowered_after_it(body, memory, sign):
+    result = converted(body, memory=memory)
+    assert sign in result.source
+    x, c = uniform(1024 * N, 2e-4, 4e-4), uniform(1024, 2e-4, 4e-4, seed=1)
+    assert error(result, x, c, m=1024) < 2e-3
+
+
 def test_partial_sums_do_not_stall():
     assert error(converted(COLUMNS), full(6000 * 8, 0.7), full(6000, 0.9), n=8, m=6000) < 2e-3
 

@@ -1,10 +1,11 @@
 """The statements that add a term to a float sum, and how many of those terms half may add up."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Expr, Stmt
+from halfconv.ir.nodes import Expr, Stmt, Symbol
 from halfconv.ir.traverse import reads
 from halfconv.ir.types import FLOAT, HALF
 
@@ -48,6 +49,7 @@ def half_summand(stmt: Stmt) -> tuple[int, Summand] | None:
     """How many terms may be added up in half, a power of two, and the term with factors that are half.
 
     Any that many may, in any order, starting from zero. That changes bits, so `Plan.keeps_bits` forbids it.
+    The factors may be scaled, so such a partial sum must join the sum through `Summand.unscaled`.
     """
     summand = summand_of(stmt)
     if summand is None or not isinstance(stmt, ir.Assign) or not stmt.half_terms:
@@ -58,6 +60,17 @@ def half_summand(stmt: Stmt) -> tuple[int, Summand] | None:
     scales = stmt.half_scales if len(stmt.half_scales) == len(halves) else (1,) * len(halves)
     factors = tuple(map(_scaled, halves, scales))
     return stmt.half_terms, replace(summand, factors=factors, scale=math.prod(scales))
+
+
+def shared_parts(updates: Sequence[ir.Assign]) -> dict[Symbol, tuple[int, Summand]]:
+    """The sums whose updates can share a partial sum: over how many trips, and what unscales it."""
+    parts = {}
+    for total in dict.fromkeys(update.symbol for update in updates):
+        own = [half_summand(update) for update in updates if update.symbol is total]
+        found = [one for one in own if one]
+        if len(found) == len(own) and len({summand.scale for _, summand in found}) == 1:
+            parts[total] = min(terms for terms, _ in found) // len(found), found[0][1]
+    return parts
 
 
 def _scaled(factor: Expr, scale: int) -> Expr:

@@ -13,7 +13,7 @@ Small products would underflow, so `Assign.half_scales` may lift a factor, and t
 from collections import Counter
 from dataclasses import replace
 
-from halfconv.analysis.sums import Summand, half_summand
+from halfconv.analysis.sums import Summand, half_summand, shared_parts
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Node, Stmt, Symbol
 from halfconv.ir.traverse import contains, declared, find, map_bodies, rewrite, walk
@@ -60,17 +60,10 @@ def _limits(loop: ir.Loop) -> dict[Symbol, int]:
     updates = list(find(loop.body, ir.Assign))
     counts = Counter(update.symbol for update in updates)
     uses = Counter(read.symbol for read in find(loop, ir.Read))
-    limits: dict[Symbol, int] = {}
-    scales: dict[Symbol, int] = {}
-    for update in updates:
-        found = half_summand(update)
-        is_alike = found and scales.setdefault(update.symbol, found[1].scale) == found[1].scale
-        allowed = found[0] // counts[update.symbol] if found and is_alike else 0
-        limits[update.symbol] = min(limits.get(update.symbol, allowed), allowed)
     own = declared(loop.body)
     return {
         symbol: limit
-        for symbol, limit in limits.items()
+        for symbol, (limit, _) in shared_parts(updates).items()
         if limit >= LEAST_BATCH and uses[symbol] == counts[symbol] and symbol not in own
     }
 

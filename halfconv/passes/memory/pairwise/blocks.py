@@ -1,9 +1,9 @@
 """The code of a block whose warps split the elements that its threads all meet."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from halfconv.analysis.sums import shared_parts
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, converted, coordinate, number, read
 from halfconv.ir.traverse import (
@@ -109,7 +109,9 @@ class Sharing:
         }
         self.own = {one: _array(f"{one.name}_own", one.type, OWNERS) for one in (*meeting.own, *meeting.sums)}
         self.wide_body = speculated(meeting.body, meeting.sums)
-        limits = {} if plan.keeps_bits else _half_terms(self.wide_body)
+        updates = [found[0] for stmt in self.wide_body if (found := paired_update(stmt))]
+        self.halves = {} if plan.keeps_bits else shared_parts(updates)
+        limits = {one: trips for one, (trips, _) in self.halves.items() if 2 * trips >= WIDTH}
         self.pairs = {one: _array(f"{one.name}_pairs", UNSIGNED, OWNERS) for one in limits}
         self.batch = min([LONGEST_BATCH, *(2 * terms // WIDTH * WIDTH for terms in limits.values())])
 
@@ -238,9 +240,10 @@ class Sharing:
             Symbol(name, INT, const=True) for name in ("share", "share_end", "batch_end")
         )
         steps = replace(counting(cell, read(batch), read(end), WIDTH, (*loads, work)), pragma="unroll 1")
+        totals = {one: self.halves[one][1].unscaled(_both_halves(pair)) for one, pair in pairs.items()}
         flushes = tuple(
-            ir.Store(own[one].base, own[one].index, binary("+", own[one], _both_halves(pair)), sugar="op=")
-            for one, pair in pairs.items()
+            ir.Store(own[one].base, own[one].index, binary("+", own[one], total), sugar="op=")
+            for one, total in totals.items()
         )
         body = (
             ir.Declare(end, lesser(binary("+", read(batch), number(self.batch)), read(share_end))),
@@ -259,16 +262,6 @@ class Sharing:
 
 def _both_halves(pair: Expr) -> Expr:
     return ir.Helper("word_total", (pair,), type=FLOAT)
-
-
-def _half_terms(body: Body) -> dict[Symbol, int]:
-    """For each sum that can be held in a pair, how many iterations each half may take."""
-    updates = [found[0] for stmt in body if (found := paired_update(stmt))]
-    counts, limits = Counter(update.symbol for update in updates), dict[Symbol, int]()
-    for update in updates:
-        allowed = update.half_terms // counts[update.symbol]
-        limits[update.symbol] = min(limits.get(update.symbol, allowed), allowed)
-    return {one: limit for one, limit in limits.items() if 2 * limit >= WIDTH}
 
 
 def _renamed(body: Body) -> Body:
