@@ -82,6 +82,9 @@ class Launch:
     any_block: bool = False  # OpenCL: the runtime divides the same threads into blocks as it likes.
     dimensions: int | None = None  # OpenCL: what `get_work_dim` gives; None for as few as will do.
     time_limit: float | None = None  # OpenCL: in seconds; None for the device's default.
+    # CPU: run only these blocks, each up to the instruction limit, and fill in `Outcome.tallies`. Each buffer
+    # then repeats without end, so its size must be a power of two.
+    sample: tuple[Dim3, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -98,10 +101,27 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class Tally:
+    """What one block executed. A request is one access by a warp."""
+
+    opcodes: Mapping[str, tuple[int, int]]  # How often threads executed each, and how often warps did.
+    is_finished: bool  # Or else it met the instruction limit.
+    shared_size: int  # In bytes, dynamic ones included.
+    global_bytes: int
+    global_requests: int
+    stored_requests: int  # Those of them that write.
+    global_sectors: int
+    stored_sectors: int
+    shared_requests: int
+    shared_passes: int
+
+
+@dataclass(frozen=True)
 class Outcome:
     buffers: tuple[NDArray[Any], ...]  # New arrays, with the shapes and types that went in.
     counts: Counts | None = None
     seconds: float | None = None  # The kernel alone: by events, but wall time for PTX on the CPU.
+    tallies: tuple[Tally, ...] = ()
 
 
 class DeviceError(Exception):

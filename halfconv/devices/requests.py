@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from halfconv.devices.interface import Address, Code, Counts, DeviceError, Dim3, KernelFault, Local, Struct
+from halfconv.devices.interface import Address, Code, Counts, DeviceError, Dim3, KernelFault, Local, Struct, Tally
 
 if TYPE_CHECKING:  # Only the worker pays for importing the parser.
     from halfconv.devices.ptx_syntax import Function
@@ -43,6 +43,7 @@ class Request:
     dimensions: int = 3
     time_limit: float | None = None
     item_sizes: tuple[int, ...] = ()  # Of each buffer.
+    sample: tuple[Dim3, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Reply:
     buffers: tuple[bytes, ...]
     counts: Counts | None
     seconds: float | None
+    tallies: tuple[Tally, ...] = ()
 
 
 @dataclass(frozen=True)

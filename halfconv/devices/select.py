@@ -110,7 +110,7 @@ class WorkerDevice:
             np.frombuffer(content, np.uint8).copy().view(old.dtype).reshape(old.shape)
             for content, old in zip(reply.buffers, launch.buffers, strict=True)
         )
-        return Outcome(buffers, reply.counts, reply.seconds)
+        return Outcome(buffers, reply.counts, reply.seconds, reply.tallies)
 
     def _exchange(self, code: Code, request: Request | None) -> Any:
         if isinstance(code, OpenClSource) != (self._language == "opencl"):
@@ -278,6 +278,7 @@ def _request(launch: Launch) -> Request:
         dimensions=max(used, launch.dimensions or 1),
         time_limit=launch.time_limit,
         item_sizes=tuple(buffer.itemsize for buffer in launch.buffers),
+        sample=tuple(map(_plain, launch.sample)),
     )
 
 

@@ -82,12 +82,12 @@ def copy(thread: Thread, opcode: Opcode, *operands: Operand) -> None:
 
     if thread.counting:
         with code.when(length().test("ne", 0)):
-            _count(thread, generic(thread, "global", source.inside), size)
-        _count(thread, generic(thread, "shared", target.inside), size)
+            _count(thread, generic(thread, "global", source.inside), size, Fault.READ)
+        _count(thread, generic(thread, "shared", target.inside), size, Fault.WRITE)
     into = checked(thread, "shared", target.inside, size, Fault.WRITE)
     into.store(code.constant(f"i{8 * size}", 0))
     with code.each(length()) as index:
-        byte = _host_pointer(thread.context, generic(thread, "global", source.inside), index, 1, Fault.READ)
+        byte = _host_pointer(thread, generic(thread, "global", source.inside), index, 1, Fault.READ)
         into.at(index).store(byte.load("i8"))
 
 
@@ -126,7 +126,7 @@ def _elements(thread: Thread, opcode: Opcode, address: Operand, kind: Fault) -> 
     first = _known_place(thread, address.inside, size)
     if first is None:
         if thread.counting and space in ("global", "shared", None):
-            _count(thread, generic(thread, space, address.inside), size)
+            _count(thread, generic(thread, space, address.inside), size, kind)
         elif "volatile" in opcode or (
             opcode.base == "ld" and opcode.choice("acquire", "relaxed")
         ):  # Code that predates __syncwarp relies on a warp's moving in step.
@@ -148,7 +148,7 @@ def _known_place(thread: Thread, address: Operand, size: int) -> Value | None:
     return None
 
 
-def _count(thread: Thread, address: Value, size: int) -> None:
+def _count(thread: Thread, address: Value, size: int, kind: Fault) -> None:
     """The scheduler counts the access once the warp has gathered. The size rides in the top byte."""
 
     def posting(address: Value, size: Value) -> Value:
@@ -156,14 +156,14 @@ def _count(thread: Thread, address: Value, size: int) -> None:
         return is_counted.select(address | (size << layout.SIZE_SHIFT), 0)
 
     posted = thread.code.helper("posting", posting, address, address.like(size))
-    thread.converge(layout.COUNTS_ACCESS, posted)
+    thread.converge(layout.COUNTS_ACCESS | layout.WRITES * (kind != Fault.READ), posted)
 
 
 def touch(thread: Thread, address: Callable[[], Value], size: int, kind: Fault) -> Value:
     """The host's pointer for a generic address, which is worked out anew after counting has paused."""
     if thread.counting:
-        _count(thread, address(), size)
-    return _host_pointer(thread.context, address(), thread.code.constant("i64", 0), size, kind)
+        _count(thread, address(), size, kind)
+    return _host_pointer(thread, address(), thread.code.constant("i64", 0), size, kind)
 
 
 def generic(thread: Thread, space: str | None, operand: Operand) -> Value:
@@ -186,10 +186,10 @@ def checked(thread: Thread, space: str | None, operand: Operand, size: int, kind
     """The slot is found from the base of `[base+8]`, so that neighbouring accesses share the look-up."""
     displacement = operand.offset if isinstance(operand, Name) else 0
     base = generic(thread, space, Name(operand.text) if isinstance(operand, Name) else operand)
-    return _host_pointer(thread.context, base, base.like(displacement), size, kind)
+    return _host_pointer(thread, base, base.like(displacement), size, kind)
 
 
-def _host_pointer(context: Value, base: Value, displacement: Value, size: int, kind: Fault) -> Value:
+def _host_pointer(thread: Thread, base: Value, displacement: Value, size: int, kind: Fault) -> Value:
     def body(context: Value, base: Value, displacement: Value) -> Value:
         index = (base >> layout.SLOT_SHIFT) & (layout.SLOTS - 1)
         slot = setting(context, "slots", "ptr").at(index * layout.SLOT_BYTES)
@@ -197,6 +197,8 @@ def _host_pointer(context: Value, base: Value, displacement: Value, size: int, k
             field(slot, Slot, name).pointer.load("i64", constant=True) for name in ("start", "size")
         )
         offset = base - start + displacement
+        if thread.counting == layout.Counting.SAMPLES:
+            offset &= ~field(slot, Slot, "ignored").get()
         last_byte = offset | (size - 1)  # True if it is aligned, and unlike a sum this cannot wrap.
         with context.code.when(
             last_byte.test("uge", length) | (offset & (size - 1)).test("ne", 0), rare=True
@@ -204,4 +206,4 @@ def _host_pointer(context: Value, base: Value, displacement: Value, size: int, k
             fail(context, kind, base + displacement, size)
         return field(slot, Slot, "host").pointer.load("ptr").at(offset)
 
-    return context.code.helper(f"checked.{kind.name}.{size}", body, context, base, displacement)
+    return thread.code.helper(f"checked.{kind.name}.{size}", body, thread.context, base, displacement)

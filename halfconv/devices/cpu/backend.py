@@ -29,6 +29,12 @@ class CpuBackend:
         for name, content in request.symbols.items():
             check_symbol(name, module.library.ptx.variable(name).size, content)
             memory.write(module.address(name), content)
+        if request.sample:
+            for address in addresses:
+                memory.repeat(address)
+            given = request.entry, request.grid, request.block, argument_bytes(request.arguments, addresses)
+            tallies = module.sample(*given, request.sample, request.shared_bytes, request.instruction_limit)
+            return Reply(request.buffers, None, None, tallies)
         run = module.launch(
             request.entry,
             request.grid,

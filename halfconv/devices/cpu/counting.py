@@ -18,7 +18,7 @@ _ADDRESS = (1 << SIZE_SHIFT) - 1
 _SECTOR_SHIFT, _BANK_BYTES = 5, 4
 
 
-def count_access(context: Value, first_record: Value, lanes: Value) -> None:
+def count_access(context: Value, first_record: Value, lanes: Value, writes: Value) -> None:
     def posted(lane: Value) -> Value:
         return field(first_record.at(lane * setting(context, "record_size")), Record, "posted").get()
 
@@ -28,8 +28,14 @@ def count_access(context: Value, first_record: Value, lanes: Value) -> None:
         shared.add(
             ((posted(lane) & _ADDRESS) >> SLOT_SHIFT).test("ult", GLOBAL_SLOTS.start).resize(64) << lane
         )
+    earlier = field(context, Context, "global_sectors").get()
     _count_sectors(context, posted, lanes - shared.get())
+    sectors = field(context, Context, "global_sectors").get() - earlier
+    for kind, counted in (("global", sectors), ("stored", writes.select(sectors, 0))):
+        field(context, Context, f"{kind}_requests").add(counted.test("ne", 0).resize(64))
+    field(context, Context, "stored_sectors").add(writes.select(sectors, 0))
     with code.when(shared.get().test("ne", 0)):
+        field(context, Context, "shared_requests").add(1)
         _count_conflicts(context, posted, shared.get())
 
 
@@ -68,3 +74,4 @@ def _count_conflicts(context: Value, posted: Callable[[Value], Value], lanes: Va
             firsts.add(new.get() << lane)
             worst.set(worst.get().intrinsic("umax", rivals.get() * new.get()))
         field(context, Context, "bank_conflicts").add(worst.get())
+        field(context, Context, "shared_passes").add(worst.get() + banks.get().test("ne", 0).resize(64))

@@ -14,17 +14,17 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halfconv.devices.cpu import faults, jit
-from halfconv.devices.cpu.layout import Context, Fault, Shape
+from halfconv.devices.cpu.layout import Context, Counting, Fault, Shape
 from halfconv.devices.cpu.memory import Memory
 from halfconv.devices.cpu.printing import formatted
 from halfconv.devices.cpu.thread import literal_bits
-from halfconv.devices.interface import Counts, DeviceError, Dim3
+from halfconv.devices.interface import Counts, DeviceError, Dim3, Tally
 from halfconv.devices.ptx_module import PtxModule
 from halfconv.devices.ptx_syntax import TYPE_BITS, Brackets, Group, Name
 from halfconv.devices.requests import check_arguments, check_geometry
@@ -59,9 +59,9 @@ class Library:
     def __init__(self, ptx: str, target: jit.Target | None = None) -> None:
         self.ptx = PtxModule(ptx)
         self._target = target or jit.host()
-        self._kernels: dict[tuple[str, bool], jit.Kernel] = {}
+        self._kernels: dict[tuple[str, Counting], jit.Kernel] = {}
 
-    def kernel(self, entry: str, counting: bool) -> jit.Kernel:
+    def kernel(self, entry: str, counting: Counting) -> jit.Kernel:
         if (entry, counting) not in self._kernels:
             self._kernels[entry, counting] = jit.Kernel(self.ptx, entry, counting, self._target)
         return self._kernels[entry, counting]
@@ -126,10 +126,7 @@ class Module:
         optimised: bool | None = None,
     ) -> Run:
         """`optimised` forces the choice of build. Both give the same results."""
-        signature = self.library.ptx.signature(entry)
-        check_geometry(signature, grid, block)
-        check_arguments(signature, [len(argument) for argument in arguments])
-        kernel = self.library.kernel(entry, count)
+        kernel = self._kernel(entry, grid, block, arguments, Counting(count))
         launch = _Launch(
             self, grid, block, arguments, shared_bytes, count, instruction_limit, contrary, strict_masks
         )
@@ -149,6 +146,35 @@ class Module:
                 for content, copy in saved:
                     content[:] = copy
         return launch.run(kernel.program(optimised=True))
+
+    def sample(
+        self,
+        entry: str,
+        grid: Dim3,
+        block: Dim3,
+        arguments: Sequence[bytes],
+        chosen: Sequence[Dim3],
+        shared_bytes: int,
+        instruction_limit: int | None,
+    ) -> tuple[Tally, ...]:
+        """Runs those blocks of the grid, each up to the limit."""
+        kernel = self._kernel(entry, grid, block, arguments, Counting.SAMPLES)
+        launch = _Launch(self, grid, block, arguments, shared_bytes, True, instruction_limit, False, False)
+        program, tallies = kernel.program(kernel.has_optimised()), list[Tally]()
+        for place in chosen:
+            tallies.append(launch.tally(program, place))
+            executed = sum(threads for threads, _ in tallies[-1].opcodes.values())
+            if executed * (len(chosen) - len(tallies)) > _QUICK_INSTRUCTIONS_PER_LINE * kernel.length:
+                program = kernel.program(optimised=True)
+        return tuple(tallies)
+
+    def _kernel(
+        self, entry: str, grid: Dim3, block: Dim3, arguments: Sequence[bytes], counting: Counting
+    ) -> jit.Kernel:
+        signature = self.library.ptx.signature(entry)
+        check_geometry(signature, grid, block)
+        check_arguments(signature, [len(argument) for argument in arguments])
+        return self.library.kernel(entry, counting)
 
 
 class _OverBudget(Exception):
@@ -172,35 +198,16 @@ class _Launch:
         return math.prod(self.grid) * math.prod(self.block)
 
     def run(self, program: jit.Program, budget: int = _UNLIMITED) -> Run:
-        shape, memory = program.shape, self.module.memory
-        limit = _UNLIMITED if self.instruction_limit is None else max(self.instruction_limit, 0)
-        allowance = BLOCK_ALLOWANCE if shape.cooperative else THREAD_ALLOWANCE
         output = bytearray()
-        areas = self._areas(shape)
-        printer = _Printer(lambda template, arguments: _print(memory, template, arguments, output))
-        context = Context(
-            *self.grid,
-            *self.block,
-            threads=math.prod(self.block),
-            slots=ctypes.addressof(memory.slots),
-            printer=ctypes.cast(printer, ctypes.c_void_p).value,
-            record_size=shape.record_size,
-            shared_size=areas["shared"].size,
-            dynamic_size=self.shared_bytes,
-            contrary=self.contrary,
-            strict_masks=self.strict_masks,
-            limit=min(limit, budget),
-            allowance=allowance if self.instruction_limit is None else _UNLIMITED,
-            **{name: area.ctypes.data for name, area in areas.items()},
-        )
-        with self._windows(shape, areas):
+        with self._prepared(program.shape, self._areas(program.shape), output) as context:
+            limit, context.limit = context.limit, min(context.limit, budget)
             start = time.perf_counter()
             program.launch(context)
             seconds = time.perf_counter() - start
             if context.fault == Fault.RUNAWAY and budget < min(limit, context.instructions):
                 raise _OverBudget
             if context.fault:
-                raise faults.exception(context, memory, bytes(output))
+                raise faults.exception(context, self.module.memory, bytes(output))
         counts = Counts(
             self.threads,
             context.instructions,
@@ -211,6 +218,48 @@ class _Launch:
             context.bank_conflicts,
         )
         return Run(counts if self.count else None, seconds, bytes(output))
+
+    def tally(self, program: jit.Program, place: Dim3) -> Tally:
+        areas = self._areas(program.shape)
+        with self._prepared(program.shape, areas, bytearray()) as context:
+            context.first_x, context.first_y, context.first_z = place
+            context.taken_x = context.taken_y = context.taken_z = 1
+            program.launch(context)
+            if context.fault not in (0, Fault.RUNAWAY):
+                raise faults.exception(context, self.module.memory, b"")
+        opcodes: dict[str, tuple[int, int]] = {}
+        counted = areas["tallies"].view(np.uint64).reshape(-1, 2).tolist()
+        for own, (threads, warps) in zip(program.shape.opcodes, counted, strict=True):
+            for opcode in own if threads else ():
+                earlier = opcodes.get(opcode, (0, 0))
+                opcodes[opcode] = earlier[0] + threads, earlier[1] + warps
+        counts = (getattr(context, field.name) for field in fields(Tally)[2:])
+        return Tally(opcodes, not context.fault, *counts)
+
+    @contextmanager
+    def _prepared(
+        self, shape: Shape, areas: dict[str, NDArray[np.uint8]], output: bytearray
+    ) -> Iterator[Context]:
+        memory = self.module.memory
+        allowance = BLOCK_ALLOWANCE if shape.cooperative else THREAD_ALLOWANCE
+        printer = _Printer(lambda template, arguments: _print(memory, template, arguments, output))
+        with self._windows(shape, areas):
+            yield Context(
+                *self.grid,
+                *self.block,
+                threads=math.prod(self.block),
+                slots=ctypes.addressof(memory.slots),
+                printer=ctypes.cast(printer, ctypes.c_void_p).value,
+                record_size=shape.record_size,
+                shared_size=areas["shared"].size,
+                dynamic_size=self.shared_bytes,
+                contrary=self.contrary,
+                strict_masks=self.strict_masks,
+                limit=_UNLIMITED if self.instruction_limit is None else max(self.instruction_limit, 0),
+                allowance=allowance if self.instruction_limit is None else _UNLIMITED,
+                **{f"taken_{axis}": count for axis, count in zip("xyz", self.grid, strict=True)},
+                **{name: area.ctypes.data for name, area in areas.items()},
+            )
 
     def _areas(self, shape: Shape) -> dict[str, NDArray[np.uint8]]:
         """The memory behind each pointer in the context."""
@@ -230,6 +279,7 @@ class _Launch:
             "records": np.zeros(resident * shape.record_size // 8, np.uint64).view(np.uint8),
             "frames": np.zeros(resident * shape.frame_size, np.uint8),
             "shared": np.zeros(shared_size, np.uint8),
+            "tallies": np.zeros(2 * len(shape.opcodes), np.uint64).view(np.uint8),
         }
 
     @contextmanager

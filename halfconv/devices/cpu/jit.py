@@ -13,7 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from halfconv.devices import cache
-from halfconv.devices.cpu.layout import Context, Shape, Window
+from halfconv.devices.cpu.layout import Context, Counting, Shape, Window
 from halfconv.devices.cpu.translate import translate
 from halfconv.devices.interface import DeviceError
 from halfconv.devices.ptx_module import PtxModule
@@ -57,7 +57,7 @@ class Program:
 class Kernel:
     """One entry, counting or not, in a quick and an optimised build. Each is made when first needed."""
 
-    def __init__(self, module: PtxModule, entry: str, counting: bool, target: Target) -> None:
+    def __init__(self, module: PtxModule, entry: str, counting: Counting, target: Target) -> None:
         self._module = module
         self._entry = entry
         self._counting = counting

@@ -33,7 +33,7 @@ def _words(names: str) -> list[tuple[str, type[ctypes.c_uint64]]]:
 
 
 class Slot(ctypes.Structure):
-    _fields_ = _words("start size host padding")
+    _fields_ = _words("start size host ignored")  # The last has the bits of an offset that sampling drops.
 
 
 class Context(ctypes.Structure):
@@ -41,11 +41,14 @@ class Context(ctypes.Structure):
 
     _fields_ = (
         *_words("nctaid_x nctaid_y nctaid_z ntid_x ntid_y ntid_z threads"),
+        *_words("first_x first_y first_z taken_x taken_y taken_z"),  # The box of blocks that run.
+        *_words("tallies"),  # Points at two counts for each of `Shape.opcodes`: of threads, and of warps.
         *_words("slots parameters variables records frames shared printer"),
         *_words("record_size shared_size dynamic_size contrary strict_masks"),
         *_words("limit allowance"),  # In instructions: for the launch, and for one thread or block.
         *_words("ctaid_x ctaid_y ctaid_z thread deadline barrier_votes barrier_threads"),
         *_words("instructions half2_instructions global_accesses global_bytes global_sectors bank_conflicts"),
+        *_words("global_requests stored_requests stored_sectors shared_requests shared_passes"),
         *_words("fault fault_address fault_detail"),
         ("escape", ctypes.c_uint64 * 128),  # A jmp_buf.
     )
@@ -66,6 +69,12 @@ SLOT_BYTES = ctypes.sizeof(Slot)
 RECORD_BYTES = ctypes.sizeof(Record)
 
 
+class Counting(enum.IntEnum):
+    NOTHING = 0
+    TOTALS = 1
+    SAMPLES = 2  # Also each basic block, on buffers that may repeat.
+
+
 class Status(enum.IntEnum):
     """Why a thread stopped running."""
 
@@ -75,8 +84,8 @@ class Status(enum.IntEnum):
 
 
 # The key of a thread that waits IN_WARP is the mask of the lanes it needs. Without a mask it goes on with
-# whichever lanes come to the same site, and the key is that site, shifted left by 32, plus maybe this flag.
-COUNTS_ACCESS = 1 << 63
+# whichever lanes come to the same site, and the key is that site, shifted left by 32, plus maybe these flags.
+COUNTS_ACCESS, WRITES = 1 << 63, 1 << 62
 SIZE_SHIFT = 56  # A lane then posts its address, under the size of the access.
 
 
@@ -114,6 +123,7 @@ class Shape:
     parameter_offsets: list[int]
     variables: list[str]  # The module's variables, in the order of `Context.variables`.
     windows: list[Window]
+    opcodes: list[list[str]]  # Of each basic block, if they are counted.
 
 
 def field(pointer: Value, structure: type[ctypes.Structure], name: str) -> Cell:

@@ -52,6 +52,13 @@ class Memory:
         self.slots[slot] = Slot(generic_address(slot), content.size, content.ctypes.data)
         return generic_address(slot)
 
+    def repeat(self, address: int) -> None:
+        """In a sampled launch, an access beyond that allocation then wraps round into it."""
+        slot = self.slots[address >> SLOT_SHIFT]
+        if slot.size.bit_count() != 1:
+            raise DeviceError(f"a buffer of {slot.size} bytes cannot repeat")
+        slot.ignored = (1 << 64) - slot.size
+
     def free(self, address: int) -> None:
         slot = address >> SLOT_SHIFT
         if slot not in self._allocations or address != generic_address(slot):

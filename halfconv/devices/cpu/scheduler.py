@@ -12,6 +12,7 @@ from halfconv.devices.cpu.builder import Cell, Code, Unit, Value, lowest_bit
 from halfconv.devices.cpu.counting import count_access
 from halfconv.devices.cpu.layout import (
     COUNTS_ACCESS,
+    WRITES,
     RECORD_BYTES,
     WARP,
     Context,
@@ -38,9 +39,9 @@ def define_launch(unit: Unit, shape: Shape, counting: bool, polls: bool) -> None
         scheduler = _Scheduler(context, shape, counting, polls)
         if shape.cooperative:
             scheduler.number_threads()
-        with _each_point(context, "nctaid") as point:
+        with _each_point(context, "taken") as point:
             for axis, index in point.items():
-                field(context, Context, f"ctaid_{axis}").set(index)
+                field(context, Context, f"ctaid_{axis}").set(index + setting(context, f"first_{axis}"))
             scheduler.block()
 
     code = Code(unit, "ptr")
@@ -194,10 +195,10 @@ class _Scheduler:
                 self._lane(warp, lane, "members").set(chosen)
                 self._lane(warp, lane, "ballot").set(ballot.get())
             if self.counting:
-                with code.when(
-                    (self._lane(warp, lowest_bit(chosen), "key").get() & COUNTS_ACCESS).test("ne", 0)
-                ):
-                    count_access(self.context, self._record(warp * WARP), ballot.get())
+                key = self._lane(warp, lowest_bit(chosen), "key").get()
+                with code.when((key & COUNTS_ACCESS).test("ne", 0)):
+                    writes = (key & WRITES).test("ne", 0)
+                    count_access(self.context, self._record(warp * WARP), ballot.get(), writes)
 
     def _choose_group(self, warp: Value, impatient: Value) -> Value:
         """Lanes with the same key are a group. It is complete if no living lane of its mask is missing."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from halfconv.devices.cpu import layout
-from halfconv.devices.cpu.builder import Cell, Code, Unit, Value, join, split
+from halfconv.devices.cpu.builder import Cell, Code, Unit, Value, join, lowest_bit, split
 from halfconv.devices.cpu.flow import Names, live_on_entry
 from halfconv.devices.cpu.layout import Context, Record, Shape, Slot, Status, Window, field, setting
 from halfconv.devices.cpu.special_registers import special_register
@@ -42,7 +42,7 @@ def literal_bits(literal: int | float | FloatBits, type: str) -> int:
 
 
 class Thread:
-    def __init__(self, unit: Unit, module: PtxModule, entry: Function, counting: bool) -> None:
+    def __init__(self, unit: Unit, module: PtxModule, entry: Function, counting: layout.Counting) -> None:
         self.code = Code(unit, "ptr", "ptr", "ptr")
         self.context, self.record, self._frame = self.code.parameters
         self.counting = counting
@@ -58,6 +58,7 @@ class Thread:
         self._offsets: dict[Variable, int] = {}
         self._windows: dict[Variable | None, Window] = {}
         self._variables: list[str] = []
+        self._opcodes: list[list[str]] = []
         self._parameter_offsets = [self._offset(parameter) for parameter in entry.parameters]
 
     # Registers and operands.
@@ -175,6 +176,15 @@ class Thread:
     def count(self, counter: str, amount: Value | int) -> None:
         field(self.context, Context, counter).add(amount)
 
+    def tally(self, opcodes: list[str]) -> None:
+        """Counts a basic block for this thread, and once for the lanes that come to it together."""
+        self.converge()
+        counts = setting(self.context, "tallies", "ptr").at(16 * len(self._opcodes))
+        is_first = lowest_bit(self.own("members").get()).test("eq", self.own("index").get() & (layout.WARP - 1))
+        Cell(counts, "i64").add(1)
+        Cell(counts.at(8), "i64").add(is_first.resize(64))
+        self._opcodes.append(opcodes)
+
     def pause(self, status: Status, key: Value | int, posted: Value | int) -> None:
         """Returns to the scheduler. No Value made before this may be used after it."""
 
@@ -227,6 +237,7 @@ class Thread:
             parameter_offsets=self._parameter_offsets,
             variables=self._variables,
             windows=list(self._windows.values()),
+            opcodes=self._opcodes,
         )
 
     def _place_registers(self, kept: int) -> int:

@@ -20,7 +20,7 @@ from halfconv.devices.cpu import (  # noqa: F401 - four of these are imported fo
 )
 from halfconv.devices.cpu.builder import Unit, Value
 from halfconv.devices.cpu.flow import Block, Graph, Repeat, graph_of
-from halfconv.devices.cpu.layout import Fault, Shape, Status, check_deadline, fail, setting
+from halfconv.devices.cpu.layout import Counting, Fault, Shape, Status, check_deadline, fail, setting
 from halfconv.devices.cpu.opcodes import Opcode, compute, decode, rule_for
 from halfconv.devices.cpu.scheduler import define_launch
 from halfconv.devices.cpu.thread import Thread
@@ -86,17 +86,17 @@ _EFFECTS: dict[str, Callable[..., None]] = {
 _POLLING = frozenset({"volatile", "acquire", "relaxed", "cas", "exch", "test_wait", "try_wait"})
 
 
-def translate(module: PtxModule, entry: str, counting: bool, native_half: bool) -> tuple[str, Shape]:
+def translate(module: PtxModule, entry: str, counting: Counting, native_half: bool) -> tuple[str, Shape]:
     """A module that exports `void launch(Context *)`."""
     functions: dict[str, tuple[Function, Graph]] = {}
     _gather(module, entry, functions, ())
     opcodes = {decode(item.opcode) for _, graph in functions.values() for item, _ in graph.instructions()}
-    in_step = counting or any("volatile" in opcode or opcode.base == "activemask" for opcode in opcodes)
+    in_step = bool(counting) or any("volatile" in opcode or opcode.base == "activemask" for opcode in opcodes)
     unit = Unit(native_half)
     thread = Thread(unit, module, functions[entry][0], counting)
     shape = _Translator(thread, functions, in_step).translate(entry)
     polls = any(opcode.modifiers & _POLLING for opcode in opcodes)
-    define_launch(unit, shape, counting, polls)
+    define_launch(unit, shape, bool(counting), polls)
     return unit.text(), shape
 
 
@@ -190,6 +190,8 @@ class _Translator:
 
     def _count(self, block: Block) -> None:
         opcodes = [decode(instruction.opcode) for instruction, _ in block.instructions]
+        if opcodes and self.thread.counting == Counting.SAMPLES:
+            self.thread.tally([opcode.text for opcode in opcodes])
         if opcodes:
             self.thread.count("instructions", len(opcodes))
         if self.thread.counting and (packed := sum(map(_is_half2, opcodes))):
