@@ -1,0 +1,1 @@
+"""Predicts a launch's time, power and energy from what it demands and a profile of the device."""
