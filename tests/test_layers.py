@@ -8,8 +8,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = """
-files diagnostics limits ir plan project frontend analysis passes widths remapping tuning planner emit
-estimates host devices validate architectures attempt rearranging selection conversion report lookup
+files diagnostics limits models ir plan project frontend analysis passes widths remapping tuning planner
+emit estimates host devices validate architectures attempt rearranging selection conversion report lookup
 arguments loaded api programs check sweep cli
 """
 ORDER = LAYERS.split()
