@@ -49,6 +49,7 @@ def convert(
     narrow_double: bool = False,
     memory: str = "auto",
     fast_math: bool = False,
+    gpu: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Converts the kernels in `source`. The keywords are those of the command line.
 
@@ -61,7 +62,8 @@ def convert(
         defines = [f"{name}={value}" for name, value in defines.items()]
     names, folders, macros, extra = map(_strings, (kernels, include_dirs, defines, extra_args))
     settings = storage, arith, pack, device, tolerance, check, replace, arch
-    options = Options(*settings, names, folders, macros, extra, narrow_double, memory, language, fast_math)
+    later = narrow_double, memory, language, fast_math, None if gpu is None else os.fspath(gpu)
+    options = Options(*settings, names, folders, macros, extra, *later)
     if path is None:
         path = "source.cu" if language == "cuda" else "source.cl"
     sources = sources_of([os.fspath(path)], options)

@@ -10,7 +10,7 @@ from halfconv.architectures import Alternative, alternatives_of, for_every_gpu, 
 from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_refusal, listed
 from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
 from halfconv.emit.templates import constants_in_arithmetic
-from halfconv.estimates import unless_packing_costs
+from halfconv.estimates import unless_packing_costs, want_of_gain
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.frontend.text import identifiers
@@ -20,7 +20,7 @@ from halfconv.passes.memory.changes import Change
 from halfconv.passes.memory.geometry import Declined
 from halfconv.passes.memory.layouts import Layout
 from halfconv.passes.memory.mappings import MAPPINGS
-from halfconv.passes.pipeline import run_passes
+from halfconv.passes.pipeline import Entries, run_passes
 from halfconv.plan import Options, Plan
 from halfconv.planner import Planner
 from halfconv.validate.verdict import Verdict
@@ -34,6 +34,7 @@ class Attempt:
     kernel: Kernel
     planner: Planner | None = None
     emitted: Emitted | None = None  # None for a kept kernel.
+    entries: Entries | None = None  # What `emitted` is the text of.
     refusal: Unsupported | None = None
     verdict: Verdict = field(default_factory=lambda: Verdict("skipped"))
     tried: list[Plan] = field(default_factory=list)
@@ -146,6 +147,7 @@ def apply(attempt: Attempt, plan: Plan) -> None:
         return apply(attempt, replace(plan, fallback=None))
     if plan.width > 1 and not entries.packed:  # Its loops could be packed only as the author wrote them.
         attempt.tried.append(plan := replace(plan, width=1))
+    attempt.entries = entries
     attempt.emitted = emit_kernel(
         attempt.program, attempt.kernel, plan, entries, exported=attempt.is_exported
     )
@@ -237,6 +239,14 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
         message = f"rounding the inputs of {name} moves {verdict.crossings} results across a threshold"
         attempt.say(
             "warning", "threshold", f"{message}; if those matter, add keep(...) for the buffer that is tested"
+        )
+    assert attempt.entries
+    if not attempt.rearranged and (said := want_of_gain(attempt.planner, attempt.plan, attempt.entries)):
+        advice = (
+            "if its launches are larger, say so with `#pragma halfconv value(...)`; see `halfconv predict`"
+        )
+        attempt.say(
+            "warning", "no-gain", f"converting {name} will not pay: it is predicted to have {said}; {advice}"
         )
     used = {buffer.name for buffer in attempt.planner.used}
     unseen = [

@@ -1,5 +1,7 @@
 """The estimated cost of a conversion, through whichever entry its launcher would pick."""
 
+from math import prod
+
 from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.relations import Setting
 from halfconv.diagnostics import Diagnostic, Unsupported
@@ -11,6 +13,7 @@ from halfconv.plan import Plan
 from halfconv.planner import Planner
 from halfconv.remapping import TIE, relaunched
 
+WORTHWHILE = 1.05
 _APART = 1 << 44  # In bytes.
 
 
@@ -24,10 +27,24 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
     if not entries.packed or not (launcher := launcher_for(plan, entries)).accepts(*given):
         if entries.fallback:
             return converted_cost(planner, plan.fallen_back, entries.fallback, launch)
-        return estimate(entries.scalar, launch)
+        return estimate(entries.scalar, launch, gpu=plan.hardware)
     entry, mapped = entries.packed.function, entries.packed.mapped
     launch = relaunched(launch, entry, *launcher.packed(*given))
-    return mapped.cost(launch) if mapped and mapped.cost else estimate(entry, launch)
+    return mapped.cost(launch) if mapped and mapped.cost else estimate(entry, launch, gpu=plan.hardware)
+
+
+def want_of_gain(planner: Planner, plan: Plan, entries: Entries) -> str | None:
+    """Says so if the conversion is predicted not to pay."""
+    launch = planner.launch
+    try:
+        before = estimate(planner.function, launch, gpu=plan.hardware)
+        after = converted_cost(planner, plan, entries, launch)
+    except Unsupported:
+        return None
+    if before.seconds >= after.seconds * WORTHWHILE:
+        return None
+    speed = f"{before.seconds / after.seconds:.2f}x the original's speed on {planner.options.profile.name}"
+    return f"{speed}, bound by {after.bound} at {prod(launch.grid or ()) * prod(launch.block):,} threads"
 
 
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:

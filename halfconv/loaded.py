@@ -40,12 +40,10 @@ from halfconv.validate.arrays import Array, dtype_of, is_handle
 from halfconv.validate.batch import architecture_for
 from halfconv.validate.module import (
     Module,
-    as_packed,
-    by_name,
+    best_entry,
     grouped,
     module_source,
     qualified,
-    takes,
     uninitialised_variables,
 )
 from halfconv.validate.opencl import program_source
@@ -125,11 +123,17 @@ class LoadedKernel:
         if operator.index(repeats) < 1:
             raise ValueError(f"repeats must be positive, not {repeats}")
         settings = self._settings(shared_mem, offset) | {"repeats": repeats}
-        original, converted = (
-            one._outcome(one._launch(grid, block, arguments, settings)[0]).seconds or 0
-            for one in (self._original(), self)
-        )
-        return Seconds(original, converted)
+        return Seconds(*(one.seconds(grid, block, arguments, settings) for one in (self._original(), self)))
+
+    def seconds(
+        self,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        arguments: Sequence[Any],
+        settings: dict[str, Any],
+    ) -> float:
+        """Of this version alone. `settings` are fields of `Launch`."""
+        return self._outcome(self._launch(grid, block, arguments, settings)[0]).seconds or 0
 
     def _settings(self, shared_mem: int, offset: int | Sequence[int]) -> dict[str, Any]:
         if operator.index(shared_mem) < 0:
@@ -197,7 +201,9 @@ class LoadedKernel:
         launch = Launch(
             self.module.code, entry, *geometry, values, buffers, dimensions=dimensions, **settings
         )
-        return grouped(self._best_entry(launch), self.kernel, contents), allocations
+        return grouped(
+            best_entry(launch, self.module, self.kernel, self.emitted), self.kernel, contents
+        ), allocations
 
     def _members(self, parameter: Symbol, value: Any) -> list[Any]:
         """One value for each of the kernel's inputs that `parameter` stands for."""
@@ -209,16 +215,6 @@ class LoadedKernel:
         if not self.kernel.function and not is_all_leaves(record):  # It may read a member that has no value.
             raise TypeError(f"{parameter.name} must be a NumPy scalar with the layout of its type")
         return list(by_member(parameter.name, record, value)) if parameter.name else []
-
-    def _best_entry(self, launch: Launch) -> Launch:
-        if not self.emitted or any(launch.offset) or launch.any_block or not takes(self.module, launch):
-            return launch
-        for name, launcher in self.emitted.choices:
-            if launcher.accepts(launch.grid, launch.block, by_name(launch, self.inputs)):
-                entry = self.module.names[qualified(self.kernel, name)]
-                if takes(self.module, packed := as_packed(launch, entry, self.emitted, launcher)):
-                    return packed
-        return launch
 
     def _is_written(self, symbol: Symbol) -> bool:
         is_const = isinstance(symbol.type, Pointer) and symbol.type.const

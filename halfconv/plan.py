@@ -1,11 +1,15 @@
 """What the user asked for, and what is to be done with each kernel. Both are plain data."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Literal
 
 from halfconv.diagnostics import Error, listed
 from halfconv.ir.types import DOUBLE, FLOAT, FORMATS, HALF, Scalar
+from halfconv.models.hardware import Hardware
+from halfconv.models.profile import Profile
+from halfconv.models.profiles import load_profile
 
 CHOICES = {
     "storage": tuple(FORMATS),
@@ -20,6 +24,19 @@ REARRANGED = "_rearranged"  # Ends the names of what takes buffers in another la
 # What an entry adds to its kernel's name.
 ENTRY_ENDING = r"_half(_x\d|_(exchanged|pairwise|spread|strips|summed|tensor|tiled|rearranged)\w*)?$"
 ARCHITECTURES = tuple(f"sm_{number}" for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121))
+_GPUS = {75: "t4", 80: "a100", 86: "rtx4090", 90: "h100"}  # Each stands for those up to the next.
+
+
+@cache
+def profile_for(gpu: str | None = None, arch: str | None = None) -> Profile:
+    """The user's own profiles count only if one is named, so that the output is the same on every machine."""
+    if gpu is not None:
+        return load_profile(gpu)
+    return load_profile(_GPUS[max(one for one in _GPUS if not arch or one <= _capability(arch))], own=False)
+
+
+def _capability(arch: str) -> int:
+    return int(arch[3:].rstrip("af"))
 
 
 def narrow_format(storage: str) -> Scalar:
@@ -45,6 +62,11 @@ class Options:
     memory: str = "auto"
     language: str = "cuda"
     fast_math: bool = False
+    gpu: str | None = None
+
+    @property
+    def profile(self) -> Profile:
+        return profile_for(self.gpu, self.arch)
 
     @property
     def keeps_bits(self) -> bool:
@@ -54,7 +76,7 @@ class Options:
     @property
     def capability(self) -> int:
         """That of the oldest GPU that the output is for, such as 80. It must still build for any."""
-        return int((self.arch or ARCHITECTURES[0])[3:].rstrip("af"))
+        return _capability(self.arch or ARCHITECTURES[0])
 
     @property
     def stored(self) -> Scalar:
@@ -75,9 +97,11 @@ class Options:
         if not 0 <= self.tolerance < float("inf"):
             raise Error("bad-option", None, f"the tolerance is {self.tolerance}; give a number such as 1e-2")
         if self.arch is not None and (
-            not re.fullmatch(r"sm_\d+[af]?", self.arch) or int(self.arch[3:].rstrip("af")) < 75
+            not re.fullmatch(r"sm_\d+[af]?", self.arch) or _capability(self.arch) < 75
         ):
             raise Error("bad-option", None, f"the architecture is {self.arch!r}; give sm_75 or later")
+        if self.gpu is not None:
+            profile_for(self.gpu, self.arch)
 
 
 @dataclass(frozen=True)
@@ -107,6 +131,7 @@ class Plan:
     constants: tuple[str, ...] = ()  # Those of them that a packed entry takes as `__constant`.
     fast_math: bool = False
     capability: int = 75  # Of the GPU that choices are made for.
+    hardware: Hardware = field(default_factory=lambda: profile_for().hardware, repr=False)  # Its rates.
     tolerance: float = 1e-2
     keeps_bits: bool = False  # Whether every entry must give the bits of the scalar one.
     may_pack: bool = True  # Whether a mapping may make wide accesses of its own.

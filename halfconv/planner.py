@@ -117,6 +117,7 @@ class Planner:
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, language=options.language, capability=options.capability)
+        plan = replace(plan, hardware=options.profile.hardware)
         plan = replace(
             plan, fast_math=options.fast_math, tolerance=options.tolerance, keeps_bits=options.keeps_bits
         )

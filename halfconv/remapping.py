@@ -7,7 +7,7 @@ from math import prod
 from statistics import fmean
 
 from halfconv.analysis.accesses import Access
-from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
+from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.evaluation import at_launch
 from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.relations import Dim3, Setting
@@ -25,7 +25,7 @@ from halfconv.widths import with_packing
 
 TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
-MOMENT = TYPICAL_GPU.launch_seconds / 4  # The model cannot tell times apart that differ by less.
+MOMENT = 0.5e-6  # In seconds. The model cannot tell times apart that differ by less.
 CLEARLY_FASTER = 1.25
 WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their fewer instructions, are given up.
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
@@ -198,7 +198,7 @@ def relaunched(launch: Setting, entry: Function, grid: Dim3, block: Dim3, added:
 
 
 def _cost(function: Function, launch: Setting, plan: Plan) -> Cost:
-    return estimate(function, launch, width=plan.width, lanes=plan.lanes)
+    return estimate(function, launch, width=plan.width, lanes=plan.lanes, gpu=plan.hardware)
 
 
 def mapped_cost(mapped: Mapped, launch: Setting, plan: Plan) -> Cost:

@@ -42,7 +42,8 @@ class Tuner:
             if not offers.made:  # It may yet apply, if validation keeps more buffers float.
                 chosen += [name] * (not offers.refused)
                 continue
-            before, after = before or estimate(function, self.launch()), estimate(changed, self.launch())
+            before = before or estimate(function, self.launch(), gpu=plan.hardware)
+            after = estimate(changed, self.launch(), gpu=plan.hardware)
             text, span = tuning.done.format(listed(list(offers.made))), next(iter(offers.made.values()))
             if self._judge(Change(tuning.kind, True, text, before, after, span), before, after):
                 chosen, function, before = [*chosen, name], changed, after
@@ -83,7 +84,7 @@ class Tuner:
         if not names:
             return plan
         before, after = (
-            estimate(one, self.launch(), width=plan.width, lanes=plan.lanes)
+            estimate(one, self.launch(), width=plan.width, lanes=plan.lanes, gpu=plan.hardware)
             for one in (function, in_constant_memory(function, names))
         )
         text = f"{listed(names)} in `__constant` memory in the packed entry"

@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from halfconv.analysis.accesses import Access, find_accesses
+from halfconv.analysis.cost import estimate
 from halfconv.analysis.gpus import multiprocessor_of
 from halfconv.analysis.lanes import Lanes
 from halfconv.analysis.launches import Launched
@@ -12,6 +13,7 @@ from halfconv.analysis.patterns import ACCESS_BYTES
 from halfconv.analysis.pins import Pin
 from halfconv.analysis.pressure import registers_needed
 from halfconv.analysis.typical import typical_launch
+from halfconv.diagnostics import Unsupported
 from halfconv.frontend.hints import Hints
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Function
@@ -25,6 +27,7 @@ from halfconv.ir.types import (
     vector_of,
 )
 from halfconv.limits import MAX_PACKED_SIZE
+from halfconv.models import analytical
 from halfconv.passes.coordinates import coordinate_shapes, shares_a_block
 from halfconv.passes.elementwise import divides_integers
 from halfconv.passes.fragments import with_whole_rows
@@ -38,6 +41,8 @@ from halfconv.plan import Options, Plan
 LEAST_PACKED_THREADS = 8192  # Two warps for each multiprocessor of a large GPU.
 LEAST_OCCUPANCY = 1 / 3  # Each packed thread has several threads' loads in flight.
 USUAL_BLOCK = 512  # A block of so many threads should find its registers, if no larger one is known.
+FEW_REGISTERS = 64  # They leave half a multiprocessor's threads resident.
+TIE = 1.1  # Of predicted times.
 WORTH_HALVING = 1.25  # The gain in sectors for which half the lanes are given up.
 MOST_IN_ARRAYS = 64  # Elements. Two lanes' worth would leave no registers for the rest.
 
@@ -61,7 +66,7 @@ def with_packing(
         launched = launched or Launched()
         width = judge.fitting_width(_registers_allowed(function, plan, launched))
         if options.pack == "auto" and not is_mapped:
-            width = _filling_width(width, author, hints, launched)
+            width = judge.fastest_width(width, author, hints, launched)
         judge = judge if width == judge.plan.width else _Judge(function, replace(plan, width=width))
     packed = judge.plan
     obstacle = next(obstacles(function, judge.lanes, judge.accesses), None)
@@ -88,16 +93,6 @@ def _registers_allowed(function: Function, plan: Plan, launched: Launched) -> fl
     multiprocessor = multiprocessor_of(plan.capability)
     blocks = [] if shares_a_block(function) else [USUAL_BLOCK, *map(prod, launched.blocks)]
     return multiprocessor.registers / max(multiprocessor.threads * LEAST_OCCUPANCY, launched.bound, *blocks)
-
-
-def _filling_width(width: int, function: Function, hints: Hints, launched: Launched) -> int:
-    """Narrower, if a launch that hints or constants give would otherwise be too small to be packed."""
-    sure = tuple((name, value) for name, value in launched.values if name not in launched.unsure)
-    if not (sure or hints.values or "grid" in hints.geometry):
-        return width
-    launch = typical_launch(function, hints, replace(launched, values=sure))
-    threads = prod(launch.grid or ()) * prod(launch.block)
-    return next((one for one in _halvings(width) if threads >= LEAST_PACKED_THREADS * one), width)
 
 
 def _halvings(width: int) -> list[int]:
@@ -132,6 +127,30 @@ class _Judge:
             if not is_wasteful and registers_needed(self.function, self.lanes, width) <= registers:
                 return width
         return 2
+
+    def fastest_width(self, widest: int, author: Function, hints: Hints, launched: Launched) -> int:
+        """By the cost model, of those that the launcher would take. A tie goes to the wider."""
+        sure = tuple((name, value) for name, value in launched.values if name not in launched.unsure)
+        registers = {
+            one: round(registers_needed(self.function, self.lanes, one)) for one in _halvings(widest)
+        }
+        if not (sure or hints.values or "grid" in hints.geometry or registers[widest] > FEW_REGISTERS):
+            return widest
+        launch, gpu = typical_launch(author, hints, replace(launched, values=sure)), self.plan.hardware
+        threads = prod(launch.grid or ()) * prod(launch.block)
+        taken = [one for one in registers if threads >= LEAST_PACKED_THREADS * one]
+        if len(taken) < 2:
+            return taken[0] if taken else widest
+        sizes = dict.fromkeys(self.plan.narrowed, self.plan.stored.bits // 8)
+        try:
+            works = {one: estimate(author, launch, sizes, one).work for one in taken}
+        except Unsupported:
+            return taken[0]
+        seconds = {
+            one: analytical.estimate(replace(work, registers=registers[one]), gpu).seconds
+            for one, work in works.items()
+        }
+        return next(one for one in taken if seconds[one] <= min(seconds.values()) * TIE)
 
     def _bytes_touched(self, width: int) -> float:
         """For each thread. A pack of 32 bytes takes two accesses, and each touches all the warp's sectors."""

@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = """
 files diagnostics limits models ir plan project frontend analysis passes widths remapping tuning planner
 emit estimates host devices validate architectures attempt rearranging selection conversion report lookup
-arguments loaded api programs check sweep cli
+arguments loaded api prediction calibration programs check sweep cli
 """
 ORDER = LAYERS.split()
 

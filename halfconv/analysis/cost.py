@@ -1,44 +1,24 @@
-"""Estimates what a launch costs in sectors of global memory, and predicts its time."""
+"""Estimates what a launch demands from the kernel's text alone, and predicts its time on a GPU."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Literal
 
+from halfconv.analysis.accesses import element_bytes
 from halfconv.analysis.relations import SECTOR_BYTES, Setting
 from halfconv.analysis.shares import Share
 from halfconv.diagnostics import Unsupported
 from halfconv.ir.nodes import Body, Function, Loop
-from halfconv.ir.traverse import walk
+from halfconv.ir.traverse import declared, walk
+from halfconv.ir.types import count_of
 from halfconv.limits import MAX_ESTIMATED_LOOPS, NAME
-
-
-@dataclass(frozen=True)
-class Machine:
-    """Round figures for a GPU in a data centre. None was measured."""
-
-    multiprocessors: int = 80
-    hertz: float = 1.5e9
-    resident_warps: int = 48  # In one multiprocessor.
-    dram_bytes_per_second: float = 900e9
-    launch_seconds: float = 2e-6
-    # The cycles for which each of these keeps a multiprocessor's path to memory busy.
-    loaded_sector_cycles: float = 1.0
-    stored_sector_cycles: float = 2.0  # Stores write through to the second-level cache.
-    pass_cycles: float = 1.0
-    barrier_cycles: float = 2.0  # For each warp.
-    issue_cycles: float = 2.0  # For an instruction, on each of the schedulers.
-    schedulers: int = 4  # In one multiprocessor.
-    # The cycles for which a warp waits.
-    global_latency: float = 400.0
-    shared_latency: float = 30.0
-    barrier_latency: float = 40.0
-    loads_in_flight: float = 4.0  # Of one warp.
-
-
-TYPICAL_GPU = Machine()
+from halfconv.models import analytical
+from halfconv.models.hardware import Hardware
+from halfconv.models.work import Work
+from halfconv.plan import profile_for
 
 
 @dataclass(frozen=True)
@@ -47,9 +27,12 @@ class Cost:
     seconds: float
     exact: bool  # No address, branch or trip count that matters to `sectors` had to be guessed.
     shares: tuple[Share, ...] = ()
-    dram_bytes: int = 0
-    bound: str = ""  # What takes longest: "DRAM", "the caches", "latency" or "instructions".
-    instructions: float = 0.0  # Issued by warps. A rough figure.
+    bound: str = ""  # What takes longest.
+    work: Work = Work(1, 1, 0)  # noqa: RUF009 - it is frozen.
+
+    @property
+    def dram_bytes(self) -> int:
+        return round((self.work.read_bytes or 0) + (self.work.written_bytes or 0))
 
 
 def estimate(
@@ -58,39 +41,53 @@ def estimate(
     sizes: Mapping[str, int] = MappingProxyType({}),
     width: int = 1,
     lanes: Literal["threads", "iterations"] = "threads",
-    machine: Machine = TYPICAL_GPU,
+    gpu: Hardware | None = None,
 ) -> Cost:
     """`sizes` overrides the bytes of an element, by buffer. `width` costs it as if it were packed.
 
     A large launch is sampled, so estimates within about 2% of each other are a tie.
     """
-    from halfconv.analysis.traffic.counting import shares_of  # It needs NumPy, which is slow to import.
+    from halfconv.analysis.traffic.counting import keeps_blocks, shares_of  # NumPy is slow to import.
 
     if _loop_depth(function.body) > MAX_ESTIMATED_LOOPS:
         raise Unsupported(f"its loops nest more than {MAX_ESTIMATED_LOOPS} deep", function.span, NAME)
-    return cost_of(*shares_of(function, setting, sizes, width, lanes), math.prod(setting.grid or ()), machine)
+    blocks, threads = math.prod(setting.grid or ()), math.prod(setting.block)
+    if lanes == "threads" and keeps_blocks(function):
+        threads = math.ceil(threads / width)
+    elif lanes == "threads":
+        blocks = math.ceil(blocks / width)
+    arrays = (one.type for one in declared(function.body) if one.space == "shared")
+    held = sum(count_of(one) * element_bytes(one) for one in arrays)
+    shares, instructions = shares_of(function, setting, sizes, width, lanes)
+    return cost_of(shares, instructions, Work(blocks, threads, 0, block_shared_bytes=held), gpu)
 
 
 def cost_of(
-    shares: tuple[Share, ...], instructions: float, blocks: int, machine: Machine = TYPICAL_GPU
+    shares: tuple[Share, ...], instructions: Mapping[str, float], launch: Work, gpu: Hardware | None
 ) -> Cost:
-    dram_bytes, warps = _distinct_bytes(shares), max((share.warps for share in shares), default=1)
-    issuing = max(min(min(machine.multiprocessors, blocks) * machine.schedulers, warps), 1)
-    times = {
-        "DRAM": dram_bytes / machine.dram_bytes_per_second,
-        "the caches": sum(busy_seconds(share, blocks, machine) for share in shares),
-        "latency": sum(_waiting_seconds(share, machine) for share in shares),
-        "instructions": instructions * machine.issue_cycles / issuing / machine.hertz,
-    }
-    return Cost(
-        round(sum(share.sectors for share in shares)),
-        machine.launch_seconds + math.hypot(*times.values()),  # They overlap, but never wholly.
-        all(share.exact for share in shares if share.space == "global"),
-        shares,
-        dram_bytes,
-        max(times, key=times.__getitem__),
-        instructions,
+    """`instructions` are by the names of `Work`'s fields, and `launch` has only a shape."""
+
+    def total(field: str, *spaces: str, writes: bool | None = None) -> float:
+        chosen = (one for one in shares if one.space in spaces and writes in (None, one.writes))
+        return float(sum(getattr(one, field) for one in chosen))
+
+    work = replace(
+        launch,
+        barriers=total("requests", "barrier"),
+        global_loads=total("requests", "global", writes=False),
+        global_stores=total("requests", "global", writes=True),
+        shared_requests=total("requests", "shared"),
+        shared_passes=total("passes", "shared", "constant"),
+        constant_requests=total("requests", "constant"),
+        loaded_sectors=total("sectors", "global", writes=False),
+        stored_sectors=total("sectors", "global", writes=True),
+        read_bytes=_distinct_bytes([one for one in shares if not one.writes]),
+        written_bytes=_distinct_bytes([one for one in shares if one.writes]),
     )
+    work = work.with_counts(instructions)
+    timing = analytical.estimate(work, gpu or profile_for().hardware)
+    is_exact = all(share.exact for share in shares if share.space == "global")
+    return Cost(round(total("sectors", "global")), timing.seconds, is_exact, shares, timing.bound, work)
 
 
 def _loop_depth(body: Body) -> int:
@@ -98,32 +95,20 @@ def _loop_depth(body: Body) -> int:
     return max((1 + _loop_depth(loop.body) for loop in loops), default=0)
 
 
-def busy_seconds(share: Share, blocks: int, machine: Machine = TYPICAL_GPU) -> float:
-    """For how long it occupies the caches of the multiprocessors that run it."""
-    cycles = share.sectors * (machine.stored_sector_cycles if share.writes else machine.loaded_sector_cycles)
-    cycles += share.passes * (machine.barrier_cycles if share.space == "barrier" else machine.pass_cycles)
-    return cycles / max(min(machine.multiprocessors, blocks, share.warps), 1) / machine.hertz
+def busy_seconds(share: Share, whole: Cost, gpu: Hardware) -> float:
+    """For how long it occupies the first-level caches."""
+    queues = analytical.estimate(cost_of((share,), {}, whole.work, gpu).work, gpu).queues
+    return queues.l1 + queues.shared
 
 
-def _waiting_seconds(share: Share, machine: Machine) -> float:
-    if share.space == "barrier":
-        cycles = machine.barrier_latency
-    else:
-        latency = machine.global_latency if share.space == "global" else machine.shared_latency
-        cycles = 0.0 if share.writes else latency / machine.loads_in_flight
-    at_once = max(min(machine.multiprocessors * machine.resident_warps, share.warps), 1)
-    return share.requests * cycles / at_once / machine.hertz
-
-
-def _distinct_bytes(shares: Sequence[Share]) -> int:
-    """Each buffer is read once and written once at most, as if the caches held all that is used again."""
-    streams = defaultdict[tuple[str, bool], list[Share]](list)
+def _distinct_bytes(shares: Sequence[Share]) -> float:
+    streams = defaultdict[str, list[Share]](list)
     for share in shares:
         if share.sectors:
-            streams[share.buffer, share.writes].append(share)
+            streams[share.buffer].append(share)
     total = 0.0
     for stream in streams.values():
         span = max(one.extent[1] for one in stream) - min(one.extent[0] for one in stream)
         each = (min(one.sectors * SECTOR_BYTES, one.extent[1] - one.extent[0]) for one in stream)
         total += min(span, sum(each))
-    return round(total)
+    return total

@@ -4,7 +4,6 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import groupby
-from math import prod
 from typing import Any
 
 from halfconv.analysis.accesses import Access
@@ -95,11 +94,11 @@ def _kernel(
     launch = with_hints(own[1] if own else planner.launch, kernel.function, kernel.hints)
     print(f"  estimated for {said_of_launch(launch)}" + (f", from the launch at {own[0]}" if own else ""))
     try:
-        cost = estimate(kernel.function, launch)
+        cost = estimate(kernel.function, launch, gpu=options.profile.hardware)
     except Unsupported as refusal:
         print(f"  not analysed: {refusal.reason}\n")
         return {"name": kernel.name, "reason": refusal.reason, "accesses": []}
-    rows = _accesses(program, kernel, planner.accesses, launch, cost, relations)
+    rows = _accesses(program, kernel, planner, launch, cost, relations)
     print(f"  original: {said_of_cost(cost)}")
     return {
         "name": kernel.name,
@@ -112,8 +111,9 @@ def _kernel(
 
 
 def _accesses(
-    program: Program, kernel: Kernel, every: list[Access], launch: Setting, cost: Cost, relations: bool
+    program: Program, kernel: Kernel, planner: Planner, launch: Setting, cost: Cost, relations: bool
 ) -> list[dict[str, Any]]:
+    every, gpu = planner.accesses, planner.options.profile.hardware
     patterns, rows = Patterns(every, Setting(launch.block), launch), []
     shares = {id(share.node): share for share in cost.shares}
     ordered = sorted(every, key=lambda access: access.node.span or kernel.span)
@@ -127,7 +127,7 @@ def _accesses(
             )
             # An access through a pointer that may stand for several buffers counts for the first.
             share = shares.pop(id(access.node), None)
-            seconds = busy_seconds(share, prod(launch.grid or ())) if share else 0.0
+            seconds = busy_seconds(share, cost, gpu) if share else 0.0
             print(f"  {span}: {verb} {access.buffer.name}[{pattern.index}]")
             print(f"         {'; '.join(_facts(access, pattern))}")
             print(f"         {said_of_share(share, seconds, cost)}")

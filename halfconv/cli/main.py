@@ -24,7 +24,9 @@ USAGE = """halfconv IN... -o OUT [options]
        halfconv DIR --report [FILE.json] [options]
        halfconv analyze IN [options]
        halfconv run IN... [options] [-- ARGS]
-       halfconv check IN... [options] [-- ARGS]"""
+       halfconv check IN... [options] [-- ARGS]
+       halfconv predict IN [--gpu NAME] [options]
+       halfconv calibrate [options]"""
 
 
 def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentParser:
@@ -53,6 +55,8 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
         add("--fast-math", action="store_true", help="allow approximate exp, tanh, division and their kin")
         add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
         add("--memory", choices=CHOICES["memory"], default="auto", help="when memory access is rearranged")
+    if command not in ("run", "predict"):
+        add("--gpu", metavar="NAME", help="the GPU, or its profile, by whose predicted times to choose")
     if command in ("run", "check"):
         parser.usage = f"halfconv {command} IN... [options] [-- ARGS]"
         add("--timeout", type=_seconds, metavar="SECONDS", help="stop a program that runs for longer")
@@ -173,6 +177,51 @@ def _check(words: list[str]) -> int:
     return DONE if check(sources, options, programs, arguments.timeout, arguments.report) else FINDING
 
 
+def _predict(words: list[str]) -> int:
+    description = "Predicts the time, power and energy of each kernel, as it is and converted."
+    parser = _parser("predict", description, "clang")
+    add = parser.add_argument
+    purpose = "a GPU or a profile's path; may repeat (your own profiles, or else every bundled one)"
+    add("--gpu", dest="gpus", metavar="NAME", action="append", default=[], help=purpose)
+    add("--clocks", action="store_true", help="sweep core and memory clocks, and mark the least energy")
+    add("--recorded", metavar="FILE.json", help="take sizes from a file of `run --profile`")
+    purpose = "take counts and times from nvprof or Nsight Compute; may repeat"
+    add("--counters", metavar="FILE.csv", action="append", default=[], help=purpose)
+    purpose = "the measured time of an original kernel on that GPU; may repeat"
+    add("--time", metavar="[KERNEL=]SECONDS", type=_time, action="append", default=[], help=purpose)
+    arguments = parser.parse_intermixed_args(_joined(words))
+    arguments.gpu, arguments.check = next(iter(arguments.gpus), None), False
+    is_alone = arguments.counters and not arguments.inputs and not arguments.database
+    sources = [] if is_alone else _sources(parser, arguments)
+    from halfconv.cli.predict import Request, predict
+
+    given = arguments.recorded, arguments.counters, dict(arguments.time), arguments.clocks
+    predict(Request(sources, _options(arguments), arguments.gpus, *given), arguments.report)
+    return DONE
+
+
+def _time(word: str) -> tuple[str, float]:
+    kernel, _, seconds = word.rpartition("=")
+    return kernel, _seconds(seconds)
+
+
+def _calibrate(words: list[str]) -> int:
+    description = "Measures this machine's GPU or OpenCL device, and saves its profile for `predict`."
+    parser = argparse.ArgumentParser("halfconv calibrate", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("--device", choices=CHOICES["device"], default="auto", help="a GPU if there is one, or else a CPU")
+    add("--language", choices=CHOICES["language"], help="CUDA if it has a GPU, or else OpenCL")
+    add("--name", help="what `--gpu` is to call it (the device's own name)")
+    add("-o", "--output", metavar="FILE.json", help="where to save the profile (your data folder)")
+    add("--quick", action="store_true", help="measure fewer kernels at smaller sizes")
+    add("--report", metavar="FILE.json", help="write every measurement as JSON")
+    arguments = parser.parse_args(words)
+    from halfconv.cli.calibrate import calibrate
+
+    calibrate(**vars(arguments))
+    return DONE
+
+
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
     """halfconv's own words, and those for the user's program."""
     at = words.index("--") if "--" in words else len(words)
@@ -194,7 +243,14 @@ def _options(arguments: argparse.Namespace) -> Options:
 
 
 def _dispatch(words: list[str]) -> int:
-    command = {"analyze": _analyze, "run": _run, "check": _check}.get(words[0] if words else "")
+    commands = {
+        "analyze": _analyze,
+        "run": _run,
+        "check": _check,
+        "predict": _predict,
+        "calibrate": _calibrate,
+    }
+    command = commands.get(words[0] if words else "")
     return command(words[1:]) if command else _convert(words)
 
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from halfconv.devices.interface import Code, DeviceError, KernelFault
+from halfconv.devices.interface import Code, DeviceError, Identity, KernelFault
 from halfconv.devices.nvrtc import supported_architectures
 from halfconv.devices.ptx_module import PtxModule
 from halfconv.devices.requests import (
     GUARD_BYTES,
     WARM_UP_LAUNCHES,
-    Identity,
     Reply,
     Request,
     argument_bytes,
@@ -41,7 +40,8 @@ class GpuBackend:
         try:
             import cupy.cuda
 
-            name = cupy.cuda.runtime.getDeviceProperties(0)["name"].decode()
+            properties = cupy.cuda.runtime.getDeviceProperties(0)
+            name = properties["name"].decode()
             capability = int(cupy.cuda.Device(0).compute_capability)
         except Exception as error:  # A broken installation of CuPy raises all sorts.
             reason = " ".join(str(error).split())[:200]
@@ -49,7 +49,14 @@ class GpuBackend:
         runnable = [arch for arch in supported_architectures() if int(arch[3:]) <= capability]
         if not runnable:
             raise DeviceError(f"the {name} is sm_{capability}, too old for CUDA 13; use the CPU device")
-        self.identity = Identity("gpu", name, runnable[-1])
+        self.identity = Identity(
+            "gpu",
+            name,
+            runnable[-1],
+            multiprocessors=properties["multiProcessorCount"],
+            cache_bytes=properties["l2CacheSize"],
+            bus=cupy.cuda.Device(0).pci_bus_id,
+        )
         self._cuda: Any = cupy.cuda
         self._loaded: tuple[str, PtxModule, Any] | None = None
 

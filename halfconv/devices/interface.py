@@ -124,6 +124,20 @@ class Outcome:
     tallies: tuple[Tally, ...] = ()
 
 
+@dataclass(frozen=True)
+class Identity:
+    kind: str
+    name: str
+    arch: str | None
+    has_half: bool = True
+    has_double: bool = True
+    # What a real device says of itself. Each is 0 or empty if it does not.
+    multiprocessors: int = 0
+    cache_bytes: int = 0  # Of the last level.
+    core_mhz: float = 0
+    bus: str = ""  # A CUDA device's PCI address.
+
+
 class DeviceError(Exception):
     """The device is absent, or cannot run this code. It says nothing about the kernel being right."""
 
@@ -167,7 +181,7 @@ class Device(Protocol):
     def has_half(self) -> bool:
         """Whether it does half arithmetic."""
 
-    def identify(self) -> object:
+    def identify(self) -> Identity:
         """Waits for it to start. Raises DeviceError if there is none."""
 
     def build(self, source: OpenClSource) -> dict[str, Entry]:

@@ -48,6 +48,22 @@ def compile_cubin(
         return _output(program, "CUBIN")
 
 
+def registers_of(source: str, entry: str, arch: str, names: Sequence[str], options: Sequence[str]) -> int:
+    """Those that ptxas allots a thread of the entry with that mangled name."""
+    path = cache_path(
+        "registers", _library_identity(), source, entry, arch, repr((list(names), list(options)))
+    )
+    if stored := cache.read(path):
+        return int(stored)
+    flags = [*options, "--ptxas-options=-v", f"--ptxas-options=--entry={entry}"]
+    with _compiled(source, _checked(arch), names, flags) as program:
+        found = re.search(r"Used (\d+) registers", _text(_output(program, "ProgramLog")))
+    if not found:
+        raise DeviceError(f"ptxas does not say how many registers {entry} takes")
+    cache.write(path, found[1].encode())
+    return int(found[1])
+
+
 def supported_architectures() -> list[str]:
     """Oldest first."""
     return [f"sm_{number}" for number in sorted(_call("nvrtcGetSupportedArchs"))]

@@ -8,7 +8,18 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from halfconv.devices.interface import Address, Code, Counts, DeviceError, Dim3, KernelFault, Local, Struct, Tally
+from halfconv.devices.interface import (
+    Address,
+    Code,
+    Counts,
+    DeviceError,
+    Dim3,
+    Identity,
+    KernelFault,
+    Local,
+    Struct,
+    Tally,
+)
 
 if TYPE_CHECKING:  # Only the worker pays for importing the parser.
     from halfconv.devices.ptx_syntax import Function
@@ -52,14 +63,6 @@ class Reply:
     counts: Counts | None
     seconds: float | None
     tallies: tuple[Tally, ...] = ()
-
-
-@dataclass(frozen=True)
-class Identity:
-    kind: str
-    name: str
-    arch: str | None
-    has_half: bool = True
 
 
 class Backend(Protocol):

@@ -23,6 +23,7 @@ from halfconv.devices.interface import (
     DeviceError,
     Dim3,
     Entry,
+    Identity,
     KernelFault,
     Launch,
     Local,
@@ -31,7 +32,7 @@ from halfconv.devices.interface import (
     Struct,
 )
 from halfconv.devices.opencl.platforms import SETTINGS, cache_settings
-from halfconv.devices.requests import Identity, Plain, Reply, Request
+from halfconv.devices.requests import Plain, Reply, Request
 
 _BOOTSTRAP = """
 import sys

@@ -1,11 +1,13 @@
 """What one launch demands of a device, however that was found out."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 WARP = 32  # Threads. On a CPU it is only the unit of account.
 SECTOR_BYTES = 32
+_OF_ONE_BLOCK = ("threads_per_block", "registers", "block_shared_bytes", "occupancy", "warm")
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,15 @@ class Work:
     @property
     def warps(self) -> int:
         return max(self.blocks, 1) * self.warps_per_block
+
+    def with_counts(self, counts: Mapping[str, Any]) -> "Work":
+        return replace(self, **counts)
+
+    def scaled(self, factor: float) -> "Work":
+        """A launch of so many times the blocks, each of which does as much on data of its own."""
+        totals = {name: value for name, value in vars(self).items() if name not in _OF_ONE_BLOCK}
+        counts = {name: value * factor for name, value in totals.items() if value is not None}
+        return self.with_counts(counts | {"blocks": max(round(self.blocks * factor), 1)})
 
 
 class Clocks(NamedTuple):

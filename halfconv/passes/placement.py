@@ -3,6 +3,7 @@
 Each candidate lies on the narrow side or the float side of the cut, and pays for its instruction there.
 A value pays for one conversion if any of its users is on the other side, however many there are.
 Costs are instructions for a pair of lanes, times the trips assumed for each loop around them.
+Those in half2 are weighed by their rate on the GPU that the plan is for.
 """
 
 from collections import defaultdict
@@ -13,6 +14,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import find, operands, walk
 from halfconv.ir.types import FLOAT, is_floating
+from halfconv.models.hardware import Hardware
 from halfconv.passes.maths.costs import FAST_COSTS
 from halfconv.plan import Plan
 
@@ -34,6 +36,7 @@ _NARROW, _FLOAT = "narrow", "float"
 def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
     """The `id` of each narrow operation and each update that takes partial sums; each narrow variable."""
     flow, wherever_allowed = rounding.flow, plan.arith == "half"
+    slower = _half2_over_float(plan.hardware)
     costs = _COSTS | FAST_COSTS if rounding.approximates else _COSTS
     operations = {key: expr for key, expr in flow.nodes.items() if rounding.can_narrow(expr)}
     sums = {
@@ -63,7 +66,7 @@ def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
         if operation:
             narrow, wide = costs.get(operation[0], _PLAIN)
             eager = _UNIT if wherever_allowed and operation[0] not in ("copy", "select") else 0
-            capacity[key, _FLOAT] += narrow * trips * _UNIT + 1
+            capacity[key, _FLOAT] += narrow * slower * trips * _UNIT + 1
             capacity[_NARROW, key] += (wide + eager) * trips * _UNIT
             if isinstance(value, ir.Select):
                 use(value.condition, _FLOAT)
@@ -73,7 +76,7 @@ def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
             trips = LOOP_TRIPS ** min(flow.depth[id(stmt.value)], 4)
             for factor in sums[id(stmt)].factors:
                 use(factor, id(stmt))
-            capacity[id(stmt), _FLOAT] += _PARTIAL_SUM[0] * trips * _UNIT + 1
+            capacity[id(stmt), _FLOAT] += _PARTIAL_SUM[0] * slower * trips * _UNIT + 1
             capacity[_NARROW, id(stmt)] += _PARTIAL_SUM[1] * trips * _UNIT
             continue
         for value in operands(stmt):
@@ -95,6 +98,11 @@ def place(rounding: Rounding, plan: Plan) -> set[Hashable]:
             for ends in ((key, taker), (taker, key)):  # Among equal cuts, the fewest conversions to read.
                 capacity[ends] += 2
     return _narrow_side(capacity) & (operations.keys() | sums.keys() | variables)
+
+
+def _half2_over_float(gpu: Hardware) -> float:
+    """How many times as long a half2 instruction takes."""
+    return max(gpu.half2_cycles, gpu.issue_cycles) / max(gpu.single_cycles, gpu.issue_cycles)
 
 
 def _varying(rounding: Rounding) -> set[Hashable]:

@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass
 
 from halfconv.devices.cpu.engine import Library, Module
 from halfconv.devices.interface import DeviceError, Dim3, KernelFault
+from halfconv.devices.names import short_name
 from halfconv.devices.ptx_syntax import Function, parse_variables
 from halfconv.devices.requests import MOST_THREADS, check_geometry
 from halfconv.diagnostics import Diagnostic, Severity, Span, as_refusal
@@ -75,15 +76,12 @@ def serve(channel: int, arena: int) -> None:
     os._exit(0)
 
 
-def short_name(demangled: str) -> str:
-    """`ns::scale<2>` for `void ns::scale<2>(float*)`."""
-    name = demangled.replace("(anonymous namespace)::", "").removeprefix("void ")
-    depth = 0
-    for index in reversed(range(len(name) if name.endswith(")") else 0)):
-        depth += {")": 1, "(": -1}.get(name[index], 0)
-        if depth == 0:
-            return name[:index]
-    return name
+def _integers(entry: Function, arguments: Sequence[bytes]) -> list[int | None]:
+    """None for a float or a struct. PTX does not tell a pointer from an integer, or say which have signs."""
+    return [
+        int.from_bytes(value, "little", signed=True) if one.type not in ("f32", "f64", "b8") else None
+        for one, value in zip(entry.parameters, arguments, strict=True)
+    ]
 
 
 class _Server:
@@ -205,12 +203,13 @@ class _Server:
             cause = f"it may have {most_shared} bytes of dynamic shared memory, not {shared}"
             return self._not_launched(kernel, _INVALID_VALUE, cause)
         ends = itertools.accumulate((parameter.size for parameter in kernel.signature.parameters), initial=0)
+        arguments = [packed[start:end] for start, end in itertools.pairwise(ends)]
         try:
             run = kernel.module.launch(
                 kernel.signature.name,
                 grid,
                 block,
-                [packed[start:end] for start, end in itertools.pairwise(ends)],
+                arguments,
                 shared_bytes=shared,
                 count=self._counting or kernel.has_twins(block),  # Counting keeps a block in step.
                 instruction_limit=_NO_LIMIT,
@@ -223,7 +222,8 @@ class _Server:
             raise DeviceError(f"cannot run the kernel {kernel.name}: {error}") from None
         if self._counting and run.counts:
             named = {"kernel": kernel.name, "entry": kernel.signature.name, "grid": grid, "block": block}
-            os.write(self._journal, journal.launch_line(named | asdict(run.counts)))
+            given = {"shared_bytes": shared, "arguments": _integers(kernel.signature, arguments)}
+            os.write(self._journal, journal.launch_line(named | given | asdict(run.counts)))
         return _Reply(printed=run.output)
 
     def _not_launched(self, kernel: _Kernel, error: int, cause: str) -> _Reply:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from halfconv.analysis.cost import TYPICAL_GPU, Cost, busy_seconds
+from halfconv.analysis.cost import Cost, cost_of
 from halfconv.analysis.relations import SECTOR_BYTES
 from halfconv.analysis.shares import Share
 from halfconv.host.facts import Allocation, Copy
@@ -10,11 +10,13 @@ from halfconv.host.formats import Formats
 from halfconv.host.layouts import Arrangement
 from halfconv.host.likely import Likely
 from halfconv.ir import nodes as ir
+from halfconv.models.hardware import Hardware
+from halfconv.models.work import Work
 from halfconv.passes.memory.layouts import Places
 from halfconv.plan import Options
 from halfconv.rearranging.variants import Layouts, Variants, total
 
-_CALLS_TO_REARRANGE = 3  # A launch, an allocation and a wait, each taken to cost what a launch does.
+_OTHER_CALLS = 2  # An allocation and a wait, each taken to cost what a launch does.
 _BLOCK = 256  # Of the kernel that rearranges.
 
 
@@ -56,7 +58,8 @@ class Costs:
             if (direction := self.formats.direction(copy)) != "device":
                 count = whole * min((self._count(copy) or allocated) / allocated, 1) if allocated else whole
                 read, written = (scattered, in_order) if direction == "upload" else (in_order, scattered)
-                costs.append((self.likely.times(copy), _moving(count, size, read, written)))
+                cost = _moving(count, size, read, written, self.options.profile.hardware)
+                costs.append((self.likely.times(copy), cost))
         return total(costs)
 
     def growth(self, one: Arrangement) -> float:
@@ -82,15 +85,12 @@ class Costs:
         return max(self._count(site) for site in one.group.sites if isinstance(site, Allocation))
 
 
-def _moving(count: float, size: int, read: float, written: float) -> Cost:
+def _moving(count: float, size: int, read: float, written: float, gpu: Hardware) -> Cost:
     """Of a kernel that copies `count` elements, and touches so many sectors for each warp's."""
-    warps, machine = count / ir.WARP, TYPICAL_GPU
-    shares = (
-        Share(ir.Node(), "", "global", writes, warps, sectors=warps * each)
+    warps, extent = count / ir.WARP, (0, round(count * size))
+    shares = tuple(
+        Share(ir.Node(), "", "global", writes, warps, warps, warps * each, extent=extent)
         for writes, each in ((False, read), (True, written))
     )
-    busy = sum(busy_seconds(share, int(count) // _BLOCK + 1) for share in shares)
-    seconds = max(busy, 2 * count * size / machine.dram_bytes_per_second)
-    return Cost(
-        round(warps * (read + written)), _CALLS_TO_REARRANGE * machine.launch_seconds + seconds, False
-    )
+    cost = cost_of(shares, {}, Work(int(count) // _BLOCK + 1, _BLOCK, 0), gpu)
+    return Cost(cost.sectors, cost.seconds + _OTHER_CALLS * gpu.launch_seconds, False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from halfconv.analysis.cost import TYPICAL_GPU, Cost, estimate
+from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.launches import Launched
 from halfconv.analysis.relations import Dim3, Setting
 from halfconv.analysis.typical import typical_launch
@@ -30,7 +30,7 @@ from halfconv.plan import Plan
 from halfconv.planner import Planner
 
 Layouts = frozenset[tuple[str, Layout]]  # By the name of a parameter.
-_DIVISION_CYCLES = 8  # Some 30 instructions, of which a multiprocessor issues four at a time.
+_DIVISION_INSTRUCTIONS = 30
 _MOST_SETTINGS = 3  # Launches of other sizes are costed as the commonest is.
 
 
@@ -155,13 +155,14 @@ class Variants:
     def _cost(self, layouts: Layouts, is_planned: bool, setting: Setting) -> Cost:
         if not is_planned:
             sizes: Mapping[str, int] = dict.fromkeys(self.plan.narrowed, self.plan.stored.bits // 8)
-            return estimate(self.function(layouts), setting, sizes)
+            return estimate(self.function(layouts), setting, sizes, gpu=self.plan.hardware)
         attempt = self.attempt(layouts)
         assert attempt.planner and attempt.plan
         cost = _at_best(attempt.planner, attempt.plan, setting)
         added = self._divisions(layouts, setting) - self._divisions(frozenset(), setting) if layouts else 0
-        cycles = added * _DIVISION_CYCLES / TYPICAL_GPU.multiprocessors
-        return replace(cost, seconds=cost.seconds + max(cycles, 0) / TYPICAL_GPU.hertz)
+        gpu = self.plan.hardware
+        cycles = max(added, 0) * _DIVISION_INSTRUCTIONS * gpu.issue_cycles / gpu.multiprocessors
+        return replace(cost, seconds=cost.seconds + cycles / (gpu.core_mhz * 1e6))
 
     def _divisions(self, layouts: Layouts, setting: Setting) -> float:
         """How often a warp divides an index by a variable, which an estimate of memory leaves out."""

@@ -150,3 +150,15 @@ def as_packed(launch: Launch, entry: str, emitted: Emitted, launcher: Launcher |
     )
     arguments = (*own, *map(np.uint32, added))
     return replace(launch, entry=entry, grid=grid, block=block, arguments=arguments)
+
+
+def best_entry(launch: Launch, module: Module, kernel: Kernel, emitted: Emitted | None) -> Launch:
+    """What the generated launcher would run for that launch of the scalar entry."""
+    if not emitted or any(launch.offset) or launch.any_block or not takes(module, launch):
+        return launch
+    for name, launcher in emitted.choices:
+        if launcher.accepts(launch.grid, launch.block, by_name(launch, emitted.inputs)):
+            packed = as_packed(launch, module.names[qualified(kernel, name)], emitted, launcher)
+            if takes(module, packed):
+                return packed
+    return launch

@@ -68,7 +68,7 @@ class Sizer:
         buffers = Buffers(function)
         handed = (argument for node in find(function.body, ir.Foreign) for argument in node.arguments)
         self._unseen = set[Symbol]().union(*map(buffers.of, handed))  # No index says how far these are used.
-        self._sized = usage.accesses + [one for one in usage.shared if _is_dynamic(one.buffer)]
+        self._sized = usage.accesses + [one for one in usage.shared if is_dynamic(one.buffer)]
         self._preferred: list[Dim3] = []
         self._is_too_hard = False
 
@@ -268,11 +268,11 @@ class Sizer:
             if stated < 0:
                 raise Error("bad-hint", self.hints.shared.span, f"{stated} is not a possible count of bytes")
             return stated
-        dynamic = list(filter(_is_dynamic, declared(self.function.body)))
+        dynamic = list(filter(is_dynamic, declared(self.function.body)))
         return self._bytes_reached(dynamic, spans, self._room(MOST_SHARED_BYTES)) if dynamic else 0
 
     def _local_bytes(self, spans: Footprints | None, guess: Guess) -> dict[str, int]:
-        arrays, found = list(filter(_is_dynamic, self.function.parameters)), {}
+        arrays, found = list(filter(is_dynamic, self.function.parameters)), {}
         for array in arrays:
             each = max(count_of(element_of(array.type)) * element_bytes(array.type), 1)
             if array.name in self.hints.sizes:
@@ -318,7 +318,7 @@ def _divisions(access: Access) -> int:
     return sum(atom.detail.op in ("/", "%") and not is_fixed_at_launch(atom) for atom in operations)
 
 
-def _is_dynamic(buffer: Symbol) -> bool:
+def is_dynamic(buffer: Symbol) -> bool:
     return buffer.space == "shared" and isinstance(buffer.type, Array) and buffer.type.length < 0
 
 

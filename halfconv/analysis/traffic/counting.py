@@ -15,6 +15,7 @@ from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.polynomial import Polynomial, constant_value
 from halfconv.analysis.relations import SECTOR_BYTES, WARP, Setting
 from halfconv.analysis.shares import Share
+from halfconv.analysis.traffic.instructions import Mix
 from halfconv.analysis.traffic.interpreter import Interpreter
 from halfconv.analysis.traffic.products import with_products_spelt
 from halfconv.analysis.traffic.redundancy import WIDEST_ACCESS, Fate, elements_of, fates_of
@@ -53,18 +54,23 @@ class _Prepared:
     fates: dict[int, list[Fate]]
 
 
+def keeps_blocks(function: Function) -> bool:
+    """Whether packing would shrink its blocks, and not its grid."""
+    shared = any(one.space == "shared" for one in (*function.parameters, *declared(function.body)))
+    return shared or meets(function.body)
+
+
 def shares_of(
     function: Function, setting: Setting, sizes: Mapping[str, int], width: int, lanes: str
-) -> tuple[tuple[Share, ...], float]:
+) -> tuple[tuple[Share, ...], Mix]:
     """With the instructions that warps issue, roughly."""
     prepared = _prepared(function)
     threads = width if lanes == "threads" else 1
     rows = max(min(_MOST_ROWS, _MOST_WORK // prepared.size) // threads, _LEAST_ROWS)
-    shared = any(one.space == "shared" for one in (*function.parameters, *declared(function.body)))
-    grid, keeps_blocks = setting.grid or (1, 1, 1), shared or meets(function.body)
+    grid = setting.grid or (1, 1, 1)
     box = [range(length) for length in grid]
     while True:
-        sample = warps_of(grid, setting.block, threads, keeps_blocks, rows, box)
+        sample = warps_of(grid, setting.block, threads, keeps_blocks(function), rows, box)
         counter = _Counter(prepared, threads, width // threads)
         with np.errstate(all="ignore"):
             run = Interpreter(prepared.buffers, setting, sizes, sample, rows, counter.observe)
@@ -76,7 +82,8 @@ def shares_of(
             accesses = sum(
                 max(one.requests, one.passes * isinstance(one.node, ir.Collective)) for one in counter.shares
             )
-            return (*counter.shares, *_unseen(prepared)), run.instructions + accesses
+            run.instructions["instructions"] += accesses
+            return (*counter.shares, *_unseen(prepared)), run.instructions
         box = busy
 
 

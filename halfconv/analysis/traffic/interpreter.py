@@ -3,8 +3,10 @@
 A loop's body runs once, on rows that each stand for some of its iterations.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from halfconv.analysis.traffic.arithmetic import (
     doubted,
 )
 from halfconv.analysis.traffic.expressions import Evaluator
-from halfconv.analysis.traffic.instructions import instructions_in
+from halfconv.analysis.traffic.instructions import Mix, instructions_in
 from halfconv.analysis.traffic.sampling import Grid, Value, iterations_of, unrolled_turns
 from halfconv.analysis.traffic.unrolling import label, partial_unrolling
 from halfconv.ir import nodes as ir
@@ -31,15 +33,20 @@ _ENDLESS = 1 << 40
 
 
 class Interpreter(Evaluator):
-    instructions = 0.0  # Issued by the launch's warps, besides accesses.
     lanes, iterations = 1, 1  # How many threads, or rounds of an innermost loop, packing would take at once.
     _share = 1.0  # Of a statement's runs, that would be left then.
+
+    @cached_property
+    def instructions(self) -> Mix:
+        """Issued by the launch's warps, besides accesses."""
+        return defaultdict(float)
 
     def count(self, stmt: Stmt) -> None:
         if not self._is_silent:
             lanes = round(self.lanes / self._share)
-            each = instructions_in(stmt, lanes, self.warps is not None) * self._share
-            self.instructions += each and each * float(self.sample.weights @ self.sample.active.any(axis=1))
+            warps = float(self.sample.weights @ self.sample.active.any(axis=1))
+            for kind, count in instructions_in(stmt, lanes, self.warps is not None).items():
+                self.instructions[kind] += count * self._share * warps
 
     def body(self, body: Body) -> None:
         for stmt in body:

@@ -5,9 +5,9 @@ import gc
 
 from halfconv.devices.cpu.engine import Library, Module
 from halfconv.devices.cpu.memory import Memory
-from halfconv.devices.interface import Code
+from halfconv.devices.interface import Code, Identity
 from halfconv.devices.ptx_syntax import parser
-from halfconv.devices.requests import Identity, Reply, Request, argument_bytes, check_symbol
+from halfconv.devices.requests import Reply, Request, argument_bytes, check_symbol
 
 
 class CpuBackend:

@@ -12,9 +12,9 @@ from halfconv.devices.cpu.builder import Cell, Code, Unit, Value, lowest_bit
 from halfconv.devices.cpu.counting import count_access
 from halfconv.devices.cpu.layout import (
     COUNTS_ACCESS,
-    WRITES,
     RECORD_BYTES,
     WARP,
+    WRITES,
     Context,
     Fault,
     Record,

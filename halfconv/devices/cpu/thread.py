@@ -180,7 +180,9 @@ class Thread:
         """Counts a basic block for this thread, and once for the lanes that come to it together."""
         self.converge()
         counts = setting(self.context, "tallies", "ptr").at(16 * len(self._opcodes))
-        is_first = lowest_bit(self.own("members").get()).test("eq", self.own("index").get() & (layout.WARP - 1))
+        is_first = lowest_bit(self.own("members").get()).test(
+            "eq", self.own("index").get() & (layout.WARP - 1)
+        )
         Cell(counts, "i64").add(1)
         Cell(counts.at(8), "i64").add(is_first.resize(64))
         self._opcodes.append(opcodes)

@@ -17,6 +17,7 @@ from halfconv.devices.interface import (
     CompileError,
     DeviceError,
     Entry,
+    Identity,
     KernelFault,
     Local,
     OpenClSource,
@@ -24,7 +25,7 @@ from halfconv.devices.interface import (
 )
 from halfconv.devices.opencl.memory import GuardedBuffer
 from halfconv.devices.opencl.platforms import choose, has_half, import_pyopencl, kind_of, name_of
-from halfconv.devices.requests import WARM_UP_LAUNCHES, Identity, Plain, Reply, Request
+from halfconv.devices.requests import WARM_UP_LAUNCHES, Plain, Reply, Request
 from halfconv.files import cache_path
 
 SECONDS_PER_LAUNCH = 60.0
@@ -57,7 +58,16 @@ class OpenClBackend:
             self._queue = cl.CommandQueue(self._context, properties=profiling)
         except cl.Error as error:
             raise DeviceError(f"cannot open {name_of(device)}: {error}") from None
-        self.identity = Identity(kind_of(cl, device), name_of(device), None, has_half(device))
+        self.identity = Identity(
+            kind_of(cl, device),
+            name_of(device),
+            None,
+            has_half(device),
+            "cl_khr_fp64" in device.extensions.split(),
+            device.max_compute_units,
+            device.global_mem_cache_size,
+            device.max_clock_frequency,
+        )
         self._kernels = functools.lru_cache(maxsize=16)(self._built)
         self._unfinished: list[GuardedBuffer] = []  # Memory that a kernel may still be using.
         warnings.simplefilter("ignore")

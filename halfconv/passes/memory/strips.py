@@ -32,6 +32,7 @@ from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Stmt, Symbol, binary, number, read
 from halfconv.ir.traverse import copied, find, map_bodies, map_operands, reads, walk
 from halfconv.ir.types import INT, LONG, VOID, Array, Opaque, Pack, bits_of, element_of
+from halfconv.models.work import Work
 from halfconv.passes.broadcasts import hoisted
 from halfconv.passes.memory.geometry import (
     MOST_BLOCKS,
@@ -333,9 +334,14 @@ class _Strips:
             shares.append(
                 share(one.taps[0], False, one.lines(self.rows), 2 * bool(one.side(self.skews, self.width)))
             )
-        arithmetic = sum(instructions_in(stmt, self.width) for stmt in find(self.work, ir.Stmt))
-        moving = _LINE_INSTRUCTIONS * sum(one.requests for one in shares)
-        return cost_of(tuple(shares), warps * (_OWN_INSTRUCTIONS + self.rows * arithmetic) + moving, blocks)
+        mix = defaultdict[str, float](float)
+        for stmt in find(self.work, ir.Stmt):
+            for kind, count in instructions_in(stmt, self.width).items():
+                mix[kind] += warps * self.rows * count
+        mix["instructions"] += warps * _OWN_INSTRUCTIONS + _LINE_INSTRUCTIONS * sum(
+            one.requests for one in shares
+        )
+        return cost_of(tuple(shares), mix, Work(blocks, BLOCK, 0), self.plan.hardware)
 
 
 _AUTO = Opaque("auto")
