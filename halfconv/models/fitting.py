@@ -155,7 +155,7 @@ def _refined(start: Record, doubts: Mapping[str, float], residuals: Callable[[Re
 
     def values(deviations: Array) -> Array:
         bounded = np.clip(deviations, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return np.clip(first * np.exp(bounded * spreads), least, most)
+        return np.asarray(np.clip(first * np.exp(bounded * spreads), least, most))
 
     def batch(deviations: Array) -> Array:
         """Each row is one set of parameters, so that a whole Jacobian is one pass through the formulas."""

@@ -25,7 +25,7 @@ def profile_names() -> list[str]:
 
 def load_profile(name: str | Path, *, own: bool = True) -> Profile:
     """By path or by name. One of the user's own comes before a bundled one, unless `own` is false."""
-    if isinstance(name, Path) or name.lower().endswith(".json") or Path(name).is_file():
+    if isinstance(name, Path) or name.lower().endswith(".json") or os.sep in name:
         return _read(Path(name))
     folders = [user_folder(), _BUNDLED] if own else [_BUNDLED]
     for path in (path for folder in folders for path in sorted(folder.glob("*.json"))):
