@@ -170,8 +170,6 @@ def _refined(start: Record, doubts: Mapping[str, float], residuals: Callable[[Re
         lambda deviations: batch(deviations[np.newaxis])[0],
         np.zeros(len(doubts)),
         jacobian,
-        method="lm",
-        x_scale=1.0,
         ftol=1e-3,
         max_nfev=40,
     )

@@ -69,7 +69,7 @@ def read_metrics(path: Path) -> list[Metrics]:
     launches = [launch for header, rows in _tables(path) for launch in _launches(header, rows)]
     if not launches:
         names = ", ".join(f"`{name}`" for name in _KERNEL_COLUMNS)
-        raise missing(f"row under a column that names the kernel (one of {names})", Span(str(path)))
+        raise missing(f"comma-separated table with a column of kernels ({names})", Span(str(path)))
     return launches
 
 
@@ -96,7 +96,8 @@ def _tables(path: Path) -> list[tuple[list[str], _Rows]]:
             raise bad(f"this is not CSV ({error}); run the profiler with `--csv`", span) from None
         if line.startswith("==") or len(cells) < 2 or not any(cells):
             continue
-        if any(name in cells for name in _KERNEL_COLUMNS):
+        # A kernel may itself be called `Kernel`, but no header holds a number.
+        if any(name in cells for name in _KERNEL_COLUMNS) and not any(map(_NUMBER.fullmatch, cells)):
             tables.append((cells, []))
         elif tables:
             header, rows = tables[-1]
