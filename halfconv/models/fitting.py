@@ -155,7 +155,7 @@ def _refined(start: Record, doubts: Mapping[str, float], residuals: Callable[[Re
 
     def values(deviations: Array) -> Array:
         bounded = np.clip(deviations, -_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return np.clip(first * np.exp(bounded * spreads), least, most)
+        return np.asarray(np.clip(first * np.exp(bounded * spreads), least, most))
 
     def batch(deviations: Array) -> Array:
         """Each row is one set of parameters, so that a whole Jacobian is one pass through the formulas."""
@@ -170,8 +170,6 @@ def _refined(start: Record, doubts: Mapping[str, float], residuals: Callable[[Re
         lambda deviations: batch(deviations[np.newaxis])[0],
         np.zeros(len(doubts)),
         jacobian,
-        method="lm",
-        x_scale=1.0,
         ftol=1e-3,
         max_nfev=40,
     )
