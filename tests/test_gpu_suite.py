@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 from halfconv.devices.select import open_device
+from halfconv.models.profiles import load_profile
 
 SUITE = Path(__file__).parents[1] / "benchmarks/gpu"
 
@@ -36,7 +37,7 @@ def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     results, records = results_in(tmp_path)
     assert (results["format"], results["card"], results["rehearsal"]) == (1, "cpu", True)
-    steps = "convert agreement tests opencl approximations copy speed timing"
+    steps = "convert agreement tests opencl approximations copy speed calibrate timing"
     assert list(dict.fromkeys(step for step, _ in records)) == steps.split()
     assert records["tests", None]["passed"] + records["tests", None]["skipped"] > 0
     assert list(records["timing", "spmv_csr"]["entries"]) == ["float", "scalar"]
@@ -50,6 +51,8 @@ def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
         == 12 * records["speed", "saxpy"]["side"] ** 2
     )
     assert all(one["with_transfers"] > one["seconds"] > 0 for one in versions.values())
+    if os.environ.get("HALFCONV_REQUIRE_OPENCL"):
+        assert load_profile(tmp_path / records["calibrate", None]["profile"]).source == "measured"
     table = done.stdout[done.stdout.rindex("REHEARSAL") :].splitlines()
     assert [line.split()[0] for line in table[2:4]] == ["saxpy", "spmv_csr"]
     assert table[-2].startswith("OpenCL on" if os.environ.get("HALFCONV_REQUIRE_OPENCL") else "OpenCL")

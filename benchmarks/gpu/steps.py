@@ -3,6 +3,10 @@
 A step fills in its record as it goes, so that its figures outlive a failure, and raises to fail.
 """
 
+import json
+import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +24,7 @@ from versions import TOLERANCE, distance
 from workloads import BENCHMARKS
 
 import halfconv
+from halfconv.cli.main import main
 from halfconv.devices.interface import Device, DeviceError, Launch
 from halfconv.devices.nvrtc import compile_ptx
 from halfconv.devices.select import open_device
@@ -184,6 +189,31 @@ def check_opencl(context: Context, record: Record) -> None:
     record["saxpy_speedup"] = seconds.original / seconds.converted
 
 
+def calibrate(context: Context, record: Record) -> None:
+    """The profile goes beside the results. A rehearsal takes an OpenCL device, if there is one."""
+    if context.is_rehearsal:
+        try:
+            open_device("cpu", "opencl").identify()
+        except DeviceError as absence:
+            record["absent"] = str(absence)
+            return
+    with tempfile.TemporaryDirectory() as folder:
+        report, profile = Path(folder, "report.json"), Path(folder, "profile.json")
+        words = ["calibrate", "--device", context.device.kind, "-o", str(profile), "--report", str(report)]
+        require(not main(words + ["--quick"] * context.is_rehearsal), "it failed; see stderr")
+        measured = json.loads(report.read_text())
+        name = "rehearsal" if context.is_rehearsal else re.sub(r"[^a-z0-9]+", "-", measured["device"].lower())
+        kept = results_folder() / "profiles" / f"{name}.json"
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(profile, kept)
+    record.update(profile=f"profiles/{name}.json", errors=measured["errors"], launches=measured["launches"])
+    require(measured["errors"]["watts"] or context.is_rehearsal, "no power was measured")
+
+
+def results_folder() -> Path:
+    return Path(os.environ.get("OUT") or ROOT / "benchmarks/results")
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -202,5 +232,6 @@ STEPS = [
     Step("approximations", measure_approximations, per_kernel=False, limit_seconds=60),
     Step("copy", measure_copy, per_kernel=False, limit_seconds=45),
     Step("speed", compare_versions, per_kernel=True, limit_seconds=75, kernels=tuple(BENCHMARKS)),
+    Step("calibrate", calibrate, per_kernel=False, limit_seconds=400),
     Step("timing", time_entries, per_kernel=True, limit_seconds=75),
 ]

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 import time
@@ -10,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from card import Card, find_card
-from launches import KERNELS, ROOT
+from launches import KERNELS
 from runner import Runner
-from steps import SPEEDUP_TARGETS, STEPS, Step
+from steps import SPEEDUP_TARGETS, STEPS, Step, results_folder
 from table import REHEARSAL, table, title
 from timed import overall
 from versions import FAST
@@ -73,7 +72,7 @@ def main() -> int:
     except DeviceError as error:
         sys.exit(str(error))
     stem = "rehearsal" if is_rehearsal else re.sub(r"[^a-z0-9]+", "-", card.name.lower())
-    path = Path(os.environ.get("OUT") or ROOT / "benchmarks/results", f"{stem}.json")
+    path = results_folder() / f"{stem}.json"
     results = {
         "format": FORMAT,
         "card": card.name,

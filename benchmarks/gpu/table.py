@@ -25,6 +25,11 @@ def table(results: dict[str, Any]) -> str:
     if "passed" in (tests := found.get(("tests", None), {})):
         counts = f"{tests['passed']} passed, {len(tests['problems'])} failed, {tests['skipped']} skipped"
         lines.append(f"tests marked gpu: {counts}")
+    if "profile" in (calibration := found.get(("calibrate", None), {})):
+        errors = (
+            f"{min(each.values()):.0%} in {unit}" for unit, each in calibration["errors"].items() if each
+        )
+        lines.append(f"calibrated {calibration['profile']}: unseen kernels are off by {' and '.join(errors)}")
     opencl = found.get(("opencl", None), {})
     if "absent" in opencl:
         lines.append(f"OpenCL was not checked: {opencl['absent']}")

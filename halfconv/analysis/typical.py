@@ -5,6 +5,7 @@ It is never run, so it need only be plausible. Validation has its own, which mus
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from halfconv.analysis.blocks import blocks
@@ -23,7 +24,7 @@ _BOX_EXTENT, _SMALL_EXTENT = 256, 64  # For data of three dimensions, and for mo
 _USUAL_BLOCKS = {0: (), 1: (256,), 2: (32, 8), 3: (32, 4, 2)}
 _OFFSET, _SHIFT = 2, 5
 _SHORTEST_ROW = 64  # A smaller constant factor is the size of a tile or a struct.
-_MOST_BLOCKS = 1 << 22
+_MOST_BLOCKS = 1 << 31
 _STRIDING_BLOCKS = 1024  # Along x, for a loop that strides by the grid.
 
 
@@ -32,7 +33,7 @@ def typical_launch(
 ) -> Setting:
     """Hints come first, then the constants of the file's own launches, then guesses, even or odd."""
     usage, hints, launched = Usage(function), hints or Hints(), launched or Launched()
-    extent, block = _extent(usage) - is_ragged, _block(usage, launched)
+    extent, block = _stated_extent(usage, hints) or _extent(usage) - is_ragged, _block(usage, launched)
     known = dict(launched.values)
     if is_ragged:
         known |= {
@@ -44,7 +45,13 @@ def typical_launch(
     except Error:  # Validation and `analyze` report a hint that cannot be worked out.
         setting = Setting(block, None, values)
     one = replace(setting, grid=(1, 1, 1))
-    x, y, z = setting.grid or (_blocks_along(axis, usage, one, extent) for axis in "xyz")
+    stated = (
+        size for name, size in setting.values.items() if name in hints.values and "bound" in usage.roles[name]
+    )
+    guarded = max(stated, default=extent)
+    x, y, z = setting.grid or (
+        _blocks_along(axis, usage, one, guarded if usage.is_guarded(axis) else extent) for axis in "xyz"
+    )
     return replace(setting, grid=(x, y, z))
 
 
@@ -68,6 +75,18 @@ def _extent(usage: Usage) -> int:
     has_planes = any(sum(atom.kind == "parameter" for atom in atoms) > 1 for atoms in products)
     is_box = usage.growth == 3 and (len(usage.axes) == 3 or has_planes)
     return _BOX_EXTENT if is_box else _EXTENTS.get(usage.growth, _SMALL_EXTENT)
+
+
+def _stated_extent(usage: Usage, hints: Hints) -> int | None:
+    """From the longest buffer that a hint gives a number for, unless that may be only a table."""
+    sizes = []
+    for formula in hints.sizes.values():
+        with suppress(Error):
+            sizes.append(hints.evaluate(formula, {}))
+    dimensions = 1 if usage.growth == 1 else 3 if _extent(usage) == _BOX_EXTENT else 2
+    extent = round(max([0, *sizes]) ** (1 / dimensions))
+    is_all = len(sizes) == len(usage.function.buffers)
+    return extent if extent and (is_all or extent > _extent(usage)) else None
 
 
 def _room(usage: Usage, name: str) -> Iterator[int]:

@@ -77,7 +77,8 @@ class Launches:
             return _as_recorded(attempt, recorded)
         own = self._own_launch(attempt)
         setting = with_hints(own or planner.launch, planner.function, kernel.hints)
-        source = "hints" if kernel.hints.values or kernel.hints.geometry else "file" if own else "guessed"
+        is_stated = kernel.hints.values or kernel.hints.geometry or kernel.hints.sizes
+        source = "hints" if is_stated else "file" if own else "guessed"
         stated = kernel.hints.shared
         shared = int(kernel.hints.evaluate(stated, setting.values)) if stated else None
         return Sized(setting, source, shared)

@@ -30,7 +30,7 @@ class CUDADriverError(RuntimeError):
 def _properties(device):
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
         raise CUDARuntimeError(100)
-    return {"name": b"Stand-in"}
+    return {"name": b"Stand-in", "multiProcessorCount": 4, "l2CacheSize": 1 << 20}
 
 
 def _copy(target, source, size, kind):
@@ -62,6 +62,7 @@ driver = SimpleNamespace(CUDADriverError=CUDADriverError)
 class Device:
     def __init__(self, index):
         self.compute_capability = "90"
+        self.pci_bus_id = "0000:01:00.0"
 
 
 class Module:
