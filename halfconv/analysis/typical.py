@@ -49,8 +49,10 @@ def typical_launch(
         size for name, size in setting.values.items() if name in hints.values and "bound" in usage.roles[name]
     )
     guarded = max(stated, default=extent)
+    tests = (leaf.value for one in usage.accesses for test in one.conditions for leaf in test.leaves)
+    tested = {atom.name.removeprefix("blockIdx.") for test in tests for atom in test.atoms}
     x, y, z = setting.grid or (
-        _blocks_along(axis, usage, one, guarded if usage.is_guarded(axis) else extent) for axis in "xyz"
+        _blocks_along(axis, usage, one, guarded if axis in tested else extent) for axis in "xyz"
     )
     return replace(setting, grid=(x, y, z))
 
@@ -89,7 +91,7 @@ def _stated_extent(usage: Usage, hints: Hints) -> int | None:
     return extent if extent and (is_all or extent > _extent(usage)) else None
 
 
-def _room(usage: Usage, name: str) -> Iterator[int]:
+def _room(usage: Usage, name: str, extent: int) -> Iterator[int]:
     """Limits on a size, where rows have a constant length: in `a[i * 512 + j]`, `j < n` needs n <= 512."""
     for access in usage.accesses:
         terms = access.index.substituted(constant_value).terms
@@ -103,7 +105,7 @@ def _room(usage: Usage, name: str) -> Iterator[int]:
             own = min((steps[atom] for atom in test.atoms - {Atom(name)} if atom in steps), default=0)
             rows = (step for atom, step in steps.items() if atom not in test.atoms)
             yield from (row // own for row in rows if own and row >= own * _SHORTEST_ROW)
-            yield from [max(_EXTENTS[1] // own, own)] if own else []
+            yield from [max(max(_EXTENTS[1], extent) // own, own)] if own else []
 
 
 def _in_block(usage: Usage, name: str, block: Dim3) -> list[int]:
@@ -146,7 +148,7 @@ def _values(usage: Usage, extent: int, block: Dim3, hints: Hints, known: Mapping
         assert isinstance(symbol.type, Scalar)
         low, high = ranges.get(symbol.name, symbol.type.limits)
         guessed = min(
-            [guess(symbol.name), *_room(usage, symbol.name), *_in_block(usage, symbol.name, block)]
+            [guess(symbol.name), *_room(usage, symbol.name, extent), *_in_block(usage, symbol.name, block)]
         ) * usage.pitches.get(symbol.name, 1)
         # A size of nothing is the first value of a variable that is set later.
         value = known.get(symbol.name, guessed) or (guessed if guessed > _SHIFT else 0)

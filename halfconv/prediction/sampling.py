@@ -11,8 +11,9 @@ from halfconv.devices.select import open_device
 from halfconv.models.work import Work
 from halfconv.prediction.opcodes import work_of
 
-FIRST_BLOCKS, MOST_BLOCKS = 4, 64
-BLOCK_INSTRUCTIONS, ALL_INSTRUCTIONS = 6_000_000, 60_000_000  # Summed over threads.
+FIRST_BLOCKS, MOST_BLOCKS = 3, 64
+BLOCK_INSTRUCTIONS, ALL_INSTRUCTIONS = 4_000_000, 30_000_000  # Summed over threads.
+WHERE_ALIKE = 4_000_000  # The same, if the first blocks all did as much.
 _STEPS = 0.8191725134, 0.6710436067, 0.5497004779  # Their multiples spread evenly over a cube.
 _TRAFFIC = (
     "global_loads global_stores global_bytes loaded_sectors stored_sectors shared_requests shared_passes"
@@ -32,8 +33,9 @@ def sampled(launch: Launch, estimated: Work) -> Sampled:
     """
     blocks = math.prod(launch.grid)
     tallies = _run(launch, spread(launch.grid, FIRST_BLOCKS))
-    longest = max(sum(threads for threads, _ in one.opcodes.values()) for one in tallies)
-    affordable = min(ALL_INSTRUCTIONS // max(longest, 1), MOST_BLOCKS, blocks)
+    lengths = {sum(threads for threads, _ in one.opcodes.values()) for one in tallies}
+    allowed = ALL_INSTRUCTIONS if len(lengths) > 1 else WHERE_ALIKE
+    affordable = min(allowed // max(lengths), MOST_BLOCKS, blocks)
     if affordable > len(tallies) and all(one.is_finished for one in tallies):
         tallies = _run(launch, spread(launch.grid, affordable))
     work = work_of(_total(tallies), math.prod(launch.block)).scaled(blocks / len(tallies))
