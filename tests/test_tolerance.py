@@ -183,6 +183,15 @@ def test_fast_math_keeps_epsilons_indices_and_large_intermediates():
     assert error(result, np.append(uniform(N - 2, 0, 1), np.float32([0, 1])), uniform(3001)) < 2e-3
 
 
+def test_an_error_in_a_mean_does_not_add_up_in_a_sum_of_deviations():
+    body = """float sum = 0, slope = 0;
+      for (int k = 0; k < m; ++k) sum += x[k * n + i];
+      float mean = sum / m;
+      for (int k = 0; k < m; ++k) { float d = x[k * n + i] - mean; slope += d * c[k]; }
+      y[i] = slope;"""
+    assert error(converted(body), uniform(99 * N, 0.8, 1), uniform(99, 0.8, 1, seed=1), m=99) < 2e-3
+
+
 def test_a_row_of_equal_values_has_no_deviation_from_its_mean():
     body = """float sum = 0, squares = 0;
       for (int k = 0; k < m; ++k) sum += x[k * n + i];

@@ -1,7 +1,7 @@
 """How an error in each value reaches each store, summed over all the ways there."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from halfconv.analysis.errors.ranges import ZERO, Accumulation, Ranges
@@ -119,7 +119,22 @@ class Gains(Sensitivity):
                 signs |= self._weights(part)
         term = self.ranges.term(total)
         is_chance = any(map(self._scales_with_data, total.summand.factors))
+        is_chance = is_chance and not self._sums_to_nothing(total.summand.factors)
         return len(signs) > 1 or not (is_chance or term.low >= 0 or term.high <= 0)
+
+    def _sums_to_nothing(self, factors: Sequence[Expr]) -> bool:
+        """Deviations from a mean do, however the data was rounded, and so may their odd powers."""
+
+        def is_odd(factor: Expr) -> bool:
+            factor = self.ranges.source(factor)
+            parts, op = operands(factor), getattr(factor, "op", None)
+            if self._is_deviation(factor):
+                return id(self.ranges.source(parts[1])) in self.ranges.averages
+            if op in ("*", "/"):
+                return self._sums_to_nothing(parts)
+            return op in ("+", "-") and any(map(is_odd, parts))
+
+        return sum(map(is_odd, factors)) % 2 == 1
 
     def _weights_of_term(self, total: Accumulation) -> set[int]:
         term, signs = self.ranges.term(total), {-1 if total.summand.is_subtracted else 1}
