@@ -122,6 +122,12 @@ def test_small_products_are_lifted_for_a_partial_sum_and_lowered_after_it(body, 
     assert error(result, x, c, m=1024) < 2e-3
 
 
+@pytest.mark.parametrize("length", ["m", "16"])
+def test_an_edge_filter_is_not_added_up_in_long_runs(length):
+    result = converted(COLUMNS.replace("k < m", f"k < {length}"))
+    assert error(result, uniform(16 * N, 0.7, 0.9), np.repeat(np.float32([1, -1]), 8), m=16) < 1e-2
+
+
 def test_partial_sums_do_not_stall():
     assert error(converted(COLUMNS), full(6000 * 8, 0.7), full(6000, 0.9), n=8, m=6000) < 2e-3
 

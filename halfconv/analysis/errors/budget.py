@@ -182,6 +182,7 @@ class _Budget:
             roundings = 2 + (
                 self.flow.range(copy.arguments[0]).greatest if self.fast_math and op == "exp" else 0
             )
+        roundings *= 1 if self.fast_math else self.gains.overshoots.get(id(copy), 1)
         errors = [relative * roundings * ROUNDING]
         errors += [absolute * APPROXIMATE[op]] if self.fast_math and op in APPROXIMATE else []
         errors += (
@@ -250,10 +251,11 @@ class _Budget:
         stall = count * (ROUNDING if self.fast_math else WORST_ROUNDING)
         is_exact = len(factors) == 1 or term.least >= LIMITS[HALF].least
         lost = UNDERFLOW / scale
+        # Terms of both signs may come in runs, and leave a sum that is no larger than one of them.
+        has_runs = term.low < 0 < term.high and not self.fast_math
+        roundings = math.hypot(*range(1, count + 1)) if has_runs else math.sqrt(count)
         return {
-            store: math.hypot(
-                gain.relative * math.sqrt(count) * ROUNDING, 0 if is_exact else gain.absolute * lost
-            )
+            store: math.hypot(gain.relative * roundings * ROUNDING, 0 if is_exact else gain.absolute * lost)
             if fits and gain.relative * stall <= self.tolerance
             else math.inf
             for store, gain in self.gains.reach[id(total.update.value)].items()

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from halfconv.analysis.errors.ranges import ZERO, Accumulation, Ranges
 from halfconv.analysis.intervals import Interval
-from halfconv.analysis.sensitivity import Gain, Sensitivity
+from halfconv.analysis.sensitivity import Gain, Sensitivity, is_sum
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Stmt
 from halfconv.ir.traverse import operands
@@ -14,6 +15,7 @@ from halfconv.ir.types import is_floating, is_integer
 
 ELSEWHERE = 0  # Stands for every use but a store to a narrowed buffer.
 _STEEP = ("/", "fdivide", "sqrt", "rsqrt", "log", "log2", "log10")  # In their last operand, near zero.
+_COPIES = ir.Read | ir.Select | ir.Unary
 
 Reach = dict[int, Gain]  # By the `id` of what a store takes. Both gains are to that result's relative error.
 
@@ -57,6 +59,23 @@ class Gains(Sensitivity):
 
     def is_stored_value(self, expr: Expr) -> bool:
         return self.is_data(self.ranges.source(expr))
+
+    @cached_property
+    def overshoots(self) -> dict[int, int]:
+        """How many terms each sum holds, if later ones may cancel them all, as an edge filter's do."""
+        flow, counts = self.flow, dict[int, int]()
+
+        def addends(expr: Expr) -> list[Expr]:
+            parts = flow.float_inputs(expr) if is_sum(expr) or isinstance(expr, _COPIES) else []
+            return parts[2:] if isinstance(expr, ir.Call) else parts
+
+        for key, expr in flow.nodes.items():
+            held = [counts.get(id(part), 1) for part in addends(expr)]
+            count = sum(held) + isinstance(expr, ir.Call) if is_sum(expr) else max(held, default=1)
+            counts[key] = 0 if flow.range(expr) == ZERO else count
+        cancelling = (one for one in flow.nodes.values() if is_sum(one) and self._may_cancel(one))
+        terms = flow.closure((part for one in cancelling for part in addends(one)), addends)
+        return {id(one): counts[id(one)] for one in terms if is_sum(one) and counts[id(one)] > 1}
 
     def _per_absolute_error(self, result: Interval) -> float:
         return (
