@@ -189,7 +189,8 @@ HORNER = "float v = x[i], p = 0.05f; p = p * v + 0.15f; p = p * v + 0.5f; p = p 
 
 
 def half2_instructions(result):
-    return launch(result, 1, 8, uniform(8), zeros(8), 8, count=True).counts.half2_instructions
+    """For each pack, in a launch whose threads may take two."""
+    return launch(result, 16, 8, uniform(128), zeros(128), 128, count=True).counts.half2_instructions // 16
 
 
 def test_a_declared_range_unlocks_half_arithmetic():
