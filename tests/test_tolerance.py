@@ -122,6 +122,12 @@ def test_small_products_are_lifted_for_a_partial_sum_and_lowered_after_it(body, 
     assert error(result, x, c, m=1024) < 2e-3
 
 
+@pytest.mark.parametrize("length", ["m", "16"])
+def test_an_edge_filter_is_not_added_up_in_long_runs(length):
+    result = converted(COLUMNS.replace("k < m", f"k < {length}"))
+    assert error(result, uniform(16 * N, 0.7, 0.9), np.repeat(np.float32([1, -1]), 8), m=16) < 1e-2
+
+
 def test_partial_sums_do_not_stall():
     assert error(converted(COLUMNS), full(6000 * 8, 0.7), full(6000, 0.9), n=8, m=6000) < 2e-3
 
@@ -181,6 +187,15 @@ def test_fast_math_keeps_epsilons_indices_and_large_intermediates():
     body = "float v = x[i], w = v * 300; y[i] = w * w * 0.01f + c[(int)(v * 3000 + 0.5f)] + v / (v + 1e-8f);"
     result = converted(body, "range(x, 0, 1) range(c, -1, 1)", pack="never", fast_math=True)
     assert error(result, np.append(uniform(N - 2, 0, 1), np.float32([0, 1])), uniform(3001)) < 2e-3
+
+
+def test_an_error_in_a_mean_does_not_add_up_in_a_sum_of_deviations():
+    body = """float sum = 0, slope = 0;
+      for (int k = 0; k < m; ++k) sum += x[k * n + i];
+      float mean = sum / m;
+      for (int k = 0; k < m; ++k) { float d = x[k * n + i] - mean; slope += d * c[k]; }
+      y[i] = slope;"""
+    assert error(converted(body), uniform(99 * N, 0.8, 1), uniform(99, 0.8, 1, seed=1), m=99) < 2e-3
 
 
 def test_a_row_of_equal_values_has_no_deviation_from_its_mean():
