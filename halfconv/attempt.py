@@ -242,12 +242,7 @@ def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
         )
     assert attempt.entries
     if not attempt.rearranged and (said := want_of_gain(attempt.planner, attempt.plan, attempt.entries)):
-        advice = (
-            "if its launches are larger, say so with `#pragma halfconv value(...)`; see `halfconv predict`"
-        )
-        attempt.say(
-            "warning", "no-gain", f"converting {name} will not pay: it is predicted to have {said}; {advice}"
-        )
+        attempt.say("warning", "no-gain", f"converting {name} will not pay: it is predicted to have {said}")
     used = {buffer.name for buffer in attempt.planner.used}
     unseen = [
         buffer for buffer in attempt.plan.narrowed if buffer in used - attempt.kernel.hints.ranges.keys()

@@ -41,10 +41,14 @@ def want_of_gain(planner: Planner, plan: Plan, entries: Entries) -> str | None:
         after = converted_cost(planner, plan, entries, launch)
     except Unsupported:
         return None
-    if before.seconds >= after.seconds * WORTHWHILE:
+    hints, is_small = planner.hints, after.bound in ("launch", "latency")
+    is_guessed = not (hints.values or hints.geometry or hints.sizes or planner.launched().values)
+    if before.seconds >= after.seconds * WORTHWHILE or (is_small and is_guessed):
         return None
     speed = f"{before.seconds / after.seconds:.2f}x the original's speed on {planner.options.profile.name}"
-    return f"{speed}, bound by {after.bound} at {prod(launch.grid or ()) * prod(launch.block):,} threads"
+    where = f"bound by {after.bound} at {prod(launch.grid or ()) * prod(launch.block):,} threads"
+    advice = "state a larger size with `#pragma halfconv value(...)`, or " * is_small
+    return f"{speed}, {where}; {advice}leave it out with --kernel"
 
 
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:

@@ -28,6 +28,7 @@ LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer
 MOMENT = 0.5e-6  # In seconds. The model cannot tell times apart that differ by less.
 CLEARLY_FASTER = 1.25
 WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their fewer instructions, are given up.
+WORTH_CODE = 1.5  # The same, for which threads are made to work together where that saves no time.
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
 
 
@@ -68,6 +69,10 @@ class _Version:
     @property
     def seconds(self) -> float:
         return fmean(cost.seconds for cost in self.costs)
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.mapped.is_packed or meets(self.mapped.function.body))
 
     def yields_to(self, other: "_Version") -> bool:
         """Times are only predicted, so a small gain does not justify more sectors and a change of bits."""
@@ -170,6 +175,8 @@ class Remapper:
             versions = [one for one in versions if not any(one.yields_to(other) for other in versions)]
             least = min(one.seconds for one in versions)
             versions = [one for one in versions if not _is_slower(one.seconds, least)]
+            most = min(one.sectors for one in versions) * WORTH_CODE
+            versions = [one for one in versions if one.is_plain and one.sectors <= most] or versions
         fewest = min(one.sectors for one in versions)
         return min((one for one in versions if one.sectors <= fewest * TIE), key=lambda one: one.seconds)
 

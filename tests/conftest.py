@@ -1,6 +1,6 @@
-"""Fixtures for the OpenCL runtimes at hand.
+"""Fixtures for all tests.
 
-Without one, a test that needs it is skipped; or fails, where HALFCONV_REQUIRE_OPENCL is set, as .ci/run does.
+With no OpenCL runtime, a test that needs one is skipped. It fails if HALFCONV_REQUIRE_OPENCL is set.
 """
 
 import os
@@ -10,10 +10,20 @@ import pytest
 
 from halfconv.devices.interface import DeviceError
 from halfconv.devices.select import open_device
+from halfconv.frontend import translation_unit
 
 # As PYOPENCL_CTX names them. Intel's has half arithmetic, and exists only for x86-64.
 RUNTIMES = {"intel": "Intel(R) OpenCL"} if platform.machine() == "x86_64" else {}
 RUNTIMES["pocl"] = "Portable Computing Language"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def parsed_once(request):
+    """Forking a long-lived pytest for a trial parse is slow. Commands, and the tests of limits, still try."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.name != "test_limits.py":
+            patch.setattr(translation_unit, "try_parsing", lambda *_: None)
+        yield
 
 
 def _cpu_device():

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -10,11 +9,12 @@ import numpy as np
 import pytest
 from harness import INDEX, SAXPY, convert, elementwise, launch, original
 
-from halfconv.analysis.cost import TYPICAL_GPU, estimate
+from halfconv.analysis.cost import estimate
 from halfconv.analysis.relations import Setting
 from halfconv.analysis.typical import typical_launch
 from halfconv.cli.main import main
 from halfconv.frontend.program import Program
+from halfconv.models.profiles import load_profile
 
 ROOT = Path(__file__).parents[1]
 SECTORS = runpy.run_path(str(ROOT / "benchmarks/sectors.py"))
@@ -73,9 +73,7 @@ def test_sizes_and_width_stand_for_narrowing_and_packing():
     assert wide.dram_bytes == pytest.approx(12 << 20, rel=0.01)
     assert wide.bound == "DRAM"
     assert wide.seconds > 1.5 * narrow.seconds
-    assert (
-        estimate(function, setting, machine=replace(TYPICAL_GPU, dram_bytes_per_second=1e11)).seconds > 1e-4
-    )
+    assert estimate(function, setting, gpu=load_profile("t4").hardware).seconds > 5 * wide.seconds
 
 
 def test_packed_iterations_take_one_sector_for_several():

@@ -32,11 +32,11 @@ def product():
 
 
 @pytest.mark.parametrize(
-    ("depth", "rows", "key"), [(8, 17, "mapped_entry"), (0, 17, "fallback_entry"), (0, 2, "scalar_entry")]
+    ("depth", "rows", "key"), [(16, 17, "mapped_entry"), (0, 17, "fallback_entry"), (0, 2, "scalar_entry")]
 )
 def test_a_launch_takes_the_first_entry_that_accepts_it(product, depth, rows, key):
     m, n = rows * 16 - 3, 264
-    a, b, c = uniform(m * 9), uniform(9 * n, seed=1), np.ones(m * n, np.float32)
+    a, b, c = uniform(m * 16), uniform(16 * n, seed=1), np.ones(m * n, np.float32)
     name = entry(product)[key]
     assert f"{len(name)}{name}" in launched(product, (17, rows), m, n, depth, a, b, c)
     expected = a[: m * depth].reshape(m, depth) @ b[: depth * n].reshape(depth, n)

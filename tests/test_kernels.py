@@ -150,7 +150,8 @@ def test_every_kernel_has_a_workload_and_a_reference():
 def test_converts_and_validates(name):
     result = converted(name)
     (kernel,) = result.report["kernels"]
-    assert [str(one) for one in result.diagnostics if one.severity != "note"] == []
+    warnings = [one.name for one in result.diagnostics if one.severity != "note"]
+    assert warnings == ["no-gain"] * (name == "mandelbrot")  # Its loop must stay in float.
     assert (kernel["name"], kernel["status"], kernel["validation"]["status"]) == (name, "converted", "passed")
     assert any("__half" in parameter["type"] for parameter in kernel["params"])
     assert kernel["width"] > 1 or name in NOT_PACKED
@@ -167,11 +168,13 @@ def test_agrees_with_numpy(name, side):
     kernel = halfconv.load(converted(name), name, device="cpu")
     outcome = kernel.run(grid, block, list(arguments.values()), count=True)
 
-    was_packed, (report,) = (
-        outcome.counts.threads < math.prod(grid + block),
-        converted(name).report["kernels"],
-    )
-    assert was_packed == ((side == LARGE_SIDE or bool(report["mapped_entry"])) and report["width"] > 1)
+    (report,) = converted(name).report["kernels"]
+    if not report["mapped_entry"]:  # A mapping has its own number of threads, and its own least size.
+        was_packed = outcome.counts.threads < math.prod(grid + block)
+        assert was_packed == (side == LARGE_SIDE and report["width"] > 1)
+    elif side == LARGE_SIDE:
+        taken = kernel._launch(grid, block, [*arguments.values()], {})[0].entry
+        assert any(report[key] in taken for key in ("mapped_entry", "fallback_entry") if report[key])
     for key, old in before.items():
         if key not in expected:
             np.testing.assert_array_equal(arrays[key], old, err_msg=key)

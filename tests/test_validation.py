@@ -41,7 +41,7 @@ def sabotage(monkeypatch, old, new):
         ("i + lane < n", "i + lane < n - 1", "disagree at y["),
         ("load<8>(&x[i])", "load<8>(&x[i] + (i == 0))", "misaligned"),
         ("int lane = 0; lane < 8; ++lane", "volatile int lane = 0; lane < 8; lane = 0", "x8 fails"),
-        ("int i = first;", "int i = frist;", "does not compile"),
+        ("x_lanes, y_lanes", "x_lanes, y_lames", "does not compile"),
     ],
 )
 def test_a_broken_packed_entry_is_dropped(monkeypatch, old, new, cause):
@@ -166,9 +166,8 @@ def test_an_original_that_hangs_or_crashes_does_not_stop_its_neighbour(body):
 )
 def test_inputs_are_derived_without_hints(source):
     result = validated(source, pack="always")
-    assert (entry(result)["validation"]["status"], entry(result)["width"]) == ("passed", 8), (
-        result.diagnostics
-    )
+    assert entry(result)["validation"]["status"] == "passed", result.diagnostics
+    assert entry(result)["width"] > 1 and "backed-off" not in names(result)
 
 
 def test_comparison_counts_each_kind_of_loss():

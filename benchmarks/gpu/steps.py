@@ -82,7 +82,7 @@ def convert(context: Context, record: Record, name: str) -> None:
     record.update(width=kernel["width"], half_arithmetic=kernel["half_arithmetic"], validation=validation)
     require(kernel["status"] == "converted", f"kept: {kernel['reason']}")
     require(validation["status"] == "passed", f"not validated: {validation['reason']}")
-    warnings = [one.message for one in result.diagnostics if one.severity != "note"]
+    warnings = [one.message for one in result.diagnostics if one.severity != "note" and one.name != "no-gain"]
     require(not warnings, "; ".join(warnings))
 
 

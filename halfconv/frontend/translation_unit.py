@@ -197,9 +197,10 @@ def _without_system_headers(arguments: list[str]) -> list[str]:
 
 
 def _precompile(arguments: list[str], header: Path) -> bool:
-    """Saves the CUDA headers parsed, which takes three quarters off each later parse."""
+    """Saves the CUDA headers parsed, which takes most of the time off each later parse."""
     options = _INCOMPLETE | _FOR_SERIALISATION
-    unit = cindex.Index.create().parse(str(OWN_HEADERS / "prelude.h"), arguments, options=options)
+    flags = [*arguments, "-fpch-instantiate-templates"]  # Or each later parse instantiates them again.
+    unit = cindex.Index.create().parse(str(OWN_HEADERS / "prelude.h"), flags, options=options)
     for diagnostic in unit.diagnostics:
         if "file not found" in diagnostic.spelling:
             advice = "install the C and C++ library headers (the g++ package)"

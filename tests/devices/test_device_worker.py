@@ -119,7 +119,7 @@ def test_a_dead_worker_is_replaced(increment, endless):
     with closing(WorkerDevice("cpu")) as device:
         idle = device.process_id
         os.kill(idle, signal.SIGKILL)
-        wait_for(idle, "Z")
+        os.waitid(os.P_PID, idle, os.WEXITED | os.WNOWAIT)  # It is a zombie before its threads have ended.
         assert works(device, increment)
         for number, error in ((signal.SIGSEGV, KernelFault), (signal.SIGABRT, DeviceError)):
             busy = device.process_id

@@ -88,7 +88,9 @@ def _modules(attempts, format_, language):
         source = module_source(*given)
         return [replace(source, options=(*source.options, "--fmad=false")).compile("sm_80")]
     source = program_source(*given)
-    text, options = source.code.text, (*source.code.options, "-cl-fp32-correctly-rounded-divide-sqrt")
+    # Intel's optimiser may reorder a sum.
+    exact = "-cl-fp32-correctly-rounded-divide-sqrt", "-cl-opt-disable"
+    text, options = source.code.text, (*source.code.options, *exact)
     code = replace(source.code, text=f"#pragma OPENCL FP_CONTRACT OFF\n{text}", options=options)
     built = replace(source, code=code).build(open_device("cpu", language), every_branch=True)
     return [built, *filter(None, [built.without_half])]
