@@ -11,7 +11,7 @@ WHEELS += pyopencl pytools siphash24
 WHEELS_PYTHON := 3.12
 WHEELS_PLATFORMS := manylinux2014_x86_64 manylinux_2_17_x86_64 manylinux_2_27_x86_64 manylinux_2_28_x86_64
 
-.PHONY: install test fuzz demo bench wheels gpu
+.PHONY: install test test-all fuzz demo bench wheels gpu
 
 # pip byte-compiles what it copies, which leaves out an editable package.
 install: .venv/installed
@@ -32,7 +32,10 @@ test: install
 	$(BIN)/ruff check $(CODE)
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m 'not slow'
+
+test-all: test
+	$(BIN)/pytest -q -n 2 -m slow
 
 fuzz: install
 	PYTHONPATH=tests $(BIN)/python -m fuzzing.campaign --count $(COUNT) --seed $(SEED) $(FUZZ_OPTIONS)

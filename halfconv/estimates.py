@@ -6,6 +6,8 @@ from halfconv.analysis.cost import Cost, estimate
 from halfconv.analysis.relations import Setting
 from halfconv.diagnostics import Diagnostic, Unsupported
 from halfconv.emit.launcher import launcher_for
+from halfconv.ir.nodes import Call, Function, Loop
+from halfconv.ir.traverse import contains, walk
 from halfconv.ir.types import is_floating
 from halfconv.passes.memory.changes import Change
 from halfconv.passes.pipeline import Entries, run_passes
@@ -14,6 +16,7 @@ from halfconv.planner import Planner
 from halfconv.remapping import TIE, relaunched
 
 WORTHWHILE = 1.05
+_BRIEF = 200  # Nodes.
 _APART = 1 << 44  # In bytes.
 
 
@@ -35,20 +38,28 @@ def converted_cost(planner: Planner, plan: Plan, entries: Entries, launch: Setti
 
 def want_of_gain(planner: Planner, plan: Plan, entries: Entries) -> str | None:
     """Says so if the conversion is predicted not to pay."""
-    launch = planner.launch
+    launch, hints = planner.launch, planner.hints
+    is_guessed = not (hints.values or hints.geometry or hints.sizes or planner.launched().values)
+    if is_guessed and (plan.mapping or _is_stream(planner.function, plan)):  # Estimates take a while.
+        return None
     try:
         before = estimate(planner.function, launch, gpu=plan.hardware)
         after = converted_cost(planner, plan, entries, launch)
     except Unsupported:
         return None
-    hints, is_small = planner.hints, after.bound in ("launch", "latency")
-    is_guessed = not (hints.values or hints.geometry or hints.sizes or planner.launched().values)
+    is_small = after.bound in ("launch", "latency")
     if before.seconds >= after.seconds * WORTHWHILE or (is_small and is_guessed):
         return None
     speed = f"{before.seconds / after.seconds:.2f}x the original's speed on {planner.options.profile.name}"
     where = f"bound by {after.bound} at {prod(launch.grid or ()) * prod(launch.block):,} threads"
-    advice = "state a larger size with `#pragma halfconv value(...)`, or " * is_small
+    advice = "give a larger size in a `value` hint, or " * is_small
     return f"{speed}, {where}; {advice}leave it out with --kernel"
+
+
+def _is_stream(function: Function, plan: Plan) -> bool:
+    """Packed, and with too little arithmetic to hide its halved bytes."""
+    is_brief = not contains(function.body, Loop, Call) and sum(1 for _ in walk(function.body)) <= _BRIEF
+    return bool(plan.narrowed) and plan.width > 1 and is_brief
 
 
 def unless_packing_costs(planner: Planner, plan: Plan) -> Plan:

@@ -27,6 +27,7 @@ TIE = 1.02  # Large launches are sampled.
 LEAST_GAIN = 1.1  # Below this the estimate is not to be trusted, and the longer code is not worth reading.
 MOMENT = 0.5e-6  # In seconds. The model cannot tell times apart that differ by less.
 CLEARLY_FASTER = 1.25
+FAR_FEWER = 4  # Sectors are counted and times only predicted, so such a gain yields only to a clear loss.
 WORTH_LANES = 1.5  # The gain in sectors for which packed threads, and their fewer instructions, are given up.
 WORTH_CODE = 1.5  # The same, for which threads are made to work together where that saves no time.
 MOST_IN_BLOCK = 256  # Threads. Many OpenCL devices take no more.
@@ -190,7 +191,8 @@ class Remapper:
             return "it would gain too little"
         if after.sectors > before.sectors * TIE:
             return "it would touch more sectors"
-        return "it would take longer" if _is_slower(after.seconds, before.seconds) else None
+        doubt = CLEARLY_FASTER if after.sectors * FAR_FEWER <= before.sectors else 1
+        return "it would take longer" if _is_slower(after.seconds, before.seconds * doubt) else None
 
 
 def _is_slower(seconds: float, other: float) -> bool:

@@ -3,6 +3,7 @@
 With no OpenCL runtime, a test that needs one is skipped. It fails if HALFCONV_REQUIRE_OPENCL is set.
 """
 
+import gc
 import os
 import platform
 
@@ -15,6 +16,12 @@ from halfconv.frontend import translation_unit
 # As PYOPENCL_CTX names them. Intel's has half arithmetic, and exists only for x86-64.
 RUNTIMES = {"intel": "Intel(R) OpenCL"} if platform.machine() == "x86_64" else {}
 RUNTIMES["pocl"] = "Portable Computing Language"
+
+
+def pytest_collection_finish():
+    """As in the command, and for the same reason."""
+    gc.freeze()
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,6 +7,7 @@ The settings of a launch then include `offset=(x, y, z)`, `any_block=True` (a NU
 from dataclasses import replace
 
 import numpy as np
+import pytest
 
 import halfconv
 from halfconv.attempt import Attempt
@@ -78,3 +79,8 @@ def blocks(count, size):
 def relative_l2(actual, expected):
     expected = np.asarray(expected, np.float64)
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def mostly_slow(values, quick):
+    """As parameters, of which `make test` runs only those that are `quick`."""
+    return [one if one in quick else pytest.param(one, marks=pytest.mark.slow) for one in values]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import mostly_slow
 
 from halfconv.cli.main import main
 from halfconv.programs.toolchain import find_gpu
@@ -27,8 +28,12 @@ def run(program, profile):
     return done, [sum(one[key] for one in launches) for key in ("threads", "global_accesses", "global_bytes")]
 
 
-@pytest.mark.parametrize("case", sorted(CASES.glob("*.cu")), ids=lambda path: path.stem)
-def test_a_converted_program_is_right_or_loud(case, tmp_path):
+QUICK = {"saxpy_odd", "dot_overflow", "index_as_float", "offset_pointer", "slow_drift", "softmax_warp"}
+
+
+@pytest.mark.parametrize("name", mostly_slow(sorted(path.stem for path in CASES.glob("*.cu")), QUICK))
+def test_a_converted_program_is_right_or_loud(name, tmp_path):
+    case = CASES / f"{name}.cu"
     expected = re.search(r"expect: (\w+)", case.read_text())[1]
     original, before = run(case, tmp_path / "before.json")
     assert original.returncode == 0, original.stdout + original.stderr

@@ -188,6 +188,7 @@ class Tangle:
         return step
 
 
+@pytest.mark.slow
 def test_random_jumps():
     seeds = range(24)
     bodies = (

@@ -39,6 +39,7 @@ def ragged(source, converted, **options):
     return [next(each) for each in found]
 
 
+@pytest.mark.slow
 def test_the_example_kernels_are_within_five_percent():
     paths = [path for path in sorted((ROOT / "kernels").glob("*.cu")) if path.stem != "spmv_csr"]
     found = ragged("\n".join(path.read_text() for path in paths), False, memory="never", pack="never")
@@ -72,7 +73,7 @@ def test_sizes_and_width_stand_for_narrowing_and_packing():
     assert sum(one.requests for one in wide.shares) == 8 * sum(one.requests for one in narrow.shares)
     assert wide.dram_bytes == pytest.approx(12 << 20, rel=0.01)
     assert wide.bound == "DRAM"
-    assert wide.seconds > 1.5 * narrow.seconds
+    assert wide.seconds > 1.3 * narrow.seconds  # The launch itself is near half of it.
     assert estimate(function, setting, gpu=load_profile("t4").hardware).seconds > 5 * wide.seconds
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from fuzzing.comparison import AS_IT_IS, Format
 from fuzzing.rounds import Round
+from harness import mostly_slow
 
 from halfconv.analysis.lanes import Lanes, WarpLanes
 from halfconv.passes import packing
@@ -29,7 +30,9 @@ BUGS = {
 }
 
 
-@pytest.mark.parametrize("name", ROUNDS)
+@pytest.mark.parametrize(
+    "name", mostly_slow(ROUNDS, {"barriers", "warps", "groups", "half-auto", "bfloat16"})
+)
 def test_every_entry_gives_the_same_bits(name):
     round_ = ROUNDS[name]
     findings = round_.findings()
@@ -39,7 +42,7 @@ def test_every_entry_gives_the_same_bits(name):
     assert sum(finding.ran_packed for finding in findings.values()) > len(findings) / 2
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize("name", mostly_slow(BUGS, {"warps"}))
 def test_a_planted_packing_bug_is_caught(monkeypatch, name):
     monkeypatch.setattr(*BUGS[name])
     first = ROUNDS[name].seeds.start

@@ -218,9 +218,8 @@ def test_a_library_whose_header_is_missing_is_named():
 def test_repeated_updates_are_warned_of():
     def warnings(launch):
         source = f"#include <stdio.h>\n{KERNEL}int main() {{ float *x;{USE.replace('halve<<<', launch)}}}"
-        return [
-            d.message for d in halfconv.convert(source, check=False).diagnostics if d.severity == "warning"
-        ]
+        said = halfconv.convert(source, check=False).diagnostics
+        return [one.message for one in said if one.severity == "warning" and one.name != "no-gain"]
 
     assert warnings("do {} while (0); halve<<<") == []
     (message,) = warnings("for (int i = 0; i < 9; i++) halve<<<")

@@ -34,7 +34,9 @@ def printed(folder, source):
     return dict(line.split(":") for line in done.stdout.splitlines())
 
 
-@pytest.mark.parametrize(("storage", "pack"), [("half", "always"), ("bfloat16", "never")])
+@pytest.mark.parametrize(
+    ("storage", "pack"), [("half", "always"), pytest.param("bfloat16", "never", marks=pytest.mark.slow)]
+)
 def test_every_scenario_prints_what_it_did(tmp_path, storage, pack):
     source = program(SCENARIOS)
     result = halfconv.convert(source, check=False, storage=storage, pack=pack)

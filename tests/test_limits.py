@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import SAXPY, convert, elementwise, entry, names
+from harness import SAXPY, convert, elementwise, entry, mostly_slow, names
 
 import halfconv
 from halfconv import limits
@@ -156,7 +156,7 @@ NESTS = {
 }
 
 
-@pytest.mark.parametrize("name", NESTS)
+@pytest.mark.parametrize("name", mostly_slow(NESTS, NESTS.keys() - {"branches"}))
 def test_thirty_divergent_levels_are_packed(name):
     opening, closing = NESTS[name]
     source = elementwise("\n".join(map(opening.format, range(30))) + closing * 30)

@@ -167,7 +167,9 @@ def by_plane(name):
 
 @pytest.mark.parametrize("name", EXCHANGED)
 @pytest.mark.parametrize("options", [FLOAT, {}])
-def test_exchanged_axes_give_the_same_results(name, options):
+def test_exchanged_axes_give_the_same_results(name, options, only):
+    if name == "with parts":  # Tiles serve it as well.
+        only("exchanged")
     result = convert(by_plane(name), **options)
     assert entry(result)["mapped_entry"] == "k_half_exchanged"
     data = integers(4000, 1), integers(100, 2), integers(4000, 3)

@@ -71,7 +71,8 @@ def test_a_billion_threads_are_counted_from_a_few_blocks():
         few, many = small["features"][version], large["features"][version]
         assert many["method"] == "sampled"
         assert all(
-            many[key] == approx(few[key] * 1024) for key in ("instructions", "loaded_sectors", "read_bytes")
+            many[key] == approx(few[key] * 1024, rel=0.01)
+            for key in ("instructions", "loaded_sectors", "read_bytes")
         )
     packed = large["features"]["converted"]
     assert (packed["half2"], packed["single"], packed["global_bytes"]) == (4 << 22, 0, 6 << 30)

@@ -82,6 +82,7 @@ def test_a_tree_is_counted_the_same_by_any_number_of_workers(capsys):
     assert "it takes no float buffer (1)\n  my src/a.cu:4  count" in printed.out
 
 
+@pytest.mark.slow
 def test_options_reach_each_file(capsys):
     write({"src/a.cu": '#include "gain.h"\n' + scale("a", "GAIN"), "inc/gain.h": "#define GAIN 2.0f\n"})
     write({"src/b.cu": scale("b", "BIAS")})

@@ -20,7 +20,7 @@ from halfconv.passes.memory.layouts import Layout, suggested
 from halfconv.plan import Options
 from halfconv.rearranging.costs import Costs, keys_of, layouts_in
 from halfconv.rearranging.variants import Variants, total
-from halfconv.remapping import LEAST_GAIN, TIE
+from halfconv.remapping import CLEARLY_FASTER, LEAST_GAIN, TIE
 
 MOST_GROWTH = 2  # Of an allocation, by rounding up.
 _MOST_TRIED = 3  # Layouts for one group.
@@ -164,7 +164,9 @@ class Rearranger:
         whole = total([(1, after), (1, rearranging)])
         if after.seconds >= before.seconds:
             return _NO_FEWER if after.sectors >= before.sectors else "its kernels would take no less time"
-        if whole.seconds >= before.seconds:
+        # Sectors are counted and times only predicted, so a clear gain in them yields only to a clear loss.
+        doubt = CLEARLY_FASTER if whole.sectors * CLEARLY_FASTER <= before.sectors else 1
+        if whole.seconds >= before.seconds * doubt:
             return "rearranging it at each copy would cost more than its launches gain"
         if whole.sectors > before.sectors * TIE:
             return "with the rearranging, it would touch more sectors"
