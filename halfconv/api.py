@@ -9,6 +9,7 @@ from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Diagnostic
 from halfconv.frontend.text import decode, encode
 from halfconv.plan import Options
+from halfconv.plan_file import check_fresh, read_plan
 from halfconv.project import sources_of
 from halfconv.report import report_of
 
@@ -50,6 +51,7 @@ def convert(
     memory: str = "auto",
     fast_math: bool = False,
     gpu: str | os.PathLike[str] | None = None,
+    plan: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Converts the kernels in `source`. The keywords are those of the command line.
 
@@ -67,7 +69,11 @@ def convert(
     if path is None:
         path = "source.cu" if language == "cuda" else "source.cl"
     sources = sources_of([os.fspath(path)], options)
+    tuned = None if plan is None else read_plan(os.fspath(plan))
+    options = tuned.applied_to(options) if tuned else options
     conversion = convert_sources(sources, options, {os.fspath(path): encode(source)})
+    if tuned and plan is not None:
+        check_fresh(tuned, os.fspath(plan), sources, conversion.units)
     return Result(decode(conversion.one_file()), report_of(conversion), conversion.diagnostics, conversion)
 
 

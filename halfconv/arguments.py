@@ -34,17 +34,24 @@ class Allocation:
         first = (byte_bounds(array)[0] - self.start) // array.itemsize
         return slice(first, first + array.size)
 
-    def upload(self) -> Array:
+    def upload(self, scales: Mapping[str, int]) -> Array:
+        """An array that is in the stored format already is taken to be scaled too."""
         symbol, first = self.views[0]
         values = np.empty(
             (self.end - self.start) // first.itemsize if first.size else 0, _device_dtype(symbol, first)
         )
         for other, array in self.views:
-            if array.dtype != first.dtype or _device_dtype(other, array) != values.dtype:
+            exponent = scales.get(other.name, 0)
+            is_alike = exponent == scales.get(symbol.name, 0) and array.dtype == first.dtype
+            if not is_alike or _device_dtype(other, array) != values.dtype:
                 raise ValueError(
                     f"{symbol.name} and {other.name} overlap, but are stored in different formats"
                 )
-            stored = array.ravel() if array.dtype == values.dtype else stored_as(array.ravel(), other.type)
+            stored = (
+                array.ravel()
+                if array.dtype == values.dtype
+                else stored_as(_times(array.ravel(), -exponent), other.type)
+            )
             values[self.slice_of(array)] = stored
             if stored.dtype != array.dtype and (lost := np.isinf(stored).sum() - np.isinf(array).sum()):
                 warnings.warn(f"{lost} values of {other.name} overflow {stored.dtype}", RuntimeWarning, 6)
@@ -79,12 +86,16 @@ def _member_dtypes(dtype: np.dtype[Any]) -> Iterator[np.dtype[Any]]:
         yield dtype
 
 
-def download(symbol: Symbol, array: Array, before: Array, after: Array) -> None:
+def download(symbol: Symbol, array: Array, before: Array, after: Array, exponent: int) -> None:
     if after.dtype != array.dtype and (lost := (np.isfinite(before) & ~np.isfinite(after)).sum()):
         warnings.warn(
             f"{lost} values of {symbol.name} came back infinite or NaN in {after.dtype}", RuntimeWarning, 4
         )
-    array[...] = after.reshape(array.shape)
+    array[...] = (after if after.dtype == array.dtype else _times(after, exponent)).reshape(array.shape)
+
+
+def _times(values: Array, exponent: int) -> Array:
+    return np.ldexp(values.astype(np.float32), exponent) if exponent else values
 
 
 def allocations_for(arrays: list[tuple[Symbol, Array]]) -> list[Allocation]:

@@ -11,6 +11,7 @@ from halfconv.diagnostics import Diagnostic, Severity, Span, Unsupported, as_ref
 from halfconv.emit.kernel import Emitted, emit_kernel, is_generated, launcher_name, scalar_name
 from halfconv.emit.templates import constants_in_arithmetic
 from halfconv.estimates import unless_packing_costs, want_of_gain
+from halfconv.following import followed
 from halfconv.frontend.program import Kernel, Program
 from halfconv.frontend.records import Record
 from halfconv.frontend.text import identifiers
@@ -82,9 +83,8 @@ def begin(attempt: Attempt, options: Options, read_only: Collection[str]) -> Non
     kernel = attempt.kernel
     _check_convertible(attempt.program, kernel, options, read_only)
     assert kernel.function
-    attempt.planner = Planner(
-        kernel.function, kernel.hints, options, lambda: launches_of(attempt.program, kernel)
-    )
+    hints, options = followed(kernel, options)
+    attempt.planner = Planner(kernel.function, hints, options, lambda: launches_of(attempt.program, kernel))
     if options.arch is None and (tests := gpu_tests(attempt.program, kernel)):
         floats = (buffer for buffer in kernel.function.buffers if innermost(buffer.type) == FLOAT)
         if not attempt.planner.used and any(floats):  # Another GPU's branch may use them.
@@ -214,10 +214,12 @@ def _safer_plans(attempt: Attempt) -> Iterator[tuple[Plan, str]]:
 def findings(attempt: Attempt, options: Options) -> list[Diagnostic]:
     name, verdict, refusal = attempt.kernel.label, attempt.verdict, attempt.refusal
     if refusal:
-        severity: Severity = "note" if refusal.name == "already-converted" else "warning"
+        severity: Severity = "note" if refusal.name in ("already-converted", "not-in-plan") else "warning"
         attempt.say(severity, refusal.name, f"{name} is kept: {refusal.reason}", refusal.span)
         return attempt.diagnostics
     assert attempt.planner and attempt.plan
+    if options.choices:  # The rest is about what tuning has measured.
+        return attempt.planner.notes + attempt.diagnostics
     for part in verdict.untested:
         attempt.say(
             "note", "partly-validated", f"{name} is validated on {verdict.device_name} but for {part}"

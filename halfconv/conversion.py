@@ -111,7 +111,7 @@ def convert_sources(
     result, *others = (converter.convert(chosen) for converter in converters)
     for other in others:
         result.add(other)
-    if not any(attempt.emitted for attempt in result.attempts):
+    if not any(attempt.emitted for attempt in result.attempts) and not options.choices:
         why = "every kernel was kept" if result.attempts else "the file defines no kernel to convert"
         converters[0].say("nothing-converted", f"nothing was converted: {why}")
     return result
@@ -120,8 +120,9 @@ def convert_sources(
 class _Converter:
     def __init__(self, sources: Sequence[Source], options: Options, contents: Mapping[str, bytes]) -> None:
         texts = [contents[one.path] if one.path in contents else read_source(one.path) for one in sources]
+        is_validated = options.check and not options.choices
         # The device starts while clang parses.
-        self.device = open_device_or_fail(options.device, options.language) if options.check else None
+        self.device = open_device_or_fail(options.device, options.language) if is_validated else None
         self.options, self.narrow = options, narrow_format(options.storage)
         self.result = Conversion(sources, options)
         self.units, self.attempts = self.result.units, self.result.attempts
@@ -174,6 +175,8 @@ class _Converter:
         """Whether buffers get another layout. The edits are then made."""
         plain = self.settled
         if not (self.host and plain and plain.formats.allocated) or self.options.memory == "never":
+            return False
+        if self.options.choices:  # A layout has copies of its own.
             return False
         from halfconv.rearranging.choice import Rearranger
 
@@ -340,6 +343,6 @@ class _Converter:
             result.diagnostics += findings(attempt, self.options)
         if self.settled:
             result.buffers, said = self.settled.buffers(self.options.storage)
-            result.diagnostics += said
+            result.diagnostics += (one for one in said if not self.options.choices or one.severity == "note")
         result.diagnostics[:] = dict.fromkeys(result.diagnostics)
         return result

@@ -62,6 +62,7 @@ class LoadedKernel:
         self._original = cache(lambda: LoadedKernel(conversion, name, device, converted=False))
         program = attempt.program
         self.kernel, self.emitted = attempt.kernel, attempt.emitted
+        self._scales = attempt.plan.scales if attempt.plan and attempt.emitted else {}
         self.parameters = self.emitted.parameters if self.emitted else self.kernel.parameters
         self.inputs = self.emitted.inputs if self.emitted else self.kernel.inputs
         self.written = (
@@ -154,7 +155,7 @@ class LoadedKernel:
             for symbol, array in allocation.views:
                 if self._is_written(symbol):
                     place = allocation.slice_of(array)
-                    download(symbol, array, before[place], after[place])
+                    download(symbol, array, before[place], after[place], self._scales.get(symbol.name, 0))
         return outcome
 
     def _outcome(self, launch: Launch) -> Outcome:
@@ -189,7 +190,7 @@ class LoadedKernel:
                 if isinstance(symbol.type, Pointer) and value is not None
             ]
         )
-        buffers = tuple(allocation.upload() for allocation in allocations)
+        buffers = tuple(allocation.upload(self._scales) for allocation in allocations)
         addresses = {
             symbol: Address(position, allocation.slice_of(array).start * buffers[position].itemsize)
             for position, allocation in enumerate(allocations)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Literal
 
+from halfconv.choices import Choices
 from halfconv.diagnostics import Error, listed
 from halfconv.ir.types import DOUBLE, FLOAT, FORMATS, HALF, Scalar
 from halfconv.models.hardware import Hardware
@@ -63,6 +64,7 @@ class Options:
     language: str = "cuda"
     fast_math: bool = False
     gpu: str | None = None
+    choices: Choices | None = None  # Those of a plan file. They were measured, so nothing is validated.
 
     @property
     def profile(self) -> Profile:
@@ -135,7 +137,13 @@ class Plan:
     tolerance: float = 1e-2
     keeps_bits: bool = False  # Whether every entry must give the bits of the scalar one.
     may_pack: bool = True  # Whether a mapping may make wide accesses of its own.
+    exponents: tuple[tuple[str, int], ...] = ()  # See `scales`.
     fallback: Packing | None = None  # Of a third entry, for the launches that the second refuses.
+
+    @property
+    def scales(self) -> dict[str, int]:
+        """Each of these narrowed buffers holds its values over 2 to that power."""
+        return {name: exponent for name, exponent in self.exponents if name in self.narrowed}
 
     @property
     def has_second_entry(self) -> bool:

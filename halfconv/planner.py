@@ -117,7 +117,9 @@ class Planner:
             self._note("buffer-stays-float", pin, f"{buffer.name} stays float")
         plan = Plan(options.storage, tuple(buffer.name for buffer in narrowed), arith, 1)
         plan = replace(plan, language=options.language, capability=options.capability)
-        plan = replace(plan, hardware=options.profile.hardware)
+        chosen = options.choices.narrowed_in(self.function.name) if options.choices else {}
+        exponents = tuple((name, one.exponent) for name, one in chosen.items() if one.exponent)
+        plan = replace(plan, hardware=options.profile.hardware, exponents=exponents)
         plan = replace(
             plan, fast_math=options.fast_math, tolerance=options.tolerance, keeps_bits=options.keeps_bits
         )
@@ -189,7 +191,8 @@ class Planner:
         values, stored = self._values, self.options.stored
         pins = {buffer: replace(pin, reach="itself") for buffer, pin in recurrences(values).items()}
         pins |= Pins(values, stored).buffers
-        pins |= {one: Pin("a hint says to keep it", one.span, "itself") for one in self.stated.keep}
+        asker = "the plan" if self.options.choices else "a hint"
+        pins |= {one: Pin(f"{asker} says to keep it", one.span, "itself") for one in self.stated.keep}
         for buffer in self._candidates:
             if reason := _unfit(buffer):
                 pins[buffer] = Pin(reason, buffer.span, "itself")

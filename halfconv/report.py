@@ -46,6 +46,7 @@ def buffer_of(buffer: "Buffer") -> dict[str, Any]:
     return {
         "name": buffer.name,
         "format": buffer.format,
+        "exponent": buffer.exponent,
         "reason": buffer.reason,
         "layout": layout,
         **asdict(buffer.span),

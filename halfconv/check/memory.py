@@ -36,10 +36,11 @@ class Block:
     staged: "tuple[Block, int] | None" = None  # Where a helper last filled it from.
     places: layouts.Places | None = None  # If its elements are rearranged.
     original_size: int = 0
+    factor: float = 1.0  # Of the values that it stands for, over those that it holds.
 
     @property
     def scale(self) -> int:
-        return _ratio(self.buffer, self.format) if self.buffer and self.format else 1
+        return (_ratio(self.buffer, self.format) if self.buffer else 2) if self.format else 1
 
     @property
     def length(self) -> int:
@@ -155,7 +156,9 @@ class Memory:
             if block.format not in self._widened:  # A table is several times as fast as NumPy's conversion.
                 patterns = np.arange(1 << 16, dtype=np.uint16).view(_NARROW[block.format])
                 self._widened[block.format] = patterns.astype(np.float32)
-            return self._widened[block.format].take(np.frombuffer(raw, np.uint16, len(raw) // 2)).tobytes()
+            values = self._widened[block.format].take(np.frombuffer(raw, np.uint16, len(raw) // 2))
+            with np.errstate(all="ignore"):
+                return (values if block.factor == 1 else values * np.float32(block.factor)).tobytes()
         return self._without_pointers(raw) if block.buffer and block.buffer.element is None else raw
 
     def _in_order(

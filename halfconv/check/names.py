@@ -31,6 +31,16 @@ class Names:
             buffer.is_planned_narrow = all(one.reason is None for one in candidates)
             buffer.is_planned_rearranged = any(one.is_rearranged for one in candidates)
 
+    def follow(self, buffers: Sequence[Buffer]) -> None:
+        """Tells buffers that have their names what this conversion does with them."""
+        for buffer in buffers:
+            own = next((one for one in self._candidates(buffer) if one.name == buffer.planned_name), None)
+            buffer.format, buffer.exponent = None, own.exponent if own else 0
+            buffer.is_planned_narrow, buffer.reason = (
+                bool(own and not own.reason),
+                own.reason if own else None,
+            )
+
     def assign(self, buffers: Sequence[Buffer]) -> None:
         """Once the runs are over. Several allocations on one line are taken from left to right."""
         calls: dict[tuple[Frame, ...], dict[tuple[int, ...], None]] = defaultdict(dict)
@@ -50,6 +60,7 @@ class Names:
             buffer.name = planned.name if planned else written or passed_as or place
             if planned:
                 buffer.reason, buffer.planned_parameters = planned.reason, planned.parameters
+                buffer.planned_name = planned.name
         totals, seen = Counter(buffer.name for buffer in buffers), Counter[str]()
         for buffer in (one for one in buffers if totals[one.name] > 1):
             seen[buffer.name] += 1

@@ -3,6 +3,7 @@
 Budgets are counted in the original's bytes, so two runs that do the same are looked at in the same places.
 """
 
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from halfconv.check.trace import Allocation, Buffer, Direction, Launch, Scan, Sp
 
 SAMPLE_BUDGET = 128 << 20  # Once it is spent, fewer and fewer launches of each kernel are sampled.
 SCAN_BUDGET = 512 << 20  # Likewise for reading whole buffers between launches.
+_RESCALES = "halfconv::rescale_kernel"
 _KINDS: dict[int, Direction | None] = {0: None, 1: "upload", 2: "download", 3: "device"}  # cudaMemcpyKind
 
 
@@ -91,6 +93,7 @@ class Recorder:
         self._allocated[block.buffer] += 1
         if is_narrow:
             block.format = block.buffer.format = self._setting.storage
+            block.factor = 2.0**block.buffer.exponent
             block.buffer.element = DOUBLE if block.buffer.is_planned_double else FLOAT
 
     def _on_free(self, address: str) -> None:
@@ -155,6 +158,7 @@ class Recorder:
             self._identify(source, (self._thread, stack.frames), Buffer("device", source.size, stack.frames))
         start = source.offset_of(address)
         origin, offset = (source, start) if source.buffer else source.staged or (source, start)
+        offset += start * (origin is not source)
         if origin.buffer:
             self._downloads.add(origin, offset, source, start, shape, stack.site(), self._thread)
 
@@ -177,6 +181,8 @@ class Recorder:
         values = [bytes.fromhex(value) for value in rest[0].split()]
         if signature.entry == REARRANGES:
             self._on_move(Move.of(values), self._symbols.stack(rest[1]))
+        if signature.entry.startswith(_RESCALES):
+            self._on_rescale(values)
         if signature.entry.startswith("halfconv::"):
             return
         if len(self.trace.launches) == self._setting.most_launches:
@@ -225,6 +231,17 @@ class Recorder:
         elif source and move.source:
             start, shape = source.offset_of(move.source.address), Shape(move.count * move.source.size)
             self._downloads.add(source, start, source, start, shape, stack.site(REARRANGES), self._thread)
+
+    def _on_rescale(self, values: list[bytes]) -> None:
+        """A helper converts between a buffer and its own staging memory."""
+        to, start = (int.from_bytes(value, "little") for value in values[:2])
+        target, source = self._memory.at(to), self._memory.at(start)
+        if target and target.buffer:
+            target.is_fresh, target.is_scanned = True, False
+        elif target and source:
+            target.staged = source, source.offset_of(start)
+            if not source.format:
+                target.format, target.factor = self._setting.storage, 1 / struct.unpack("f", values[3])[0]
 
     def _on_launched(self, error: str, nanoseconds: str) -> None:
         if self._running is None:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from halfconv.check.blame import Blame, Culprit
@@ -50,62 +51,95 @@ class OriginalError(Error):
         return "\n".join([str(self.diagnostic), *(f"  | {line}" for line in self.log)])
 
 
+@dataclass(frozen=True)
+class Reference:
+    """The original's run on one set of arguments."""
+
+    runner: Runner
+    run: Run
+    setting: Setting
+
+
 class Programs:
-    """The original and its conversion, built in `folder`, which comes from `process.scratch`.
+    """The original and its conversions, built in `folder`, which comes from `process.scratch`.
 
     Raises Error if the original does not build.
     """
 
     def __init__(self, sources: Sequence[Source], options: Options, folder: Path) -> None:
-        self._options, self._folder = options, folder
-        self._device = resolve_device(options.device)
+        self._sources, self._options, self._folder = sources, options, folder
+        self.device = resolve_device(options.device)
         self._original = self._build(sources)
-        self._conversion = convert_sources([source.for_clang() for source in sources], options)
-        self._converted: Executable | BuildError | None = None
-        if any(attempt.emitted for attempt in self._conversion.attempts):
-            try:
-                self._converted = self._build(_written(self._conversion, sources, folder / "converted"))
-            except BuildError as failure:
-                self._converted = failure
+
+    @cached_property
+    def conversion(self) -> Conversion:
+        return convert_sources([source.for_clang() for source in self._sources], self._options)
+
+    @cached_property
+    def _converted(self) -> Executable | BuildError:
+        try:
+            return self.built(self.conversion)
+        except BuildError as failure:
+            return failure
 
     def check(self, arguments: Sequence[str], timeout: float | None) -> Outcome:
         """Raises Error if the original does not run."""
-        if self._converted is None:
+        conversion = self.conversion
+        if not any(attempt.emitted for attempt in conversion.attempts):
             message = "no kernel was converted, so there is nothing to compare"
-            return Outcome(self._device, self._conversion, [error("nothing-compared", message)])
+            return Outcome(self.device, conversion, [error("nothing-compared", message)])
         if isinstance(self._converted, BuildError):
             message = "the converted program does not build, though the original does; please report it"
             log = str(self._converted).splitlines()[1:]
-            return Outcome(self._device, self._conversion, [error("converted-failed", message)], log=log)
+            return Outcome(self.device, conversion, [error("converted-failed", message)], log=log)
         with tempfile.TemporaryDirectory(dir=self._folder) as folder:
-            return self._compare(self._converted, Runner(Path(folder), arguments), timeout)
+            reference = self.reference(conversion, Path(folder), arguments, timeout)
+            return self.compare(reference, conversion, self._converted, self._options.tolerance, timeout)
+
+    def built(self, conversion: Conversion) -> Executable:
+        """Raises BuildError."""
+        return self._build(_written(conversion, self._sources, self._folder / "converted"))
 
     def _build(self, sources: Sequence[Source]) -> Executable:
-        return build(
-            sources, self._folder, self._device, arch=self._options.arch, compile_flags=COMPILE_FLAGS
-        )
+        return build(sources, self._folder, self.device, arch=self._options.arch, compile_flags=COMPILE_FLAGS)
 
-    def _compare(self, converted: Executable, runner: Runner, timeout: float | None) -> Outcome:
-        options, conversion = self._options, self._conversion
+    def reference(
+        self, conversion: Conversion, folder: Path, arguments: Sequence[str], timeout: float | None
+    ) -> Reference:
+        """`conversion` tells what the buffers and the kernels are. Raises Error if the original does not run."""
+        names, runner = Names(conversion.buffers), Runner(folder, arguments)
+        setting = Setting(Kernels(conversion.attempts), names.describe, conversion.options.storage)
+        run = runner.run(self._original, setting, timeout)
+        has_problem = run.ending.failure or any(one.severity == "error" for one in run.ending.problems)
+        if has_problem or (run.ending.status and not run.trace.downloads):
+            raise OriginalError(run)
+        names.assign(run.trace.buffers)
+        return Reference(runner, run, setting)
+
+    def compare(
+        self,
+        reference: Reference,
+        conversion: Conversion,
+        converted: Executable,
+        tolerance: float,
+        timeout: float | None,
+    ) -> Outcome:
+        first, runner, storage = reference.run, reference.runner, conversion.options.storage
         names, kernels = Names(conversion.buffers), Kernels(conversion.attempts)
-        setting = Setting(kernels, names.describe, options.storage)
-        first = runner.run(self._original, setting, timeout)
-        has_problem = first.ending.failure or any(one.severity == "error" for one in first.ending.problems)
-        if has_problem or (first.ending.status and not first.trace.downloads):
-            raise OriginalError(first)
-
+        if conversion.options.choices:
+            names.follow(first.trace.buffers)
         most_launches = _MORE_LAUNCHES * len(first.trace.launches) + _SPARE_LAUNCHES
-        setting = replace(setting, originals=first.places, most_launches=most_launches)
+        setting = Setting(kernels, names.describe, storage, first.places, most_launches)
         timeout = timeout or _MORE_SECONDS * first.seconds + _SPARE_SECONDS
         second = runner.run(converted, setting, timeout)
         names.assign([*first.trace.buffers, *second.trace.buffers])
-        match, control = Match.of(first, second, options.tolerance), None
+        match, control = Match.of(first, second, tolerance), None
         if match.data_differs or match.output_differs:
             again = runner.run(self._original, setting, timeout)
-            match, control = match.given(again), Match.of(first, again, options.tolerance).given(again)
-        diagnostics, culprit = judge(match, control, Blame(match.comparison, kernels, options.storage))
+            match, control = match.given(again), Match.of(first, again, tolerance).given(again)
+        diagnostics, culprit = judge(match, control, Blame(match.comparison, kernels, storage))
         log = tail(second) if match.was_cut_short else []
-        return Outcome(self._device, conversion, diagnostics, match, culprit, log)
+        return Outcome(self.device, conversion, diagnostics, match, culprit, log)
 
 
 def _written(conversion: Conversion, sources: Sequence[Source], folder: Path) -> list[Source]:

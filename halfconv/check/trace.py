@@ -26,6 +26,8 @@ class Buffer:
     element: np.dtype | None = None  # None if nothing gives it away.
     format: str | None = None  # Of the converted program, if that narrows it.
     reason: str | None = None  # Why it stays float.
+    exponent: int = 0  # Once it is narrowed, it holds its values over 2 to this power.
+    planned_name: str = ""
     is_planned_narrow: bool = False
     is_planned_double: bool = False
     is_planned_rearranged: bool = False

@@ -15,6 +15,7 @@ from halfconv.check.verdict import Match
 from halfconv.cli.output import as_json, write_all
 from halfconv.cli.run import check_output, workplace
 from halfconv.plan import Options
+from halfconv.plan_file import check_fresh, read_plan
 from halfconv.project import Source
 
 _HEADINGS = (
@@ -31,11 +32,21 @@ _MOST_BUFFERS, _MOST_CHANGES, _LONGEST_LINE = 60, 6, 160
 
 
 def check(
-    sources: list[Source], options: Options, arguments: list[str], timeout: float | None, report: str | None
+    sources: list[Source],
+    options: Options,
+    arguments: list[str],
+    timeout: float | None,
+    report: str | None,
+    plan_path: str | None = None,
 ) -> bool:
     check_output(report, sources)
+    plan = read_plan(plan_path) if plan_path else None
+    options = plan.applied_to(options) if plan else options
     with workplace() as folder:
-        outcome = Programs(sources, options, folder).check(arguments, timeout)
+        programs = Programs(sources, options, folder)
+        if plan and plan_path:
+            check_fresh(plan, plan_path, sources, programs.conversion.units)
+        outcome = programs.check(arguments, timeout)
     show(outcome, options.tolerance, report)
     return outcome.status == "passed"
 

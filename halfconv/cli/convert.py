@@ -15,19 +15,29 @@ from halfconv.diagnostics import Error, Span, listed
 from halfconv.frontend.text import Text, decode, encode
 from halfconv.passes.memory.changes import Change
 from halfconv.plan import Options
-from halfconv.project import Source
+from halfconv.plan_file import check_fresh, read_plan
+from halfconv.project import Source, language_of
 from halfconv.report import report_of
 
 
 def convert(
-    sources: Sequence[Source], options: Options, output: str | None, report: str | None, diff: bool
+    sources: Sequence[Source],
+    options: Options,
+    output: str | None,
+    report: str | None,
+    diff: bool,
+    plan_path: str | None = None,
 ) -> bool:
     """Returns whether every kernel was converted and validated."""
-    check_report_path(report, output, *(source.path for source in sources))
-    is_folder = len(sources) > 1 or bool(output and (output.endswith(os.sep) or os.path.isdir(output)))
-    if is_folder and output and (output == "-" or (os.path.exists(output) and not os.path.isdir(output))):
-        raise Error("bad-option", Span(output), "several files need a folder to go to; name one with -o")
-    conversion = converted(sources, options)
+    check_report_path(report, output, plan_path, *(source.path for source in sources))
+    is_folder = is_for_folder(sources, output)
+    plan = read_plan(plan_path) if plan_path else None
+    conversion = convert_sources(
+        *(_as_tuned(sources, plan.applied_to(options)) if plan else (sources, options))
+    )
+    if plan and plan_path:
+        check_fresh(plan, plan_path, sources, conversion.units)
+    _say(conversion)
     results = _results(conversion, output, is_folder)
     files = {path: content for path, _, content in results} if output else {}
     headers = host_headers(conversion, results) if output else {}
@@ -41,11 +51,31 @@ def convert(
     return is_complete
 
 
+def _as_tuned(sources: Sequence[Source], options: Options) -> tuple[Sequence[Source], Options]:
+    """`tune` takes the arguments of nvcc."""
+    return [one.for_clang() if language_of(one.path) == "cuda" else one for one in sources], options
+
+
+def is_for_folder(sources: Sequence[Source], output: str | None) -> bool:
+    is_folder = len(sources) > 1 or bool(output and (output.endswith(os.sep) or os.path.isdir(output)))
+    if is_folder and output and (output == "-" or (os.path.exists(output) and not os.path.isdir(output))):
+        raise Error("bad-option", Span(output), "several files need a folder to go to; name one with -o")
+    return is_folder
+
+
+def files_of(conversion: Conversion, output: str, is_folder: bool) -> dict[str, bytes]:
+    results = _results(conversion, output, is_folder)
+    return {path: content for path, _, content in results} | host_headers(conversion, results)
+
+
 def converted(sources: Sequence[Source], options: Options) -> Conversion:
-    conversion = convert_sources(sources, options)
+    _say(conversion := convert_sources(sources, options))
+    return conversion
+
+
+def _say(conversion: Conversion) -> None:
     for diagnostic in conversion.diagnostics:
         print(diagnostic, file=sys.stderr)
-    return conversion
 
 
 def show(conversion: Conversion, diffs: Sequence[tuple[str, Text, bytes]], stream: TextIO) -> bool:
@@ -56,6 +86,11 @@ def show(conversion: Conversion, diffs: Sequence[tuple[str, Text, bytes]], strea
             sys.stdout.write(line if line.endswith("\n") else line + "\n\\ No newline at end of file\n")
     for line in (*map(_summary, conversion.attempts), *_host_summary(conversion)):
         print(line, file=stream)
+    if conversion.options.choices:
+        return all(
+            one.emitted or not conversion.options.choices.of_kernel(one.kernel.name)
+            for one in conversion.attempts
+        )
     fresh = [a for a in conversion.attempts if not (a.refusal and a.refusal.name == "already-converted")]
     return bool(conversion.attempts) and all(a.emitted and a.verdict.status == "passed" for a in fresh)
 
@@ -115,7 +150,8 @@ def _summary(attempt: Attempt) -> str:
     parts.append(f"{plan.width} lanes" if plan.width > 1 else "not packed")
     changes = [f"  memory: {one.text}{_saving(one)}" for one in attempt.changes if one.made]
     if verdict.status != "passed":
-        return "\n".join([f"{name}: {', '.join(parts)}; not validated", *changes])
+        state = "as the plan says" if attempt.planner and attempt.planner.options.choices else "not validated"
+        return "\n".join([f"{name}: {', '.join(parts)}; {state}", *changes])
     device = verdict.device_name if plan.language == "opencl" else f"the {(verdict.device or '').upper()}"
     lines = [f"{name}: {', '.join(parts)}; validated on {device}", *changes]
     lines += [

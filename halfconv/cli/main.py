@@ -5,6 +5,7 @@ import gc
 import io
 import math
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ USAGE = """halfconv IN... -o OUT [options]
        halfconv analyze IN [options]
        halfconv run IN... [options] [-- ARGS]
        halfconv check IN... [options] [-- ARGS]
+       halfconv tune IN... -o OUT [options] [-- ARGS]
        halfconv predict IN [--gpu NAME] [options]
        halfconv calibrate [options]"""
 
@@ -47,17 +49,18 @@ def _parser(command: str, description: str, compiler: str) -> argparse.ArgumentP
     add("--tolerance", type=float, default=1e-2, help="the relative L2 error allowed per buffer (1e-2)")
     if command:
         add("--report", metavar="FILE.json", help="write the findings as JSON")
-    if command != "run":
-        add("--kernel", dest="kernels", metavar="NAME", help="only this kernel; may repeat", **repeated)
+    if command not in ("run", "tune"):
         add("--storage", choices=CHOICES["storage"], default="half", help="the format of buffers")
         add("--narrow-double", action="store_true", help="narrow double buffers and arithmetic too")
         add("--arith", choices=CHOICES["arith"], default="auto", help="the format of arithmetic")
+    if command != "run":
+        add("--kernel", dest="kernels", metavar="NAME", help="only this kernel; may repeat", **repeated)
         add("--fast-math", action="store_true", help="allow approximate exp, tanh, division and their kin")
         add("--pack", choices=CHOICES["pack"], default="auto", help="when threads become the lanes of one")
         add("--memory", choices=CHOICES["memory"], default="auto", help="when memory access is rearranged")
     if command not in ("run", "predict"):
         add("--gpu", metavar="NAME", help="the GPU, or its profile, by whose predicted times to choose")
-    if command in ("run", "check"):
+    if command in ("run", "check", "tune"):
         parser.usage = f"halfconv {command} IN... [options] [-- ARGS]"
         add("--timeout", type=_seconds, metavar="SECONDS", help="stop a program that runs for longer")
     return parser
@@ -99,6 +102,7 @@ def _convert(words: list[str]) -> int:
     parser.epilog = "Exit status: 0 done; 1 a failed check, or a finding under --strict; 2 unusable input."
     add = parser.add_argument
     add("-o", "--output", metavar="OUT", help="the file to write; with several files, the folder")
+    add("--plan", metavar="FILE", help="convert as this plan of `halfconv tune` says")
     add("--no-check", dest="check", action="store_false", help="neither compile nor validate")
     add("--strict", action="store_true", help="exit 1 if a kernel is kept or not validated")
     add("--diff", action="store_true", help="print the change as a unified diff")
@@ -123,13 +127,17 @@ def _convert(words: list[str]) -> int:
     sources = [] if has_folder else _sources(parser, arguments)
     if not is_written and arguments.report is None:
         parser.error("say where the result goes: -o OUT, --diff or --report [FILE.json]")
-    if has_folder or (arguments.report == "" and not is_written):
+    if has_folder and arguments.plan:
+        parser.error("a plan is for the files that were tuned; name those, and not their folder")
+    if has_folder or (not arguments.plan and arguments.report == "" and not is_written):
         is_complete = _sweep(arguments.inputs or [source.path for source in sources], arguments)
     else:
         from halfconv.cli.convert import convert
 
         options = _options(arguments)
-        is_complete = convert(sources, options, arguments.output, arguments.report, arguments.diff)
+        is_complete = convert(
+            sources, options, arguments.output, arguments.report, arguments.diff, arguments.plan
+        )
     return FINDING if arguments.strict and not is_complete else DONE
 
 
@@ -169,12 +177,71 @@ def _run(words: list[str]) -> int:
 
 def _check(words: list[str]) -> int:
     parser = _parser("check", "Runs a program as it is and converted, and compares the results.", "nvcc")
+    parser.add_argument("--plan", metavar="FILE", help="convert as this plan of `halfconv tune` says")
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
     sources, options = _program_sources(parser, arguments), _options(arguments)
     from halfconv.cli.check import check
 
-    return DONE if check(sources, options, programs, arguments.timeout, arguments.report) else FINDING
+    return (
+        DONE
+        if check(sources, options, programs, arguments.timeout, arguments.report, arguments.plan)
+        else FINDING
+    )
+
+
+def _tune(words: list[str]) -> int:
+    parser = _parser(
+        "tune", "Finds the fastest conversion that stays within a tolerance on your data.", "nvcc"
+    )
+    add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add(
+        "-o",
+        "--output",
+        metavar="OUT",
+        required=True,
+        help="the file to write; with several files, the folder",
+    )
+    add("--plan", metavar="FILE", help="where the plan goes (beside OUT, as .plan.json)")
+    add(
+        "--args",
+        metavar="'ARGS'",
+        help="one more set of arguments or inputs; the last set is held back",
+        **repeated,
+    )
+    add(
+        "--input",
+        metavar="NAME=VALUE",
+        help="tune one kernel: a .npy file or a number for each parameter",
+        **repeated,
+    )
+    add("--storage", choices=CHOICES["storage"], help="try only this format (each)")
+    add("--metric", choices=("l2", "mean", "worst"), default="l2", help="what --tolerance limits")
+    add("--compare", metavar="COMMAND", help="your own metric: it takes two folders, and prints the error")
+    own, programs = _split(words)
+    arguments = parser.parse_intermixed_args(_joined(own))
+    storages = [arguments.storage] if arguments.storage else ["half", "bfloat16", "float"]
+    arguments.storage, arguments.narrow_double = "half", True
+    try:
+        first = arguments.input or programs
+        sets = [first] * bool(first or not arguments.args) + [shlex.split(one) for one in arguments.args]
+    except ValueError as error:
+        parser.error(f"--args: {error}")
+    sources = _sources(parser, arguments) if arguments.input else _program_sources(parser, arguments)
+    from halfconv.cli.tune import Request, tune
+    from halfconv.tune.quality import Metric
+
+    metric, paths = (
+        Metric(arguments.metric, arguments.compare),
+        (arguments.output, arguments.plan, arguments.report),
+    )
+    tune(
+        sources,
+        _options(arguments),
+        Request(sets, bool(arguments.input), storages, metric, arguments.timeout, *paths),
+    )
+    return DONE
 
 
 def _predict(words: list[str]) -> int:
@@ -231,7 +298,7 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 def _joined(words: Sequence[str]) -> list[str]:
     """argparse would take the value in `--extra-arg -std=c++20` for an option."""
     rest = iter(words)
-    return [f"{word}={next(rest, '')}" if word == "--extra-arg" else word for word in rest]
+    return [f"{word}={next(rest, '')}" if word in ("--extra-arg", "--args") else word for word in rest]
 
 
 def _options(arguments: argparse.Namespace) -> Options:
@@ -247,6 +314,7 @@ def _dispatch(words: list[str]) -> int:
         "analyze": _analyze,
         "run": _run,
         "check": _check,
+        "tune": _tune,
         "predict": _predict,
         "calibrate": _calibrate,
     }

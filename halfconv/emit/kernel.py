@@ -133,6 +133,7 @@ def emit_kernel(
         return f"{comment(f'{MARK} {description}')}\n{template.entry_head()}{definition}"
 
     stored = f"{listed(list(plan.narrowed)) or 'its buffers'} stored as {plan.storage}"
+    stored += "".join(f", {name} over 2^{exponent}" for name, exponent in plan.scales.items())
     stored += f", and {kernel.rearranged}" * bool(kernel.rearranged)
     parts = [
         entry(entries.scalar, scalar, f"{name} with {stored}. Takes the launch geometry of {name}.", None)

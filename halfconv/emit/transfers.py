@@ -10,7 +10,7 @@ from halfconv.emit.layout import comment
 from halfconv.emit.target import CUDA
 from halfconv.ir.types import Scalar
 
-_SECTIONS = read_sections("transfers.cuh") | read_sections("layouts.cuh")
+_SECTIONS = read_sections("transfers.cuh") | read_sections("layouts.cuh") | read_sections("methods.cuh")
 
 
 def _with_needs(names: Iterable[str]) -> set[str]:
@@ -32,6 +32,7 @@ def transfer_block(used: Iterable[str], narrow: Scalar) -> str:
         return ""
     is_only_sizes = all(name.startswith("narrow_bytes") for name in names)
     copying = [CUDA.formats[narrow].header, "cuda_runtime_api.h", "stdio.h", "string.h"]
+    copying += ["pthread.h"] * ("convert_in_threads" in names)
     wide = "floats" + " or doubles" * any("doubles" in name for name in names)
     stored = "float" if any(name.endswith("_as_float") for name in names) else narrow.name
     done = [f"narrowed to {stored}"] * any(

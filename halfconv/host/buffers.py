@@ -48,6 +48,7 @@ class Buffer:
     calls: tuple[Lines, ...]  # The allocation, then the calls that lead to it.
     parameters: tuple[tuple[str, str], ...]  # Each kernel that it is passed to, and as what.
     decision: Decision | None = None  # None if no access suggests another layout.
+    exponent: int = 0  # It holds its values over 2 to this power.
 
     @property
     def is_rearranged(self) -> bool:
@@ -100,6 +101,7 @@ def buffers_of(
                     tuple(_lines(facts, call.cursor) for call in site.calls()),
                     tuple(dict.fromkeys(parameters)),
                     layouts.get(cell),
+                    formats.exponent_of(cell),
                 )
             )
             if reason and storage != formats.original(cell):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from halfconv.choices import BufferChoice, Choices
 from halfconv.emit.kernel import Emitted
 from halfconv.frontend.clang import Place
 from halfconv.frontend.program import Kernel
@@ -42,8 +43,14 @@ def _rank(reason: Reason) -> int:
 class Formats:
     """Starts from every buffer narrow, and widens until nothing objects."""
 
-    def __init__(self, facts: Facts, offers: Mapping[str, Offer], blames: Sequence[Blame]) -> None:
-        self.facts, self.offers = facts, offers
+    def __init__(
+        self,
+        facts: Facts,
+        offers: Mapping[str, Offer],
+        blames: Sequence[Blame],
+        choices: Choices | None = None,
+    ) -> None:
+        self.facts, self.offers, self._choices = facts, offers, choices
         self.wide: dict[Cell, Reason] = {}
         self.narrowed: dict[str, tuple[str, ...]] = {}  # For each kernel that has a converted launch.
         self.converted: set[Launch] = set()
@@ -90,6 +97,19 @@ class Formats:
 
     def is_narrow(self, cell: Cell | None) -> bool:
         return cell is not None and cell.root in self.narrow
+
+    def choice_of(self, cell: Cell) -> BufferChoice | None:
+        if self._choices is None:
+            return None
+        pairs = ((launch, item) for launch, cells in self.bound.items() for item in cells.items())
+        passed = (f"{launch.cursor.name}.{path}" for launch, (path, one) in pairs if one is cell.root)
+        return self._choices.of_buffer(
+            passed, (name for one, _, name in self.facts.names if one.root is cell.root)
+        )
+
+    def exponent_of(self, cell: Cell) -> int:
+        choice = self.choice_of(cell) if self.is_narrow(cell) else None
+        return choice.exponent if choice else 0
 
     def _widen(self, cell: Cell, reason: Reason) -> None:
         if cell.root not in self.wide:

@@ -58,6 +58,7 @@ class HostCode:
             {file for unit in units if not unit.is_cuda for file in unit.texts},
         )
         self._programs = {id(one): u.program for u in units if u.program for one in u.program.kernels}
+        self._choices = options.choices
         self._blames: list[Blame] = []
         self.integers = Integers(self.facts, units)
 
@@ -85,7 +86,7 @@ class HostCode:
         """Each kernel comes with the plan that it would have on its own; a kept one with none."""
         offers = {self.facts.key_of(one[0]): self._offer(*one) for one in kernels}
         while True:
-            formats = Formats(self.facts, offers, self._blames)
+            formats = Formats(self.facts, offers, self._blames, self._choices)
             rewrite = Rewrite(self.facts, formats, self.storage, self.limits, Arranged())
             if not rewrite.blames:
                 # Plans will follow these formats, and must not then be taken for the cause of them.

@@ -51,7 +51,7 @@ class Sites:
         self._labels: dict[Place, dict[str, None]] = defaultdict(dict)
         names = Names(facts)
         for copy in formats.copies:
-            for end in (end for end in copy.ends if formats.is_narrow(end.cell)):
+            for end in (end for end in copy.ends if formats.is_narrow(end.cell) or self._wired(copy) is end):
                 self._labels[self.anchor(copy)][names.of(end.cell, end.cursor, copy)] = None
 
     def anchor(self, site: Site) -> Place:
@@ -76,6 +76,8 @@ class Sites:
         match site:
             case Declared():
                 cells = [cell for _, cell in site.declarators]
+            case Copy() if end := self._wired(site):
+                return [end.cell]
             case Copy():
                 cells = [end.cell for end in site.ends]
             case TypeNamed() | Measured() | Sized():
@@ -202,9 +204,14 @@ class Sites:
 
     def _copy(self, copy: Copy) -> Change:
         to, source = (self._is_narrow(end) for end in (copy.to, copy.source))
-        if to and source:
+        exponents = {self.formats.exponent_of(end.cell) for end in copy.ends}
+        if to and source and len(exponents) == 1:
             return self._fewer_bytes(copy, copy.ends[0].cell, 2)
         arguments, direction = self.syntax.arguments(copy.cursor), self.formats.direction(copy)
+        if change := self._as_chosen(copy, arguments):
+            return change
+        if any(exponents):
+            raise Uneditable("scaled values are converted only in a synchronous copy to or from the host")
         if direction != "device":
             device = copy.ends[0 if direction == "upload" else -1]
             helper = self._helper(direction + "_async" * ("Async" in copy.cursor.name), device.cell)
@@ -214,6 +221,33 @@ class Sites:
             helpers = ("to_symbol", "from_symbol") if is_symbol else ("widen_copy", "narrow_copy")
             helper, edit = helpers[to], self._without(arguments, 3 + is_symbol)
         return Change([self.syntax.renamed(copy.cursor, transfer_name(helper, self.narrow)), edit], helper)
+
+    def _on_device(self, copy: Copy) -> End | None:
+        """The device's end of a synchronous copy of floats to or from the host."""
+        direction = self.formats.direction(copy)
+        if direction not in ("upload", "download") or "Async" in copy.cursor.name or len(copy.ends) < 2:
+            return None
+        end = copy.ends[direction == "download"]
+        return (
+            None if self.formats.has(end.cell, "double") or self.formats.why_unconverted(copy, end) else end
+        )
+
+    def _wired(self, copy: Copy) -> End | None:
+        end = self._on_device(copy)
+        choice = self.formats.choice_of(end.cell) if end else None
+        return end if choice and choice.wire and not self._is_narrow(end) else None
+
+    def _as_chosen(self, copy: Copy, arguments: tuple[Place, ...]) -> Change | None:
+        """None if the plan, if there is one, asks for the usual helper."""
+        end, direction = self._on_device(copy), self.formats.direction(copy)
+        if not end or not (choice := self.formats.choice_of(end.cell)):
+            return None
+        method = "wire" if self._wired(copy) else getattr(choice, direction)
+        if (method, choice.exponent) == ("loop", 0):
+            return None
+        helper, label = f"{direction}_by_{method}", self._label(copy, arguments[direction == "download"])
+        renamed = self.syntax.renamed(copy.cursor, transfer_name(helper, self.narrow))
+        return Change([renamed, Edit(arguments[3], f"{label}, {choice.exponent}")], helper)
 
     def _is_narrow(self, end: End | None) -> bool:
         return end is not None and self.formats.is_narrow(end.cell)

@@ -9,6 +9,7 @@ from halfconv.models.analytical import estimate
 from halfconv.models.hardware import Hardware, Power
 from halfconv.models.learned import Learned, features_of
 from halfconv.models.records import Malformed, record_from
+from halfconv.models.transfers import Way
 from halfconv.models.work import Work
 
 FORMAT = 1
@@ -46,13 +47,16 @@ class Profile:
     uncertainty: Uncertainty = Uncertainty()
     learned_time: Learned | None = None
     learned_power: Learned | None = None
+    transfers: tuple[Way, ...] = ()  # Empty unless they were measured.
 
 
 def to_json(profile: Profile) -> str:
     """Each parameter gets a line, for people to edit, and each forest only one."""
     entries = [
         f' "{name}": '
-        + json.dumps(value, indent=None if name.startswith("learned") else 1).replace("\n", "\n ")
+        + json.dumps(value, indent=None if name.startswith(("learned", "transfers")) else 1).replace(
+            "\n", "\n "
+        )
         for name, value in ({"format": FORMAT} | asdict(profile)).items()
     ]
     return "{\n" + ",\n".join(entries) + "\n}\n"
@@ -99,6 +103,11 @@ def _check_numbers(profile: Profile) -> None:
     for name in ("core_steps_mhz", "memory_steps_mhz"):
         if any(step <= 0 for step in getattr(profile, name)):
             raise Malformed(f"`{name}` must hold only clocks above 0")
+    for way in profile.transfers:
+        if not way.sizes or len(way.sizes) != len(way.seconds) or min(*way.sizes, *way.seconds) <= 0:
+            raise Malformed(f"`transfers` must have a time above 0 for each size of {way.method}")
+        if list(way.sizes) != sorted(set(way.sizes)):
+            raise Malformed(f"`transfers` must have rising sizes for {way.method}")
 
 
 def _check_trees(profile: Profile) -> None:

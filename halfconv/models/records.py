@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 Record = TypeVar("Record")
-_WORDS = {int: "a whole number", float: "a number", str: "a string"}
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "a string"}
 _hints = cache(get_type_hints)
 
 

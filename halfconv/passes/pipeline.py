@@ -34,6 +34,7 @@ from halfconv.passes.memory.walks.in_place import taking_in_place
 from halfconv.passes.packing import Packed, pack_threads
 from halfconv.passes.partial_sums import with_partial_sums
 from halfconv.passes.precision import Narrowed, narrow_precision
+from halfconv.passes.scaling import scaled
 from halfconv.passes.stores import round_stores
 from halfconv.passes.tidying import tidied
 from halfconv.passes.uniforms import with_wide_uniforms
@@ -231,6 +232,7 @@ def _narrow(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     # Sums leave memory before precision is chosen, which then finds them as variables and pins them.
     buffers = {buffer for buffer in function.buffers if buffer.name in plan.narrowed}
     function = verify(hold_accumulators(function, buffers), "holding accumulators")
+    function = scaled(function, plan.scales)
     maths = Maths(plan, stated.ranges, stated.keep)
     function = maths.before_precision(function)
     narrowed = narrow_precision(function, plan, stated.ranges, stated.keep, maths.after_precision)

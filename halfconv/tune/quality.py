@@ -1,0 +1,82 @@
+"""How far a trial's results are from the original's."""
+
+import math
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from halfconv.check.measure import difference
+from halfconv.diagnostics import Error
+from halfconv.validate.arrays import Array
+
+METRICS = ("l2", "mean", "worst")
+COMMAND_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Results:
+    arrays: Mapping[str, Array]  # What came back from each buffer.
+    printed: bytes = b""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str = "l2"
+    command: str | None = None  # The user's own, which overrides `name`.
+
+    def __str__(self) -> str:
+        names = {"l2": "relative L2", "mean": "mean relative error", "worst": "worst element"}
+        return "your command's figure" if self.command else names[self.name]
+
+    def error(self, expected: Results, actual: Results) -> float:
+        """Of the worst buffer. It is infinite for a new NaN or infinity, or a result that is missing."""
+        if self.command:
+            return _by_command(self.command, expected, actual)
+        return max(
+            (self._of(want, actual.arrays.get(name)) for name, want in expected.arrays.items()), default=0.0
+        )
+
+    def _of(self, want: Array, got: Array | None) -> float:
+        if got is None or got.shape != want.shape:
+            return math.inf
+        found = difference(want.tobytes(), got.tobytes(), want.dtype)
+        if self.name == "l2" or found.overflowed or not found.worst:
+            return found.relative_l2
+        if self.name == "worst":
+            return found.worst.error / found.largest if found.largest else math.inf
+        counted = np.isfinite(want)
+        wanted, gotten = want[counted].astype(np.float64), got[counted].astype(np.float64)
+        errors = np.abs(gotten - wanted)
+        # An element counts for 1 at most, or one near zero would decide the mean.
+        return float(np.mean(errors / np.maximum(np.maximum(np.abs(wanted), errors), 1e-300)))
+
+
+def _by_command(command: str, expected: Results, actual: Results) -> float:
+    """It takes two folders, and prints the error last. If it prints no number, its exit status decides."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, name) for name in ("original", "converted")]
+        for folder, results in zip(folders, (expected, actual), strict=True):
+            folder.mkdir()
+            (folder / "stdout").write_bytes(results.printed)
+            for name, values in results.arrays.items():
+                np.save(folder / (re.sub(r"[^\w.]+", "_", name) + ".npy"), values)
+        try:
+            words = [*shlex.split(command), *map(str, folders)]
+            done = subprocess.run(
+                words, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, timeout=COMMAND_SECONDS
+            )
+        except subprocess.TimeoutExpired:
+            return math.inf
+        except (OSError, ValueError) as error:
+            raise Error("bad-option", None, f"cannot run the command of --compare: {error}") from None
+    try:
+        figure = abs(float(done.stdout.split()[-1]))
+    except (ValueError, IndexError):
+        figure = 0.0
+    return math.inf if done.returncode or math.isnan(figure) else figure
