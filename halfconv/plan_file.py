@@ -60,7 +60,8 @@ class PlanFile:
         parts = (
             f'"format": {FORMAT}',
             f'"choices": {{\n    "storage": "{self.choices.storage}",\n'
-            f'    "buffers": {lines(self.choices.buffers)},\n    "kernels": {lines(self.choices.kernels)}\n  }}',
+            f'    "buffers": {lines(self.choices.buffers)},\n'
+            f'    "kernels": {lines(self.choices.kernels)}\n  }}',
             f'"settings": {json.dumps(_stated(self.settings))}',
             f'"defines": {json.dumps(self.defines)}',
             f'"subjects": {lines(self.subjects)}'.replace("\n  ", "\n"),

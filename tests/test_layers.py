@@ -8,10 +8,9 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = """
-files diagnostics limits models choices ir plan project frontend analysis passes widths remapping tuning following planner
-emit estimates host devices validate architectures attempt rearranging selection plan_file
-conversion report lookup
-arguments loaded api prediction calibration programs check tune sweep cli
+files diagnostics limits models choices ir plan project frontend analysis passes widths remapping tuning
+following planner emit estimates host devices validate architectures attempt rearranging selection plan_file
+conversion report lookup arguments loaded api prediction calibration programs check tune sweep cli
 """
 ORDER = LAYERS.split()
 

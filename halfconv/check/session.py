@@ -106,7 +106,7 @@ class Programs:
     def reference(
         self, conversion: Conversion, folder: Path, arguments: Sequence[str], timeout: float | None
     ) -> Reference:
-        """`conversion` tells what the buffers and the kernels are. Raises Error if the original does not run."""
+        """`conversion` names the buffers and the kernels. Raises Error if the original does not run."""
         names, runner = Names(conversion.buffers), Runner(folder, arguments)
         setting = Setting(Kernels(conversion.attempts), names.describe, conversion.options.storage)
         run = runner.run(self._original, setting, timeout)

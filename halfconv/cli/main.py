@@ -221,7 +221,7 @@ def _tune(words: list[str]) -> int:
     add("--compare", metavar="COMMAND", help="your own metric: it takes two folders, and prints the error")
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
-    storages = [arguments.storage] if arguments.storage else ["half", "bfloat16", "float"]
+    storages: list[Any] = [arguments.storage] if arguments.storage else ["half", "bfloat16", "float"]
     arguments.storage, arguments.narrow_double = "half", True
     try:
         first = arguments.input or programs

@@ -42,7 +42,7 @@ def said_of_trial(trial: Trial) -> str:
 def summary(tuned: Tuned, metric: Metric, profile: Profile) -> Iterator[str]:
     subject, winner = tuned.trials.subject, tuned.winner
     if subject.non_finite:
-        yield f"already in float, {listed(subject.non_finite)} came back with non-finite values, which are not judged"
+        yield f"{listed(subject.non_finite)}: non-finite already in float; such values are not judged"
     if tuned.obstacle:
         yield f"the original is kept: {tuned.obstacle}, so no trial could be judged"
         return
@@ -55,16 +55,17 @@ def summary(tuned: Tuned, metric: Metric, profile: Profile) -> Iterator[str]:
         figures = f"{quantity(trial.seconds, 's'):>10}{tuned.trials.baseline / trial.seconds:7.2f}x"
         yield f"  {figures}{trial.verdict.error:10.1e}  {mark}{said_of_choices(trial.choices)}"
     if tuned.refuted:
-        yield f"\nthe first winner failed on the last set ({said_of_trial(tuned.refuted)}), so all sets were searched"
+        yield f"\non the last set: {said_of_trial(tuned.refuted)}\nso all the sets were searched together"
     if not winner:
         yield f"\nnothing within {tuned.trials.tolerance:g} beats the original, so it is kept"
         return
     gain = f"{tuned.trials.baseline / winner.seconds:.2f}x ({label})"
-    yield f"\ntuned in {len(tuned.trials.made)} trials: {gain}, with an error of {winner.verdict.error:.1e} (measured)"
+    count = f"{len(tuned.trials.made)} trial{'s' * (len(tuned.trials.made) > 1)}"
+    yield f"\ntuned in {count}: {gain}, with an error of {winner.verdict.error:.1e} (measured)"
     if tuned.confirmation:
-        yield f"confirmed on the last set, which the search did not see: error {tuned.confirmation.verdict.error:.1e}"
+        yield f"confirmed on the last set, unseen by the search: error {tuned.confirmation.verdict.error:.1e}"
     else:
-        yield "it is confirmed on no data that the search did not see"
+        yield "to confirm it on data that the search does not see, add another set with --args"
 
 
 def _buffers(tuned: Tuned) -> Iterator[str]:

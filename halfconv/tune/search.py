@@ -1,9 +1,9 @@
 """The search, after Kang, Choi and Park's PreScaler.
 
 Time can be predicted for any candidate, and only quality takes a trial. So everything is narrowed first, in
-each format. If that fails, each buffer is tried alone. A decision tree over the buffers, in order of cost, then
-ranks the sets whose errors together should pass, and the fastest are tried until one does. Last come the
-bus, arithmetic and widths.
+each format. If that fails, each buffer is tried alone. A decision tree over the buffers, in order of cost,
+then ranks the sets whose errors together should pass, and the fastest are tried until one does. Last come
+the bus, arithmetic and widths.
 """
 
 import math
@@ -66,7 +66,7 @@ class Search:
         return self.budget - len(self.trials.made)
 
     def _possible(self, storage: Storage) -> Narrowed:
-        """All that ranges and the converter allow, but for those whose copies would cost more than is saved."""
+        """All that ranges and the converter allow, less those whose copies cost more than is saved."""
         whole = self._achieved(
             storage, frozenset(one for one in self.groups if one.exponent(storage) is not None)
         )
@@ -93,7 +93,7 @@ class Search:
 
     def _may_win(self, storage: Storage, whole: Narrowed) -> bool:
         fastest = self._fastest()
-        limit = self.trials.predicted(fastest and fastest.choices) / (_BETTER if fastest else 1)
+        limit = self.trials.predicted(fastest.choices if fastest else None) / (_BETTER if fastest else 1)
         return len(whole) > 1 and self.trials.predicted(self.choices(storage, whole)) < limit
 
     def _savings(self, storage: Storage, whole: Narrowed) -> dict[Group, float]:
@@ -156,7 +156,8 @@ class Search:
     def _try_if_faster(self, choices: Choices) -> bool:
         fastest = self._fastest()
         is_faster = (
-            self.trials.predicted(choices) < self.trials.predicted(fastest and fastest.choices) / LEAST_GAIN
+            self.trials.predicted(choices)
+            < self.trials.predicted(fastest.choices if fastest else None) / LEAST_GAIN
         )
         return self._left > 0 and is_faster and self.trials.of(choices).passed
 
