@@ -9,12 +9,15 @@ import pytest
 from harness import OPENCL_SAXPY, convert
 
 from halfconv.calibration import measuring
+from halfconv.calibration.inspection import inspected
 from halfconv.calibration.sensor import NoSensor, Sensor
 from halfconv.calibration.start import starting_profile
 from halfconv.calibration.suite import KERNELS, PROBES, Job, source_of
 from halfconv.cli.main import main
 from halfconv.devices.interface import Identity
+from halfconv.models.transfers import assumed_ways
 from halfconv.models.work import Clocks
+from halfconv.programs import process
 
 
 def test_a_calibrated_device_is_what_predict_then_uses(opencl, tmp_path, monkeypatch):
@@ -98,3 +101,12 @@ def test_power_and_clocks_are_those_under_load(nvml, monkeypatch):
 def test_a_card_that_nvml_does_not_know_is_named(nvml):
     with pytest.raises(NoSensor, match="0:2"):
         Sensor("0:2")
+
+
+def test_every_way_of_copying_is_timed_and_gives_back_what_it_was_given():
+    with process.scratch() as folder:
+        ways = inspected("cpu", folder, (4, 4_100_012))  # The second is three pieces of a pipeline.
+    assert {(one.direction, one.method) for one in ways} == {
+        (one.direction, one.method) for one in assumed_ways()
+    }
+    assert all(len(one.seconds) == 2 and one.time_of(1 << 30) > one.time_of(4_100_012) > 0 for one in ways)

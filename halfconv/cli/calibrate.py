@@ -5,16 +5,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from halfconv.calibration.inspection import SIZES, inspected
 from halfconv.calibration.measuring import Measured, Measurer
 from halfconv.calibration.sensor import NoSensor, Sensor
 from halfconv.calibration.start import starting_profile
 from halfconv.cli.output import as_json, check_report_path, write_all
-from halfconv.cli.run import check_output
+from halfconv.cli.run import check_output, workplace
 from halfconv.conversion import open_device_or_fail
 from halfconv.devices.interface import Device, DeviceError
 from halfconv.diagnostics import Diagnostic, Error
 from halfconv.models.calibration import Fit, fit
 from halfconv.models.profiles import save_profile
+from halfconv.models.transfers import Way
 from halfconv.report import FORMAT
 
 
@@ -32,9 +34,10 @@ def calibrate(
         opened, language, sensor, quick, lambda job: print(f"  {job}", file=stream, flush=True)
     )
     measured = list(measurer.measure())
+    transfers = _transfers(quick) if language == "cuda" else ()
     probes, samples = ([one.sample for one in measured if one.is_probe == kind] for kind in (True, False))
     fitted = fit(samples, starting_profile(opened.identify(), sensor, [*probes, *samples]), probes)
-    profile = replace(fitted.profile, name=name or fitted.profile.name)
+    profile = replace(fitted.profile, name=name or fitted.profile.name, transfers=transfers)
     saved = save_profile(profile, Path(output) if output else None)
     print(f"measured {len(measured)} launches. Mean error on kernels left out of the fit:", file=stream)
     for what, errors in (("time", fitted.time_errors), ("power", fitted.power_errors)):
@@ -73,6 +76,16 @@ def _sensor(device: Device) -> Sensor | None:
             Diagnostic("warning", "no-power", None, f"the profile will lack power: {cause}"), file=sys.stderr
         )
         return None
+
+
+def _transfers(quick: bool) -> tuple[Way, ...]:
+    try:
+        with workplace() as folder:
+            return inspected("gpu", folder, SIZES[:3] if quick else SIZES)
+    except Error as cause:
+        message = f"the profile will lack the times of copies: {cause.diagnostic.message}"
+        print(Diagnostic("warning", "no-transfers", None, message), file=sys.stderr)
+        return ()
 
 
 def _report(name: str, language: str, path: str, fitted: Fit, measured: list[Measured]) -> dict[str, Any]:

@@ -1,0 +1,169 @@
+"""`halfconv tune` and `--plan`, on real programs and arrays."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import INDEX, convert, relative_l2, run
+
+from halfconv.cli.main import main
+from halfconv.tune.quality import Metric, Results
+
+CASES = Path(__file__).with_name("cases")
+KERNEL = f"""
+__global__ void step(int n, float gain, const float *tiny, const float *fine, float *huge, float *drift) {{
+  {INDEX}
+  if (i >= n) return;
+  for (int k = 0; k < 3; k++) huge[i] += gain * tiny[i];
+  drift[i] = fine[i] - 1000;
+}}
+"""
+MAIN = """
+int main(int count, char **words) {
+  const int n = 70001, bytes = n * sizeof(float);
+  static float a[n], b[n], c[n], d[n];
+  for (int i = 0; i < n; i++) a[i] = (1 + i % 97) * 1e-9f, b[i] = 1000 + i % 89 * 0.01f, c[i] = 1e7f;
+  float *tiny, *fine, *huge, *drift;
+  cudaMalloc(&tiny, bytes); cudaMalloc(&fine, bytes);
+  cudaMalloc(&huge, bytes);
+  cudaMalloc(&drift, bytes);
+  cudaMemcpy(tiny, a, bytes, cudaMemcpyHostToDevice);
+  cudaMemcpy(fine, b, bytes, cudaMemcpyHostToDevice);
+  cudaMemcpy(huge, c, bytes, cudaMemcpyHostToDevice);
+  step<<<n / 256 + 1, 256>>>(n, count > 1 ? atof(words[1]) : 1e15f, tiny, fine, huge, drift);
+  cudaMemcpy(c, huge, bytes, cudaMemcpyDeviceToHost);
+  cudaMemcpy(d, drift, bytes, cudaMemcpyDeviceToHost);
+  printf("%.4g %.4g\\n", c[n - 1], d[n - 1]);
+}
+"""
+PROGRAM = f"#include <stdio.h>\n#include <stdlib.h>\n{KERNEL}{MAIN}"
+CPU = "--device", "cpu"
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("a folder")
+    (folder / "app.cu").write_text(PROGRAM)
+    paths = str(folder / "app.cu"), "-o", str(folder / "out.cu"), "--report", str(folder / "report.json")
+    assert main(["tune", *paths, *CPU, "--storage", "half", "--args", "2e15", "--", "1e15"]) == 0
+    return folder
+
+
+def stored(plan):
+    buffers = json.loads(Path(plan).read_text())["choices"]["buffers"]
+    return {one["names"][0]: (one["format"], one.get("exponent", 0)) for one in buffers}
+
+
+def test_each_buffer_gets_the_format_that_its_data_allows(tuned, capfd):
+    formats = stored(tuned / "out.plan.json")
+    assert formats == {
+        "tiny": ("half", -36),
+        "fine": ("float", 0),
+        "huge": ("half", 16),
+        "drift": ("half", 0),
+    }
+    tuning = json.loads((tuned / "report.json").read_text())["tuning"]
+    assert tuning["confirmation"]["passed"] and tuning["times"] == "predicted" and len(tuning["trials"]) <= 15
+    assert main(["run", str(tuned / "out.cu"), *CPU]) == 0
+    printed = list(map(float, capfd.readouterr().out.split()))
+    assert printed == pytest.approx([1e7 + 3e6 * (1 + 70000 % 97), 70000 % 89 * 0.01], rel=2e-3)
+
+
+def test_a_plan_replays_to_the_same_bytes_however_the_source_is_saved(tuned, tmp_path):
+    words = "-o", str(tmp_path / "again.cu"), "--plan", str(tuned / "out.plan.json"), "--strict"
+    assert main([str(tuned / "app.cu"), *words]) == 0
+    assert (tmp_path / "again.cu").read_bytes() == (tuned / "out.cu").read_bytes()
+    (tmp_path / "moved.cu").write_bytes(f"\ufeff// Déjà vu.\n{PROGRAM}".replace("\n", "\r\n").encode())
+    assert main([str(tmp_path / "moved.cu"), *words]) == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words", "cause"),
+    [
+        ("k < 3", "k < 4", [], "the kernel step has changed"),
+        ("1e7f", "1e9f", [], "the source has changed"),
+        ("", "", ["-DN=1"], "tuned with no -D, and this has -DN=1"),
+    ],
+)
+def test_a_stale_plan_is_refused_with_the_cause(tuned, tmp_path, capsys, old, new, words, cause):
+    (source := tmp_path / "app.cu").write_text(PROGRAM.replace(old, new))
+    assert (
+        main([str(source), "-o", str(tmp_path / "out.cu"), "--plan", str(tuned / "out.plan.json"), *words])
+        == 2
+    )
+    assert cause in capsys.readouterr().err and not (tmp_path / "out.cu").exists()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "`format`"),
+        ('"exponent": 16', '"exponnet": 16', "exponnet"),
+        ("{", "", "JSON"),
+    ],
+)
+def test_a_damaged_plan_is_named(tuned, tmp_path, capsys, old, new, cause):
+    (plan := tmp_path / "plan.json").write_text((tuned / "out.plan.json").read_text().replace(old, new, 1))
+    assert main([str(tuned / "app.cu"), "--diff", "--plan", str(plan)]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "methods", [("kernel", "pipeline"), pytest.param(("threads", "kernel"), marks=pytest.mark.slow)]
+)
+def test_every_way_of_copying_is_followed_by_check(tuned, tmp_path, methods):
+    plan = json.loads((tuned / "out.plan.json").read_text())
+    buffers = {one["names"][0]: one for one in plan["choices"]["buffers"]}
+    buffers["huge"] |= dict(zip(("upload", "download"), methods, strict=True))
+    for name, exponent in (("tiny", -36), ("drift", -8)):
+        buffers[name] |= {"format": "float", "wire": True, "exponent": exponent, "range": []}
+    (path := tmp_path / "plan.json").write_text(json.dumps(plan))
+    source = convert(PROGRAM, plan=path).source
+    assert all(f"_by_{name}_half(" in source.partition("int main")[2] for name in (*methods, "wire"))
+    report = tmp_path / "report.json"
+    assert main(["check", str(tuned / "app.cu"), "--plan", str(path), *CPU, "--report", str(report)]) == 0
+    errors = {one["name"]: one["error"] for one in json.loads(report.read_text())["buffers"]}
+    assert 1e-5 < errors["huge"] < 1e-3 and 1e-5 < errors["drift"] < 1e-3
+
+
+def test_a_kernel_is_tuned_on_arrays_and_loaded_with_its_scales(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    n, draw = 100_003, np.random.default_rng(0)
+    arrays = {"tiny": draw.random(n) * 1e-7, "fine": 1000 + draw.random(n), "huge": draw.random(n) * 1e8}
+    arrays = {name: values.astype(np.float32) for name, values in (arrays | {"drift": np.zeros(n)}).items()}
+    words = ["tune", "k.cu", "-o", "out.cu", *CPU, "--input", f"n={n}", "--input", "gain=1e15"]
+    Path("k.cu").write_text(KERNEL)
+    assert main(words) == 2 and "--input tiny=FILE.npy" in capsys.readouterr().err
+    for name, values in arrays.items():
+        np.save(name, values)
+        words += ["--input", f"{name}={name}.npy"]
+    assert main(words) == 0
+    assert [format_ for format_, _ in stored("out.plan.json").values()] == ["half", "float", "half", "half"]
+    *_, huge, drift = run(convert(KERNEL, plan="out.plan.json"), n // 256 + 1, 256, n, 1e15, *arrays.values())
+    assert 0 < relative_l2(huge, arrays["huge"] + 3e15 * arrays["tiny"].astype(float)) < 1e-3
+    assert relative_l2(drift, arrays["fine"] - 1000) < 1e-3
+    assert main([*words, "--tolerance", "1e-7"]) == 0
+    assert (
+        "beats the original, so it is kept" in capsys.readouterr().out
+        and Path("out.cu").read_text() == KERNEL
+    )
+
+
+def test_each_metric():
+    want = Results({"y": np.float32([100, 1, 0, np.nan])}, b"original")
+    got = Results({"y": np.float32([100, 1.5, 0, 7])}, b"converted")
+    errors = [Metric(name).error(want, got) for name in ("l2", "mean", "worst")]
+    assert errors == pytest.approx([0.5 / np.hypot(100, 1), 0.5 / 3, 0.005])
+    assert Metric("mean").error(want, Results({"y": np.float32([np.inf, 1, 0, 0])})) == np.inf
+    script = "import sys, numpy; print('error', numpy.load(sys.argv[2] + '/y.npy')[1])"
+    assert Metric(command=f'"{sys.executable}" -c "{script}"').error(want, got) == 1.5
+    assert Metric(command="false").error(want, got) == np.inf
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["large_values", "slow_drift", "heat_pingpong"])
+def test_a_tuned_case_passes_its_own_check(name, tmp_path):
+    assert main(["tune", str(CASES / f"{name}.cu"), "-o", str(tmp_path / "out.cu"), *CPU]) == 0
+    assert main(["run", str(tmp_path / "out.cu"), f"-I{CASES}", *CPU]) == 0
