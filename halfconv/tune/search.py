@@ -35,7 +35,7 @@ class Search:
         wholes = {storage: self._possible(storage) for storage in self.storages}
         order = sorted((one for one in wholes if wholes[one]), key=lambda one: self._rank(one, wholes[one]))
         failed: dict[Storage, float] = {}
-        for storage in order:
+        for storage in (one for one in order if self._is_worth_a_trial(self.choices(one, wholes[one]))):
             if (trial := self.trials.of(self.choices(storage, wholes[storage]))).passed:
                 break
             failed[storage] = trial.verdict.error
@@ -83,6 +83,11 @@ class Search:
                 self.reasons.setdefault(group, forecast.reasons.get(group.names[0], "no kernel narrows it"))
             wanted -= refused
         return wanted
+
+    def _is_worth_a_trial(self, choices: Choices) -> bool:
+        """Where times are measured, a prediction may yet prove wrong."""
+        trials = self.trials
+        return bool(trials.subject.measured) or trials.predicted(choices) * LEAST_GAIN < trials.baseline
 
     def _rank(self, storage: Storage, narrowed: Narrowed) -> tuple[int, int]:
         """Times within a few hundredths tie, and the more precise format then comes first."""
