@@ -35,12 +35,13 @@ class Profiled:
         self, sources: Sequence[Source], options: Options, folder: Path, timeout: float | None
     ) -> None:
         self.sources, self.options, self.folder, self.timeout = sources, options, folder, timeout
+        self.converted = lru_cache(maxsize=8)(self._converted)
         self.programs = Programs(sources, options, folder)
         # A plan that narrows nothing finds the kernels and the buffers soonest.
         self.plain = self.converted(Choices("half", (), ()))
         self._references: dict[tuple[str, ...], Reference] = {}
 
-    def converted(self, choices: Choices) -> Conversion:
+    def _converted(self, choices: Choices) -> Conversion:
         options = replace(self.options, storage=choices.storage, choices=choices)
         return convert_sources([source.for_clang() for source in self.sources], options)
 
@@ -56,7 +57,6 @@ class Program:
         self._profiled, self._sets, self._metric = profiled, argument_sets, metric
         self._references = [profiled.reference(arguments) for arguments in argument_sets]
         self._traces = [one.run.trace for one in self._references]
-        self._converted = lru_cache(maxsize=4)(profiled.converted)
         launches = launches_in(self._traces, self._references[0].setting.kernels)
         self._times = KernelTimes(launches, profiled.options.profile.hardware)
         self.groups: Sequence[Group] = groups_in(self._traces)
@@ -93,16 +93,17 @@ class Program:
         return repr((subjects_of(profiled.plain.units), given, profiled.programs.device, digest.hexdigest()))
 
     def forecast(self, choices: Choices | None) -> Forecast:
-        conversion = self._converted(choices) if choices else self._profiled.plain
+        conversion = self._profiled.converted(choices) if choices else self._profiled.plain
         return Forecast(
             self._times.of(conversion.attempts),
             frozenset(one.name for one in conversion.buffers if one.format != one.original),
             frozenset(one.kernel.name for one in conversion.attempts if one.is_launched),
             {one.name: one.reason for one in conversion.buffers if one.reason},
+            frozenset(one.kernel.name for one in conversion.attempts if one.plan and one.plan.mapping),
         )
 
     def run(self, choices: Choices) -> Verdict:
-        programs, conversion = self._profiled.programs, self._converted(choices)
+        programs, conversion = self._profiled.programs, self._profiled.converted(choices)
         try:
             executable = programs.built(conversion)
         except BuildError:

@@ -9,7 +9,7 @@ the bus, arithmetic and widths.
 import math
 from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from halfconv.choices import Choices, KernelChoice
 from halfconv.tune.groups import Group
@@ -17,6 +17,7 @@ from halfconv.tune.trials import Trial, Trials
 
 Storage = Literal["float", "bfloat16", "half"]
 Narrowed = frozenset[Group]
+Item = TypeVar("Item")
 
 LEAST_GAIN = 1.01  # Of the whole, over the original.
 _OPTIMISM = 1.5  # Errors that add up to so many times the tolerance may still cancel.
@@ -32,13 +33,16 @@ class Search:
 
     def best(self) -> Trial | None:
         """None if nothing that passes beats the original."""
-        wholes = {storage: self._possible(storage) for storage in self.storages}
-        order = sorted((one for one in wholes if wholes[one]), key=lambda one: self._rank(one, wholes[one]))
-        failed: dict[Storage, float] = {}
-        for storage in (one for one in order if self._is_worth_a_trial(self.choices(one, wholes[one]))):
-            if (trial := self.trials.of(self.choices(storage, wholes[storage]))).passed:
-                break
-            failed[storage] = trial.verdict.error
+        wholes, failed = dict[Storage, Narrowed](), dict[Storage, float]()
+        for storage in self.storages:
+            # In two formats of one size, the same buffers take the same time.
+            fastest = self._fastest()
+            if fastest and self._allowed(storage) <= wholes[fastest.choices.storage]:
+                continue
+            wholes[storage] = whole = self._possible(storage)
+            if whole and self._is_worth_a_trial(choices := self.choices(storage, whole)):
+                trial = self.trials.of(choices)
+                failed |= {} if trial.passed else {storage: trial.verdict.error}
         if hopeful := [one for one in failed if self._may_win(one, wholes[one])]:
             storage = min(hopeful, key=failed.__getitem__)
             self._mix(storage, wholes[storage])
@@ -65,11 +69,12 @@ class Search:
     def _left(self) -> int:
         return self.budget - len(self.trials.made)
 
+    def _allowed(self, storage: Storage) -> Narrowed:
+        return frozenset(one for one in self.groups if one.exponent(storage) is not None)
+
     def _possible(self, storage: Storage) -> Narrowed:
         """All that ranges and the converter allow, less those whose copies cost more than is saved."""
-        whole = self._achieved(
-            storage, frozenset(one for one in self.groups if one.exponent(storage) is not None)
-        )
+        whole = self._achieved(storage, self._allowed(storage))
         slight = self.trials.predicted(None) * (LEAST_GAIN - 1)
         savings = self._savings(storage, whole)
         return self._achieved(storage, frozenset(one for one in whole if savings[one] > -slight))
@@ -86,15 +91,10 @@ class Search:
 
     def _is_worth_a_trial(self, choices: Choices) -> bool:
         """Where times are measured, a prediction may yet prove wrong."""
-        trials = self.trials
-        return bool(trials.subject.measured) or trials.predicted(choices) * LEAST_GAIN < trials.baseline
-
-    def _rank(self, storage: Storage, narrowed: Narrowed) -> tuple[int, int]:
-        """Times within a few hundredths tie, and the more precise format then comes first."""
-        share = self.trials.predicted(self.choices(storage, narrowed)) / self.trials.predicted(None)
-        first = self.trials.predicted(self.choices(self.storages[0], self._possible(self.storages[0])))
-        is_faster = share * _BETTER < first / self.trials.predicted(None)
-        return -is_faster, self.storages.index(storage)
+        fastest = self._fastest()
+        to_beat = self.trials.predicted(fastest.choices if fastest else None)
+        is_open = bool(self.trials.subject.measured) and not fastest
+        return is_open or self.trials.predicted(choices) * LEAST_GAIN < to_beat
 
     def _may_win(self, storage: Storage, whole: Narrowed) -> bool:
         fastest = self._fastest()
@@ -159,12 +159,7 @@ class Search:
         return leaves
 
     def _try_if_faster(self, choices: Choices) -> bool:
-        fastest = self._fastest()
-        is_faster = (
-            self.trials.predicted(choices)
-            < self.trials.predicted(fastest.choices if fastest else None) / LEAST_GAIN
-        )
-        return self._left > 0 and is_faster and self.trials.of(choices).passed
+        return self._left > 0 and self._is_worth_a_trial(choices) and self.trials.of(choices).passed
 
     def _wires(self, choices: Choices) -> None:
         """For the buffers that could have been narrowed, but for their error."""
@@ -183,29 +178,35 @@ class Search:
 
     def _arithmetic(self, choices: Choices) -> None:
         modes: tuple[Literal["auto", "half"], ...] = "auto", "half"
-        options = [[replace(one, arith=mode) for one in choices.kernels] for mode in modes]
-        self._refine(choices, options if choices.storage != "float" else [])
+        scaled = {
+            path.partition(".")[0] for one in choices.buffers if one.exponent for path in one.parameters
+        }
+        free = [one for one in choices.kernels if one.name not in scaled and choices.storage != "float"]
+        self._refine(choices, [[replace(one, arith=mode) for one in free] for mode in modes])
 
     def _widths(self, choices: Choices) -> None:
-        self._refine(
-            choices, [[replace(one, width=width) for one in choices.kernels] for width in (8, 4, 2, 1)]
-        )
+        free = [one for one in choices.kernels if one.name not in self.trials.forecast(choices).mapped]
+        self._refine(choices, [[replace(one, width=width) for one in free] for width in (8, 4, 2)])
 
     def _refine(self, choices: Choices, options: Sequence[Sequence[KernelChoice]]) -> None:
-        """Each option has a choice for every kernel. A kernel takes the first that is clearly its fastest."""
+        """Each option has choices for some kernels. A kernel takes the first that is clearly its fastest."""
         seconds, better = dict(self.trials.forecast(choices).kernels), dict[str, KernelChoice]()
-        for option in options:
-            forecast = self.trials.forecast(replace(choices, kernels=tuple(option)))
+        for option in filter(None, options):
+            forecast = self.trials.forecast(_with_kernels(choices, option))
             for one in (one for one in option if one.name in forecast.converted and one.name in seconds):
                 if forecast.kernels[one.name] * _BETTER < seconds[one.name]:
                     seconds[one.name], better[one.name] = forecast.kernels[one.name], one
         for part in _all_then_each(list(better)):
-            kernels = tuple(better[one.name] if one.name in part else one for one in choices.kernels)
-            if self._try_if_faster(candidate := replace(choices, kernels=kernels)):
+            if self._try_if_faster(candidate := _with_kernels(choices, [better[name] for name in part])):
                 choices = candidate
 
 
-def _all_then_each(items: Sequence[object]) -> Iterator[Sequence[object]]:
+def _with_kernels(choices: Choices, changed: Sequence[KernelChoice]) -> Choices:
+    by_name = {one.name: one for one in changed}
+    return replace(choices, kernels=tuple(by_name.get(one.name, one) for one in choices.kernels))
+
+
+def _all_then_each(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
     """Once all have been taken together, each alone changes nothing, and so is not tried."""
     if items:
         yield items

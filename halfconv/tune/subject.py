@@ -17,6 +17,7 @@ class Forecast:
     narrowed: frozenset[str]  # The names of the buffers that did get another format.
     converted: frozenset[str]  # Of the kernels.
     reasons: Mapping[str, str]  # Why a buffer did not.
+    mapped: frozenset[str] = frozenset()  # The kernels whose threads are not their author's.
 
 
 @dataclass(frozen=True)
