@@ -10,7 +10,7 @@ PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = """
 files diagnostics limits models choices ir plan project frontend analysis passes widths remapping tuning
 following planner emit estimates host devices validate architectures attempt rearranging selection plan_file
-conversion report lookup arguments loaded api prediction programs calibration check tune sweep cli
+conversion report lookup arguments loaded api prediction programs calibration check interposing tune sweep cli
 """
 ORDER = LAYERS.split()
 

@@ -27,6 +27,8 @@ USAGE = """halfconv IN... -o OUT [options]
        halfconv run IN... [options] [-- ARGS]
        halfconv check IN... [options] [-- ARGS]
        halfconv tune IN... -o OUT [options] [-- ARGS]
+       halfconv tune -o PLAN [options] -- OPENCL_PROGRAM [ARGS]
+       halfconv run --plan PLAN [options] -- OPENCL_PROGRAM [ARGS]
        halfconv predict IN [--gpu NAME] [options]
        halfconv calibrate [options]"""
 
@@ -167,8 +169,16 @@ def _analyze(words: list[str]) -> int:
 def _run(words: list[str]) -> int:
     parser = _parser("run", "Builds a program and runs it on a GPU or on the CPU device.", "nvcc")
     parser.add_argument("--profile", metavar="FILE.json", help="write each launch's counts (CPU device)")
+    parser.add_argument("--plan", metavar="FILE", help="with no IN, run the OpenCL program after -- as tuned")
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
+    if arguments.plan:
+        if arguments.inputs or arguments.database or arguments.profile or not programs:
+            parser.error("--plan takes an OpenCL program after --, and no IN, -p or --profile")
+        from halfconv.cli import tune_opencl
+
+        given = _options(arguments), arguments.timeout, arguments.report
+        return tune_opencl.run(programs, arguments.plan, *given)
     sources, options = _program_sources(parser, arguments), _options(arguments)
     from halfconv.cli.run import run
 
@@ -222,13 +232,15 @@ def _tune(words: list[str]) -> int:
     own, programs = _split(words)
     arguments = parser.parse_intermixed_args(_joined(own))
     storages: list[Any] = [arguments.storage] if arguments.storage else ["half", "bfloat16", "float"]
-    arguments.storage, arguments.narrow_double = "half", True
+    command = [] if arguments.inputs or arguments.database else programs  # An OpenCL program.
+    arguments.storage, arguments.narrow_double = "half", not command
     try:
-        first = arguments.input or programs
+        first = [] if command else arguments.input or programs
         sets = [first] * bool(first or not arguments.args) + [shlex.split(one) for one in arguments.args]
     except ValueError as error:
         parser.error(f"--args: {error}")
-    sources = _sources(parser, arguments) if arguments.input else _program_sources(parser, arguments)
+    read = _sources if arguments.input else _program_sources
+    sources = [] if command else read(parser, arguments)
     from halfconv.cli.tune import Request, tune
     from halfconv.tune.quality import Metric
 
@@ -236,11 +248,13 @@ def _tune(words: list[str]) -> int:
         Metric(arguments.metric, arguments.compare),
         (arguments.output, arguments.plan, arguments.report),
     )
-    tune(
-        sources,
-        _options(arguments),
-        Request(sets, bool(arguments.input), storages, metric, arguments.timeout, *paths),
-    )
+    request = Request(sets, bool(arguments.input), storages, metric, arguments.timeout, *paths)
+    if command:
+        from halfconv.cli import tune_opencl
+
+        tune_opencl.tune(command, _options(arguments), request)
+    else:
+        tune(sources, _options(arguments), request)
     return DONE
 
 

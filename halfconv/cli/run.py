@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -38,7 +38,7 @@ def run(
     if profile:
         outputs[profile] = as_json({"format": 1, "launches": ending.launches})
     if report:
-        outputs[report] = as_json(_report(ending, device))
+        outputs[report] = as_json(report_of_ending(ending, device, [*ending.problems, ending.failure]))
     write_all(outputs)
     return ending.status
 
@@ -66,8 +66,10 @@ def check_output(path: str | None, sources: list[Source]) -> None:
         raise Error("unwritable-output", Span(path), "cannot write it: its folder is missing or read-only")
 
 
-def _report(ending: process.Ending, device: str) -> dict[str, object]:
-    problems = filter(None, (*ending.problems, ending.failure))
+def report_of_ending(
+    ending: process.Ending, device: str, said: Iterable[Diagnostic | None]
+) -> dict[str, object]:
+    problems = filter(None, said)
     return {
         "format": 1,
         "status": ending.status,

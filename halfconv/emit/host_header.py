@@ -44,6 +44,11 @@ def header_text(converted: Sequence[tuple[Kernel, Emitted]], stored: Scalar) -> 
     return f"{OPENING}\n{purpose}\n#ifndef {guard}\n#define {guard}\n\n{_INCLUDES}\n\n{parts}\n\n#endif\n"
 
 
+def conversions_text(stored: Scalar) -> str:
+    """Only what converts floats in the host's memory, and warns of what is lost."""
+    return "\n".join(_section(name, stored) for name in _with_needs(["of_floats"]))
+
+
 def _transfers(wides: set[Type], stored: Scalar) -> str:
     """For the buffers that held one of `wides`."""
     kinds = [wide for wide in (FLOAT, DOUBLE) if wide in wides]
