@@ -157,6 +157,7 @@ def test_what_cannot_be_followed_stays_float_with_a_reason(app, tmp_path, monkey
     forecast, causes = subject.forecast(narrowing(subject)), FLOAT[mode]
     assert forecast.reasons.keys() == causes.keys() and not forecast.narrowed & causes.keys()
     assert all(cause in forecast.reasons[name] for name, cause in causes.items())
+    assert "must stay float" in subject.run(narrowing(subject)).fault
 
 
 @pytest.mark.parametrize(

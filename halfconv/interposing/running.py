@@ -17,6 +17,7 @@ from halfconv.interposing.libraries import build_launchers, build_layer
 from halfconv.interposing.numbering import runs_in
 from halfconv.interposing.sources import NOTHING, Build
 from halfconv.interposing.trace import Trace, read_trace
+from halfconv.programs.compilers import BuildError
 from halfconv.programs.process import Ending, Process
 
 NOT_LOADED = (
@@ -102,6 +103,7 @@ def _serve(
         return
     builds.append(Build.asked(question))
     if found := answer(builds[-1]):
-        build_launchers(found.launchers, folder / f"program-{len(builds)}.so")
+        with suppress(BuildError):  # The layer reports that they do not load.
+            build_launchers(found.launchers, folder / f"program-{len(builds)}.so")
         (folder / f"program-{len(builds)}.answer").write_bytes(found.content)
     channel.sendall(b"%d\n" % len(builds))

@@ -32,7 +32,8 @@ class Launch:
 @dataclass
 class Trace:
     processes: int = 0  # That loaded the layer.
-    devices: list[str] = field(default_factory=list)  # One for each process that launched a kernel.
+    owners: set[Path] = field(default_factory=set)  # The records of those with a buffer or a launch.
+    devices: list[str] = field(default_factory=list)  # One for each that launched a kernel.
     buffers: dict[int, Buffer] = field(default_factory=dict)
     ties: set[tuple[int, int]] = field(default_factory=set)  # One is copied to the other, or holds it.
     launches: list[Launch] = field(default_factory=list)
@@ -52,6 +53,8 @@ def read_trace(folder: Path, builds: list[Build]) -> Trace:
         trace.processes += 1
         for line in path.read_text(errors="replace").split("\n")[:-1]:
             kind, _, rest = line.partition(" ")
+            if kind in ("buffer", "device"):
+                trace.owners.add(path)
             if kind in ("obstacle", "failed", "stale"):
                 setattr(trace, kind, getattr(trace, kind) or rest)
             elif kind == "device":

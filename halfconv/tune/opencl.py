@@ -115,9 +115,10 @@ class Interposed:
     @cached_property
     def obstacle(self) -> str | None:
         for trace in self._traces:
-            if trace.obstacle or len(trace.devices) != 1:
-                several = "it launches kernels from several processes"
-                return trace.obstacle or (several if trace.devices else "it launches no kernel")
+            if len(trace.owners) > 1:
+                return "it uses OpenCL from several processes"
+            if trace.obstacle or not trace.devices:
+                return trace.obstacle or "it launches no kernel"
         results = [values for one in self._expected for values in one.arrays.values()]
         if not results:
             return "nothing that a kernel computes is read from a buffer"
@@ -212,6 +213,10 @@ class Interposed:
 
     def run(self, choices: Choices) -> Verdict:
         """The original is timed again beside each candidate, because a machine's speed drifts."""
+        narrowed = {path for one in choices.buffers if one.is_narrowed for path in one.parameters}
+        for group in (one for one in self.groups if narrowed.intersection(one.parameters)):
+            if reason := self._profile.reasons.get(group.label):  # The choices are from other arguments.
+                return Verdict(math.inf, f"{group.label} must stay float: {reason}")
         verdict, times = self._judged(choices)
         if verdict.fault:
             return verdict

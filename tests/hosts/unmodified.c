@@ -14,7 +14,8 @@ static int is(const char *name) { return !strcmp(mode, name); }
 
 static const char *source =
     "typedef struct { float gain; int n; } Step;\n"
-    "__kernel void add(__global const float *x, __global float *y, Step step, float2 ends, __local float *spare) {\n"
+    "__kernel void add(__global const float *x, __global float *y, Step step, float2 ends,\n"
+    "                  __local float *spare) {\n"
     "  int i = get_global_id(0);\n"
     "  if (i < step.n) y[i] += step.gain * x[i] + ends.y + BIAS;\n"
     "}\n"
@@ -66,8 +67,8 @@ int main(int count, char **words) {
   const struct { float gain; int n; } step = {1e15f, n};
   const cl_float2 ends = {{0, 5e5f}};
   const size_t local = 256, global = (n / local + 1) * local, one = 1;
-  CHECK(clSetKernelArg(add, 0, sizeof x_buffer, &x_buffer) | clSetKernelArg(add, 1, sizeof y_buffer,
-      &y_buffer));
+  CHECK(clSetKernelArg(add, 0, sizeof x_buffer, &x_buffer));
+  CHECK(clSetKernelArg(add, 1, sizeof y_buffer, &y_buffer));
   CHECK(clSetKernelArg(add, 2, sizeof step, &step) | clSetKernelArg(add, 3, sizeof ends, &ends));
   CHECK(clSetKernelArg(add, 4, 64, NULL));
   CHECK(clEnqueueNDRangeKernel(queue, add, 1, NULL, &global, &local, 1, &written, NULL));

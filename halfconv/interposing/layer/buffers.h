@@ -1,8 +1,8 @@
 // Makes buffers narrow, and converts what is copied to, from and between them.
 //
 // A program fills a buffer before it says which kernel takes it, so the plan goes by order of creation. That
-// is a guess until a launch bears it out, and nothing unproven may go back to the host. A buffer that the plan
-// did not foresee is float until a converted kernel takes it.
+// is a guess until a launch bears it out, and nothing unproven may go back to the host. A buffer that the
+// plan did not foresee is float until a converted kernel takes it.
 #pragma once
 
 namespace {
@@ -60,8 +60,8 @@ cl_mem create_buffer_with(cl_context context, const cl_mem_properties *propertie
     Stopwatch stopwatch(nullptr);
     handle = is_special ? next.clCreateBufferWithProperties(context, properties, used, size, first, status)
                         : next.clCreateBuffer(context, used, format ? size / 2 : size, first, status);
-    if (const cl_int failure = handle && format && host ? fill_new(context, handle, *format, size, host) :
-        0) {
+    const bool is_converted = handle && format && host;
+    if (const cl_int failure = is_converted ? fill_new(context, handle, *format, size, host) : CL_SUCCESS) {
       next.clReleaseMemObject(handle);
       handle = nullptr;
       if (status) *status = failure;
@@ -183,12 +183,11 @@ cl_int write_buffer(cl_command_queue queue, cl_mem handle, cl_bool blocks, size_
 }
 
 cl_int read_buffer(cl_command_queue queue, cl_mem handle, cl_bool blocks, size_t offset, size_t size,
-    void *host,
-    cl_uint count, const cl_event *list, cl_event *event) {
+    void *host, cl_uint count, const cl_event *list, cl_event *event) {
   Buffer *buffer = buffer_of(handle);
   if ((offset | size) % 4) keep_float(buffer, in_pieces);
-  if (buffer && buffer->is_unproven) keep_float(buffer,
-      "what the host puts in it is read back before a kernel takes it");
+  if (buffer && buffer->is_unproven)
+    keep_float(buffer, "what the host puts in it is read back before a kernel takes it");
   cl_int status;
   {
     Stopwatch stopwatch(queue);
@@ -222,8 +221,8 @@ cl_int fill_buffer(cl_command_queue queue, cl_mem handle, const void *pattern, s
   buffer->is_blank = false;
   if (is_at_least(profiled)) record_range(*buffer, wide, whole);
   Stopwatch stopwatch(queue);
-  if (!buffer->narrow) return next.clEnqueueFillBuffer(queue, handle, pattern, length, offset, size, count,
-      list, event);
+  if (!buffer->narrow)
+    return next.clEnqueueFillBuffer(queue, handle, pattern, length, offset, size, count, list, event);
   convert(true, wide, narrow, whole / 4, buffer->format);
   return next.clEnqueueFillBuffer(queue, buffer->narrow, narrow, whole / 2, offset / 2, size / 2, count, list,
       event);
@@ -241,8 +240,8 @@ cl_int copy_buffer(cl_command_queue queue, cl_mem from, cl_mem to, size_t from_o
     if (mode != plain) record("tie %ld %ld", source->number, target->number);
     if (const Buffer *narrowed = source->narrow ? source : target->narrow ? target : nullptr) {
       for (Buffer *one : {source, target}) {
-        if (!can_hold(one, narrowed->format)) stop(*narrowed,
-            "it is copied to or from one that is stored otherwise");
+        if (!can_hold(one, narrowed->format))
+          stop(*narrowed, "it is copied to or from one that is stored otherwise");
         if (!one->narrow && !one->is_blank) one->is_unproven = true;
         if (const cl_int failure = narrow_late({queue, count, list}, *one, narrowed->format)) return failure;
       }

@@ -131,7 +131,7 @@ cl_int launch_converted(const Order &order, const Kernel &kernel, const Entry &e
 
 cl_int launch(cl_command_queue queue, cl_kernel handle, cl_uint work_dim, const size_t *offset,
     const size_t *global_size, const size_t *local_size, cl_uint count, const cl_event *list,
-        cl_event *event) {
+    cl_event *event) {
   static std::atomic<bool> has_launched{false}, has_fallen_back{false};
   const Kernel &kernel = kernel_of(handle);
   const Order order = {queue, count, list, event};

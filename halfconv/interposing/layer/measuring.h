@@ -91,8 +91,8 @@ void record_ways(cl_command_queue queue) {
       for (const bool is_upload : {true, false}) {
         const double start = seconds_on(CLOCK_MONOTONIC);
         if (method) transfer(is_upload, {queue}, memory, format, 0, size, host.data());
-        else if (is_upload) next.clEnqueueWriteBuffer(queue, memory, CL_TRUE, 0, size, host.data(), 0,
-            nullptr, nullptr);
+        else if (is_upload)
+          next.clEnqueueWriteBuffer(queue, memory, CL_TRUE, 0, size, host.data(), 0, nullptr, nullptr);
         else next.clEnqueueReadBuffer(queue, memory, CL_TRUE, 0, size, host.data(), 0, nullptr, nullptr);
         const long nanoseconds = 1e9 * (seconds_on(CLOCK_MONOTONIC) - start);
         record("way %s %s %zu %ld", is_upload ? "upload" : "download", methods[method], size, nanoseconds);

@@ -13,9 +13,8 @@ struct Parameter {
 };
 
 typedef cl_int Launcher(const cl_icd_dispatch *next, cl_command_queue queue, cl_program program,
-    cl_uint work_dim,
-    const size_t *offset, const size_t *global_size, const size_t *local_size, const void *const *values,
-    cl_uint event_count, const cl_event *wait_list, cl_event *event);
+    cl_uint work_dim, const size_t *offset, const size_t *global_size, const size_t *local_size,
+    const void *const *values, cl_uint event_count, const cl_event *wait_list, cl_event *event);
 
 struct Entry {
   Launcher *launch;
@@ -59,8 +58,8 @@ cl_program create_program(cl_context context, cl_uint count, const char **texts,
   const cl_program program = next.clCreateProgramWithSource(context, count, texts, lengths, status);
   if (!program) return program;
   std::string source;
-  for (cl_uint at = 0; at < count;
-      ++at) source.append(texts[at], lengths && lengths[at] ? lengths[at] : strlen(texts[at]));
+  for (cl_uint at = 0; at < count; ++at)
+    source.append(texts[at], lengths && lengths[at] ? lengths[at] : strlen(texts[at]));
   std::lock_guard<std::mutex> lock(tables);
   programs[program] = {source.substr(0, source.find_last_not_of('\0') + 1)};
   return program;
@@ -96,8 +95,8 @@ cl_kernel create_kernel(cl_program program, const char *name, cl_int *status) {
 cl_int create_kernels(cl_program program, cl_uint room, cl_kernel *handles, cl_uint *made) {
   cl_uint count = 0;
   const cl_int status = next.clCreateKernelsInProgram(program, room, handles, &count);
-  for (cl_uint at = 0; status == CL_SUCCESS && handles && at < count;
-      ++at) adopt_kernel(program, handles[at]);
+  for (cl_uint at = 0; status == CL_SUCCESS && handles && at < count; ++at)
+    adopt_kernel(program, handles[at]);
   if (made) *made = count;
   return status;
 }
@@ -125,14 +124,14 @@ cl_int note_argument(cl_int status, cl_kernel handle, cl_uint index, Argument ar
 cl_int set_argument(cl_kernel handle, cl_uint index, size_t size, const void *value) {
   const cl_int status = next.clSetKernelArg(handle, index, size, value);
   if (status != CL_SUCCESS) return status;
-  if (!value) return note_argument(status, handle, index,
-      {Argument::local, {(const char *)&size, sizeof size}});
+  if (!value)
+    return note_argument(status, handle, index, {Argument::local, {(const char *)&size, sizeof size}});
   return note_argument(status, handle, index, {Argument::bytes, {(const char *)value, size}});
 }
 
 FILE *connect_to_halfconv() {
-  const int directory = open(folder, O_PATH | O_CLOEXEC),
-      channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int directory = open(folder, O_PATH | O_CLOEXEC);
+  const int channel = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
   sockaddr_un address = {AF_UNIX, {}};  // It has no room for a long path.
   snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/socket", directory);
   const bool is_connected = !connect(channel, (sockaddr *)&address, sizeof address);
@@ -143,8 +142,7 @@ FILE *connect_to_halfconv() {
 
 bool read_format(FILE *file, Format &format) {
   return fscanf(file, "%d %d %d %ms", &format.exponent, &format.uploads_in_threads,
-      &format.downloads_in_threads,
-      (char **)&format.name) == 4;
+      &format.downloads_in_threads, (char **)&format.name) == 4;
 }
 
 // The answer is a file, written by interposing/answers.py. Without one, no kernel is converted.
@@ -157,8 +155,9 @@ void read_answer(Answer &answer) {
   size_t entries = 0, count = 0, length = 0;
   char *name;
   bool is_read = launchers && fscanf(file, "%zu %zu", &entries, &length) == 2;
-  for (size_t at = 0; at < entries && (is_read = is_read && fscanf(file, "%ms %zu", &name, &count) == 2);
-      ++at) {
+  for (size_t at = 0; at < entries; ++at) {
+    is_read = is_read && fscanf(file, "%ms %zu", &name, &count) == 2;
+    if (!is_read) break;
     Entry &entry = answer.entries[name] = {launchers[at], std::vector<Parameter>(count)};
     for (Parameter &one : entry.parameters)
       is_read = is_read && fscanf(file, "%d", &one.kind) == 1 && read_format(file, one.format);

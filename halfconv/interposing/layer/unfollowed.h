@@ -27,8 +27,8 @@ void *map_buffer(cl_command_queue queue, cl_mem handle, cl_bool blocks, cl_map_f
 }
 
 void refuse_the_rest(cl_icd_dispatch &table) {
-  static const char *const by_rectangles = "it is copied by rectangles",
-      *const with_image = "it shares data with an image";
+  static const char *const by_rectangles = "it is copied by rectangles";
+  static const char *const with_image = "it shares data with an image";
   table.clEnqueueMapBuffer = map_buffer;
   table.clEnqueueUnmapMemObject = [](cl_command_queue queue, auto... rest) {
     Stopwatch stopwatch(queue);
@@ -73,10 +73,9 @@ void refuse_the_rest(cl_icd_dispatch &table) {
 
   // The calls of an extension go straight to the runtime.
   static const auto checked = [](const char *name, void *address) {
-    for (const char *start :
-        {"clCommand", "clEnqueue", "clSetKernelArg", "clCreateSubBuffer", "clCreateBuffer"})
-      if (address &&
-          !strncmp(name, start, strlen(start))) give_up("the program asks for an extension's commands");
+    for (const char *start : {"clCommand", "clEnqueue", "clSetKernelArg", "clCreateBuffer"})
+      if (address && !strncmp(name, start, strlen(start)))
+        give_up("the program asks for an extension's commands");
     return address;
   };
   table.clGetExtensionFunctionAddress = [](const char *name) {
