@@ -157,7 +157,9 @@ class Interposed:
             runs = [times for _ in range(REPEATS) if (times := self._timed(NOTHING))]
             if not runs:
                 raise Error("original-failed", None, "the original fails when it is run again")
-            ways = [[*key, list(one), list(one.values())] for key, one in self._traces[0].ways.items()]
+            ways = [
+                [*key, *zip(*sorted(one.items()), strict=True)] for key, one in self._traces[0].ways.items()
+            ]
             cache.write(path, stored := json.dumps([quietest(runs), ways]).encode())
         seconds, ways = json.loads(stored)
         return seconds, [Way(direction, method, tuple(x), tuple(y)) for direction, method, x, y in ways]

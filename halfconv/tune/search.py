@@ -77,7 +77,8 @@ class Search:
         whole = self._achieved(storage, self._allowed(storage))
         slight = self.trials.predicted(None) * (LEAST_GAIN - 1)
         savings = self._savings(storage, whole)
-        return self._achieved(storage, frozenset(one for one in whole if savings[one] > -slight))
+        paying = self._achieved(storage, frozenset(one for one in whole if savings[one] > -slight))
+        return whole if self.trials.subject.measured and not paying else paying
 
     def _achieved(self, storage: Storage, wanted: Narrowed) -> Narrowed:
         while wanted:

@@ -76,18 +76,21 @@ void record_contents(cl_command_queue queue, const Buffer &buffer,
 }
 
 // Times each way of copying on the program's own device, to a new buffer as most programs do.
+// None is released before the end, or the next would get its pages, which are cheaper than new ones.
 void record_ways(cl_command_queue queue) {
   const char *const methods[] = {"plain", "loop", "threads"};
   cl_context context = nullptr;
   next.clGetCommandQueueInfo(queue, CL_QUEUE_CONTEXT, sizeof context, &context, nullptr);
-  for (const size_t size : {4 << 10, 256 << 10, 2 << 20, 16 << 20}) {
+  std::vector<cl_mem> made;
+  for (const size_t size : {16 << 20, 2 << 20, 256 << 10, 4 << 10}) {
     std::vector<float> host(size / 4, 1);
     for (int turn = 0; turn < 9; ++turn) {
       const int method = turn % 3;
       const Format format = {0, method == 2, method == 2, "a test"};
       const cl_mem memory = next.clCreateBuffer(context, CL_MEM_READ_WRITE, method ? size / 2 : size, nullptr,
           nullptr);
-      if (!memory) return;
+      if (!memory) continue;
+      made.push_back(memory);
       for (const bool is_upload : {true, false}) {
         const double start = seconds_on(CLOCK_MONOTONIC);
         if (method) transfer(is_upload, {queue}, memory, format, 0, size, host.data());
@@ -97,9 +100,9 @@ void record_ways(cl_command_queue queue) {
         const long nanoseconds = 1e9 * (seconds_on(CLOCK_MONOTONIC) - start);
         record("way %s %s %zu %ld", is_upload ? "upload" : "download", methods[method], size, nanoseconds);
       }
-      next.clReleaseMemObject(memory);
     }
   }
+  for (const cl_mem memory : made) next.clReleaseMemObject(memory);
 }
 
 // Kernels are timed by their events, which leave out a runtime's compiling at the first launch.
