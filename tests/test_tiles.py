@@ -174,3 +174,11 @@ def test_a_tiled_product_reads_like_the_textbook(tiled):
     if os.environ.get("HALFCONV_UPDATE_GOLDEN"):
         GOLDEN.write_text(text)
     assert text == GOLDEN.read_text()
+
+
+def test_a_value_that_only_guarded_threads_work_out_is_not_taken_for_the_whole_blocks(tiled):
+    body = "int length = n / p; float s = 0; for (int k = 0; k < length; k++) s += A[i * n + k]; C[i] = s;"
+    case = rows(body, "m * n, 1, m", f"int i = {X};")
+    result = tiled(case.source)
+    assert change(result)["made"]
+    assert_same(result, original(result), *case.launch(256, 80, 2))

@@ -43,6 +43,8 @@ def summary(tuned: Tuned, metric: Metric, profile: Profile) -> Iterator[str]:
     subject, winner = tuned.trials.subject, tuned.winner
     if subject.non_finite:
         yield f"{listed(subject.non_finite)}: non-finite already in float; such values are not judged"
+    if zeros := [one.label for one in subject.groups if one.downloads and one.seen == (0, 0)]:
+        yield f"{listed(zeros)}: all zeros in the original, which shows nothing of precision"
     if tuned.obstacle:
         yield f"the original is kept: {tuned.obstacle}, so no trial could be judged"
         return

@@ -34,7 +34,7 @@ class Place:
 
     def after_running(self, run: Body, given: Set[Symbol], changing: Set[Symbol]) -> "Place":
         """With the variables that `run` gives every thread, from those that are `given`."""
-        names = dict(self.names)
+        names, changing = dict(self.names), {*changing, *assigned(run)}  # As under a guard.
         for stmt in run:
             if isinstance(stmt, ir.Declare) and stmt.value and stmt.symbol not in changing:
                 value = self.values.get(stmt.symbol)
