@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CODE := halfconv grammars kernels benchmarks tests
+CODE := halfconv grammars kernels benchmarks examples tests
 BENCHMARKS := approximations cpu_device saxpy_counts sectors conversion_time host_conversion opencl_streaming
 COUNT := 5000
 SEED := 0

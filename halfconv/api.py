@@ -80,7 +80,8 @@ def convert(
 def load(result: Result, name: str, device: str = "auto") -> "LoadedKernel":
     """Compiles one kernel, to be called as `kernel(grid, block, arguments)` with the original's geometry.
 
-    NumPy arrays are converted on the way in, and those that the kernel writes are updated in place.
+    Float arrays are converted on the way in, and those that the kernel writes are updated in place.
+    A CuPy or PyTorch array on a GPU is not copied if it is in the kernel's format already.
     A kernel that was kept runs as it is. `shared_mem=` gives the bytes of dynamic shared memory.
     """
     from halfconv.loaded import LoadedKernel

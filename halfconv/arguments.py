@@ -34,19 +34,24 @@ class Allocation:
         first = (byte_bounds(array)[0] - self.start) // array.itemsize
         return slice(first, first + array.size)
 
-    def upload(self, scales: Mapping[str, int]) -> Array:
-        """An array that is in the stored format already is taken to be scaled too."""
+    def stored_dtype(self, scales: Mapping[str, int]) -> np.dtype[Any]:
         symbol, first = self.views[0]
-        values = np.empty(
-            (self.end - self.start) // first.itemsize if first.size else 0, _device_dtype(symbol, first)
-        )
         for other, array in self.views:
-            exponent = scales.get(other.name, 0)
-            is_alike = exponent == scales.get(symbol.name, 0) and array.dtype == first.dtype
-            if not is_alike or _device_dtype(other, array) != values.dtype:
+            is_alike = scales.get(other.name, 0) == scales.get(symbol.name, 0) and array.dtype == first.dtype
+            if not is_alike or _device_dtype(other, array) != _device_dtype(symbol, first):
                 raise ValueError(
                     f"{symbol.name} and {other.name} overlap, but are stored in different formats"
                 )
+        return _device_dtype(symbol, first)
+
+    def upload(self, scales: Mapping[str, int]) -> Array:
+        """An array that is in the stored format already is taken to be scaled too."""
+        first = self.views[0][1]
+        values = np.empty(
+            (self.end - self.start) // first.itemsize if first.size else 0, self.stored_dtype(scales)
+        )
+        for other, array in self.views:
+            exponent = scales.get(other.name, 0)
             stored = (
                 array.ravel()
                 if array.dtype == values.dtype

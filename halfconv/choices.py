@@ -55,3 +55,6 @@ class Choices:
         found = (one for one in self.buffers if passed.intersection(one.parameters))
         named = (one for one in self.buffers if known.intersection(one.names))
         return next(found if passed else named, None)
+
+
+NOTHING = Choices("half", (), ())  # It keeps the original.

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from halfconv.attempt import Attempt, apply, back_off, begin, findings
+from halfconv.configuration import configuration_of
 from halfconv.diagnostics import Diagnostic, Error, Span, Unsupported, as_refusal
 from halfconv.emit.checks import element_checks
 from halfconv.emit.edits import Edit
@@ -49,9 +50,22 @@ class Conversion:
         self.buffers += other.buffers
         self.diagnostics += other.diagnostics
 
+    @property
+    def files(self) -> set[str]:
+        """Those that it has read."""
+        found = {file for unit in self.units for file in unit.files}
+        found |= {file for source in self.sources for file in source.read_from}
+        configured = {*(one.path for one in self.sources), *(one.kernel.place.file for one in self.attempts)}
+        found |= {str(path) for path in map(configuration_of, configured) if path}
+        return found | set(filter(os.path.isfile, [self.options.gpu or ""]))
+
     def one_file(self) -> bytes:
         """The output for the first source, by itself."""
         return pasted(self.units[0], self.edits)
+
+    def file_in(self, folder: str, unit: Unit) -> bytes:
+        """The output for one source, by itself, which builds in that folder with the original's options."""
+        return pasted(unit, [edit for edit in self.edits if edit.place.file in unit.texts], folder)
 
     def host_header(self, unit: Unit) -> str | None:
         """What an OpenCL host includes. None for CUDA, or if none of the file's kernels was converted."""
@@ -71,12 +85,12 @@ class Conversion:
         return mirrored(self.units, self.edits)
 
 
-def read_program(source: Source, content: bytes, options: Options) -> Program:
+def read_program(source: Source, content: bytes, options: Options, is_converted: bool = True) -> Program:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
     arch = options.arch or DEFAULT_ARCH
     settings = source.include_dirs, source.defines, source.extra_args
     language = options_for(source.path, options).language
-    return Program(source.path, content, arch, *settings, options.narrow_double, language)
+    return Program(source.path, content, arch, *settings, options.narrow_double, language, is_converted)
 
 
 def _is_idle(attempt: Attempt) -> bool:

@@ -1,7 +1,7 @@
-"""A compiled kernel that takes NumPy arrays."""
+"""A compiled kernel that takes arrays."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -36,6 +36,8 @@ from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer, count_of, vector_of
 from halfconv.lookup import find_kernel
 from halfconv.plan import narrow_format
+from halfconv.resident import Resident
+from halfconv.tensors import OnGpu, as_array
 from halfconv.validate.arrays import Array, dtype_of, is_handle
 from halfconv.validate.batch import architecture_for
 from halfconv.validate.module import (
@@ -52,6 +54,16 @@ from halfconv.validate.opencl import program_source
 class Seconds(NamedTuple):
     original: float
     converted: float
+
+
+class _Call(NamedTuple):
+    pairs: list[tuple[Symbol, Any]]  # For each of the kernel's inputs.
+    contents: dict[Symbol, bytes]  # Of the structs that were given whole.
+    allocations: list[Allocation]
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return any(isinstance(array, OnGpu) for one in self.allocations for _, array in one.views)
 
 
 class LoadedKernel:
@@ -79,6 +91,9 @@ class LoadedKernel:
         self.device = open_device_or_fail(replace(options, device=device).device, options.language)
         narrow, arch = narrow_format(options.storage), architecture_for(self.device, options.arch)
         kernels = [(self.kernel, self.emitted)]
+        self._for_gpu = cache(
+            lambda own: module_source(program, kernels, narrow).compile(options.arch or own)
+        )
         try:
             self.module: Module = (
                 program_source(program, kernels, narrow).build(self.device)
@@ -107,7 +122,19 @@ class LoadedKernel:
         offset: int | Sequence[int] = 0,
     ) -> None:
         """`shared_mem` is CUDA's dynamic shared memory, in bytes, and `offset` OpenCL's global offset."""
-        self.run(grid, block, arguments, **self._settings(shared_mem, offset))
+        settings, call = self._settings(shared_mem, offset), self._call(arguments)
+        if not call.is_on_gpu:
+            self.run(grid, block, arguments, **settings)
+            return
+        if self.is_opencl:
+            raise TypeError("an OpenCL kernel takes no array that is on a CUDA GPU")
+        written = {one.name for one in self.inputs if self._is_written(one)}
+        try:
+            resident = Resident(call.allocations, self._scales)
+            module, nowhere = self._for_gpu(resident.gpu.arch), (np.empty(0),)
+            resident.run(lambda at: self._entries(module, grid, block, call, at, nowhere, settings), written)
+        except (CompileError, DeviceError) as fault:
+            raise Error("kernel-fault", self.kernel.span, f"{self.kernel.name}: {fault}") from None
 
     def time(
         self,
@@ -171,6 +198,38 @@ class LoadedKernel:
         arguments: Sequence[Any],
         settings: dict[str, Any],
     ) -> tuple[Launch, list[Allocation]]:
+        call = self._call(arguments)
+        if call.is_on_gpu:
+            raise TypeError("only arrays on the host can be timed; time a call with your library's events")
+        buffers = tuple(allocation.upload(self._scales) for allocation in call.allocations)
+        addresses = {
+            symbol: Address(position, allocation.slice_of(array).start * buffers[position].itemsize)
+            for position, allocation in enumerate(call.allocations)
+            for symbol, array in allocation.views
+        }
+        return self._entries(self.module, grid, block, call, addresses, buffers, settings)[
+            0
+        ], call.allocations
+
+    def _entries(
+        self,
+        module: Module,
+        grid: int | Sequence[int],
+        block: int | Sequence[int],
+        call: _Call,
+        addresses: Mapping[Symbol, Address],
+        buffers: tuple[Array, ...],
+        settings: dict[str, Any],
+    ) -> list[Launch]:
+        """The launcher's choice, and then the scalar entry."""
+        values = tuple(addresses.get(symbol) or by_value(symbol, value) for symbol, value in call.pairs)
+        geometry, dimensions = (dim3(grid), dim3(block)), max(np.size(grid), np.size(block))
+        entry = module.names[self._entry]
+        launch = Launch(module.code, entry, *geometry, values, buffers, dimensions=dimensions, **settings)
+        best = best_entry(launch, module, self.kernel, self.emitted)
+        return [grouped(one, self.kernel, call.contents) for one in (best, launch)]
+
+    def _call(self, arguments: Sequence[Any]) -> _Call:
         if len(arguments) != len(self.parameters):
             names = ", ".join(symbol.name for symbol in self.parameters)
             raise TypeError(
@@ -190,21 +249,7 @@ class LoadedKernel:
                 if isinstance(symbol.type, Pointer) and value is not None
             ]
         )
-        buffers = tuple(allocation.upload(self._scales) for allocation in allocations)
-        addresses = {
-            symbol: Address(position, allocation.slice_of(array).start * buffers[position].itemsize)
-            for position, allocation in enumerate(allocations)
-            for symbol, array in allocation.views
-        }
-        values = tuple(addresses.get(symbol) or by_value(symbol, value) for symbol, value in pairs)
-        geometry, dimensions = (dim3(grid), dim3(block)), max(np.size(grid), np.size(block))
-        entry = self.module.names[self._entry]
-        launch = Launch(
-            self.module.code, entry, *geometry, values, buffers, dimensions=dimensions, **settings
-        )
-        return grouped(
-            best_entry(launch, self.module, self.kernel, self.emitted), self.kernel, contents
-        ), allocations
+        return _Call(pairs, contents, allocations)
 
     def _members(self, parameter: Symbol, value: Any) -> list[Any]:
         """One value for each of the kernel's inputs that `parameter` stands for."""
@@ -223,8 +268,10 @@ class LoadedKernel:
 
     def _array(self, symbol: Symbol, value: Any) -> Array:
         assert isinstance(symbol.type, Pointer)
-        if not isinstance(value, np.ndarray):
-            raise TypeError(f"{symbol.name} must be a NumPy array, not {type(value).__name__}")
+        if not isinstance(value := as_array(value), np.ndarray):
+            raise TypeError(
+                f"{symbol.name} must be a NumPy array, or one of CuPy or PyTorch, not {type(value).__name__}"
+            )
         if not value.flags.c_contiguous or (self._is_written(symbol) and not value.flags.writeable):
             raise ValueError(f"{symbol.name} must be C-contiguous, and writable if the kernel writes it")
         if not holds_numbers(symbol):

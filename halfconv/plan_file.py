@@ -116,7 +116,12 @@ def check_fresh(plan: PlanFile, path: str, sources: Sequence[Source], units: Seq
         for name in dict.fromkeys((*now, *then))
         if then.get(name) != now.get(name)
     ]
-    if (given := _defines(sources)) != plan.defines:
+    # A build adds definitions of its own, such as NDEBUG, which the program may never name.
+    codes = [text.code for unit in units for text in unit.texts.values()]
+    given = _defines(sources)
+    codes += (os.fsencode(one.partition("=")[2]) for one in (*given, *plan.defines))
+    words = {os.fsdecode(word) for code in codes for word in re.findall(rb"\w+", code)}
+    if any(re.split("[=(]", one)[0] in words for one in set(given) ^ set(plan.defines)):
         was, is_ = (" ".join(f"-D{one}" for one in each) or "no -D" for each in (plan.defines, given))
         causes.insert(0, f"it was tuned with {was}, and this has {is_}")
     if causes:

@@ -1,14 +1,15 @@
 """The files of one invocation, each with the options that it is compiled with."""
 
-import argparse
 import json
 import os
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from halfconv.diagnostics import Error, Span
+from halfconv.flags import read_flags
 from halfconv.plan import Options
 
 LANGUAGES = {"cuda": "CUDA", "opencl": "OpenCL C"}
@@ -29,17 +30,29 @@ class Source:
     include_dirs: tuple[str, ...] = ()
     defines: tuple[str, ...] = ()
     extra_args: tuple[str, ...] = ()
+    nvcc_args: tuple[str, ...] = ()  # Those of a compilation database that only a build needs.
+    read_from: tuple[str, ...] = ()  # That database, and its response files.
 
     def for_clang(self) -> "Source":
         """Of `extra_args` meant for nvcc, keeps those that change what the text means."""
-        given = _compiled_with(self.path, self.extra_args, Path())
+        given = _compiled_with(self.path, ["nvcc", *self.extra_args], Path())
         return _joined(replace(self, extra_args=()), given)
 
 
-def sources_of(paths: Sequence[str], options: Options, database: str | None = None) -> list[Source]:
-    """With a compilation database and no paths, every file that it lists."""
+Listed = dict[str, tuple[str, Callable[[], Source]]]  # By real path. An entry is read only if it is needed.
+
+
+def sources_of(
+    paths: Sequence[str], options: Options, database: str | None = None, outputs: Sequence[str] = ()
+) -> list[Source]:
+    """With a compilation database and no paths, every file that it lists.
+
+    A build that compiles the `outputs`, one for each path, lists those in their place.
+    """
     listed = _listed(database)
-    paths = paths or [source.path for source in listed.values()]
+    for path, output in zip(paths, map(os.path.realpath, outputs), strict=False):
+        listed |= {os.path.realpath(path): listed[output]} if output in listed else {}
+    paths = paths or [path for path, _ in listed.values()]
     if not paths:
         raise Error("bad-option", Span(database) if database else None, "there is no source file; name one")
     for path in (path for path in paths if database and os.path.realpath(path) not in listed):
@@ -52,78 +65,53 @@ def sources_in_tree(paths: Sequence[str], options: Options, database: str | None
     return _sources(paths, options, _listed(database))
 
 
-def _listed(database: str | None) -> dict[str, Source]:
-    return {os.path.realpath(source.path): source for source in _read(database)} if database else {}
-
-
-def _sources(paths: Sequence[str], options: Options, listed: dict[str, Source]) -> list[Source]:
+def _sources(paths: Sequence[str], options: Options, listed: Listed) -> list[Source]:
     sources: dict[str, Source] = {}
     for path in paths:
         real = os.path.realpath(path)
+        known = replace(listed[real][1](), path=path) if real in listed else Source(path)
         given = Source(path, options.include_dirs, options.defines, options.extra_args)
-        sources.setdefault(real, _joined(replace(listed.get(real, Source(path)), path=path), given))
+        sources.setdefault(real, _joined(known, given))
     return list(sources.values())
 
 
 def _joined(first: Source, second: Source) -> Source:
-    return Source(
-        first.path,
-        first.include_dirs + second.include_dirs,
-        first.defines + second.defines,
-        first.extra_args + second.extra_args,
+    return replace(
+        first,
+        include_dirs=first.include_dirs + second.include_dirs,
+        defines=first.defines + second.defines,
+        extra_args=first.extra_args + second.extra_args,
     )
 
 
-def _read(database: str) -> list[Source]:
+def _listed(database: str | None) -> Listed:
+    if not database:
+        return {}
     path = Path(database, "compile_commands.json") if Path(database).is_dir() else Path(database)
+    found: Listed = {}
     try:
-        sources = []
         for entry in json.loads(path.read_bytes()):
             folder = path.parent / entry["directory"]
-            words = entry.get("arguments") or shlex.split(entry["command"])
-            sources.append(_compiled_with(os.path.normpath(folder / entry["file"]), words[1:], folder))
+            file = os.path.normpath(folder / entry["file"])
+            words = [*map(str, entry.get("arguments") or shlex.split(entry["command"]))]
+            found[os.path.realpath(file)] = file, partial(_compiled_with, file, words, folder, str(path))
     except OSError as error:
         raise Error("unreadable-input", Span(str(path)), f"cannot read it: {error}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         message = f"this is not a compilation database ({type(error).__name__}: {error})"
         raise Error("unreadable-input", Span(str(path)), message) from None
-    return sources
+    return found
 
 
-def _compiled_with(path: str, words: Sequence[str], folder: Path) -> Source:
-    """Reads a command line of nvcc or the host compiler, whose relative paths start at `folder`."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    parser.add_argument("-I", "--include-path", dest="folders", action="append", default=[])
-    parser.add_argument("-D", "--define-macro", dest="defines", action="append", default=[])
-    parser.add_argument("-U", "--undefine-macro", dest="undefined", action="append", default=[])
-    parser.add_argument("-isystem", "--system-include", dest="system", action="append", default=[])
-    parser.add_argument("-include", "--pre-include", dest="forced", action="append", default=[])
-    parser.add_argument("-std", "--std")
+def _compiled_with(path: str, command: Sequence[str], folder: Path, *database: str) -> Source:
+    """The compiler may stand behind a launcher, such as ccache."""
+    is_nvcc = any(Path(word).stem == "nvcc" for word in command if not word.startswith("-"))
     try:
-        found, _ = parser.parse_known_args(list(_expanded(words, folder)))
-    except argparse.ArgumentError as error:
+        flags = read_flags(command[1:], folder, is_nvcc)
+    except OSError as error:
+        message = f"cannot read {error.filename}, which its compiler options name: {error.strerror}"
+        raise Error("unreadable-input", Span(path), message) from None
+    except ValueError as error:
         raise Error("bad-option", Span(path), f"in its compiler options, {error}") from None
-
-    def folders(values: list[str]) -> list[str]:
-        return [os.path.normpath(folder / part) for value in values for part in value.split(",")]
-
-    extra = [f"-std={found.std.replace('gnu', 'c')}"] if found.std and "++" in found.std else []
-    extra += [word for name in folders(found.system) for word in ("-isystem", name)]
-    for name in found.forced:
-        extra += ["-include", str(folder / name) if (folder / name).exists() else name]
-    defines = (one for one in found.defines if one.partition("=")[0] not in found.undefined)
-    return Source(path, tuple(folders(found.folders)), tuple(defines), tuple(extra))
-
-
-def _expanded(words: Sequence[str], folder: Path) -> Iterator[str]:
-    """CMake passes nvcc its include folders in a file."""
-    rest = iter(words)
-    for word in rest:
-        option, _, value = word.partition("=")
-        if option in ("--options-file", "-optf") or word.startswith("@"):
-            name = word[1:] if word.startswith("@") else value or next(rest, "")
-            yield from _expanded(shlex.split((folder / name).read_text()), folder)
-        elif word.startswith("-isystem") and option != "-isystem":
-            yield from ("-isystem", word.removeprefix("-isystem"))
-        else:
-            yield word
+    options = flags.include_dirs, flags.defines, flags.extra_args, flags.nvcc_args, [*database, *flags.files]
+    return Source(path, *map(tuple, options))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from halfconv.attempt import Attempt
 from halfconv.conversion import Conversion
+from halfconv.diagnostics import Diagnostic
 from halfconv.emit.kernel import launcher_name, parameter_types
 from halfconv.frontend.templates import Template
 from halfconv.passes.memory.changes import Change
@@ -25,16 +26,13 @@ def report_of(conversion: Conversion) -> dict[str, Any]:
         "tolerance": conversion.options.tolerance,
         "kernels": [_kernel(attempt) for attempt in conversion.attempts],
         "buffers": [buffer_of(one) for one in conversion.buffers],
-        "diagnostics": [
-            {
-                "severity": one.severity,
-                "name": one.name,
-                "message": one.message,
-                **(asdict(one.span) if one.span else {}),
-            }
-            for one in conversion.diagnostics
-        ],
+        "diagnostics": list(map(diagnostic_of, conversion.diagnostics)),
     }
+
+
+def diagnostic_of(one: Diagnostic) -> dict[str, Any]:
+    place = asdict(one.span) if one.span else {}
+    return {"severity": one.severity, "name": one.name, "message": one.message, **place}
 
 
 def buffer_of(buffer: "Buffer") -> dict[str, Any]:

@@ -8,9 +8,10 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "halfconv"
 LAYERS = """
-files diagnostics limits models choices ir plan project frontend analysis passes widths remapping tuning
-following planner emit estimates host devices validate architectures attempt rearranging selection plan_file
-conversion report lookup arguments loaded api prediction programs calibration check interposing tune sweep cli
+files units diagnostics limits models choices ir plan flags configuration project frontend analysis passes
+widths remapping tuning following planner emit estimates host devices validate architectures attempt
+rearranging selection plan_file conversion report lookup tensors arguments resident loaded api prediction
+programs calibration check interposing tune sweep lint page integrations cli
 """
 ORDER = LAYERS.split()
 

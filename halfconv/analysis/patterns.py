@@ -6,8 +6,20 @@ from halfconv.analysis.accesses import Access
 from halfconv.analysis.polynomial import Atom, Polynomial, constant_value
 from halfconv.analysis.relations import WARP, Relations, Setting, TooHard
 from halfconv.analysis.reuse import Reuse, reuse_of
+from halfconv.diagnostics import listed
+from halfconv.ir import nodes as ir
+from halfconv.ir.types import FLOAT, innermost
 
 ACCESS_BYTES = 16
+VERBS = {ir.Load: "load", ir.Store: "store", ir.Atomic: "atomic"}
+_KINDS = {
+    "uniform": "uniform (one element for the warp)",
+    "contiguous": "coalesced (stride 1)",
+    "reversed": "coalesced (stride -1)",
+    "strided": "uncoalesced (stride {stride})",
+    "irregular": "irregular (no fixed stride)",
+    "indirect": "indirect (data decides the index)",
+}
 
 
 @dataclass(frozen=True)
@@ -25,7 +37,7 @@ class Pattern:
     reuses: list[Reuse]  # At the example launch.
 
 
-def _plain(value: Polynomial) -> str:
+def plain_text(value: Polynomial) -> str:
     return value.text(
         lambda atom: f"{atom.name.partition('#')[0]}[...]" if atom.kind == "data" else _unnumbered(atom)
     )
@@ -67,10 +79,10 @@ class Patterns:
                 footprint = (int(low), int(high)) if high - low < float("inf") else None
         except TooHard:
             pass
-        text = stride and _plain(stride)
+        text = stride and plain_text(stride)
         return Pattern(
             kind,
-            _plain(access.index),
+            plain_text(access.index),
             text or None,
             aligned,
             conditions,
@@ -121,3 +133,16 @@ class Patterns:
         ):
             found.append("also read by a neighbouring thread")
         return found
+
+
+def facts_of(access: Access, pattern: Pattern) -> list[str]:
+    facts = [_KINDS[pattern.kind].format(stride=pattern.lane_stride)]
+    if pattern.kind == "contiguous":
+        conditional = f"aligned if {listed(pattern.aligned_if)} is a multiple of 8"
+        facts.append({True: "aligned", False: "not aligned", None: conditional}[pattern.aligned])
+    if pattern.sectors:
+        narrow = f" ({pattern.narrow_sectors} in half)" if innermost(access.buffer.type) == FLOAT else ""
+        facts.append(f"{pattern.sectors} sector{'s' * (pattern.sectors > 1)} per warp{narrow}")
+    if pattern.footprint:
+        facts.append(f"elements {pattern.footprint[0]} to {pattern.footprint[1]}")
+    return facts + pattern.reuse

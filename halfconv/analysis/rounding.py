@@ -84,9 +84,13 @@ class Rounding:
         self._sensitivity = Sensitivity(self.flow, self.is_narrow_load, self.stores_narrow)
         loads = (expr for expr in self.flow.nodes.values() if isinstance(expr, ir.Load))
         self._from_data = set(map(id, self.flow.closure(loads, self.flow.users)))
-        self.pinned = set(Pins(Values(function, declared), narrow).values)
         barred = set(map(id, self._around_float_data()))
-        self.pinned |= barred | set(map(id, self._cancelling()))
+        # By `id`, with the reason.
+        self.pinned = dict.fromkeys(map(id, self._cancelling()), "it leads to a difference that may cancel")
+        self.pinned |= dict.fromkeys(barred, "it comes from or goes to data that keeps its format")
+        self.pinned |= {
+            key: pin.reason for key, pin in Pins(Values(function, declared), narrow).values.items()
+        }
         self.allowance = Allowance()
         if narrow == HALF and narrowed:
             kernel = Kernel(
@@ -129,6 +133,18 @@ class Rounding:
             gain.absolute <= MOST_GAIN.absolute and self.flow.range(expr).greatest <= self.limits.greatest
         )
         return gain.relative <= MOST_GAIN.relative and (in_range or self.is_set_at_launch(expr))
+
+    def why_wide(self, expr: Expr) -> str | None:
+        """Why it may not be rounded."""
+        if self.can_round(expr):
+            return None
+        if id(expr) in self.pinned:
+            return self.pinned[id(expr)]
+        if self.is_set_at_launch(expr):
+            return "it is set at the launch, and rounding it may move a result too far"
+        if self.proven and self._sensitivity.gain(expr).relative > MOST_GAIN.relative:
+            return "later steps may magnify its rounding error"
+        return "it may overflow or vanish where the result does not; a declared range can rule that out"
 
     def partial_sum(self, stmt: ir.Stmt) -> Summand | None:
         """What the statement adds to a float sum, if several such terms may first be added up in half."""

@@ -1,6 +1,7 @@
 """How far recorded values are from the original's."""
 
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import numpy as np
 from halfconv.check.trace import Scan
 from halfconv.validate.arrays import Array
 from halfconv.validate.compare import SENTINEL
+from halfconv.validate.histogram import BINS, histogram
 
 FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 _LEAST_NORMAL = np.finfo(np.float32).smallest_normal
@@ -65,6 +67,7 @@ class Difference:
     norm_squared: float = 0.0
     largest: float = 0.0
     worst: Element | None = None
+    histogram: tuple[int, ...] = (0,) * BINS
 
     @property
     def compared(self) -> int:
@@ -93,6 +96,8 @@ class Difference:
                 worst = int(np.argmax(np.where(is_finite, errors, np.inf)))
                 found = Element(start + int(at[worst]), float(wanted[worst]), float(gotten[worst]))
                 self.worst = found if self.worst is None or found.error > self.worst.error else self.worst
+            counts = histogram(wanted, gotten, _count(counted) - at.size)
+            self.histogram = tuple(map(operator.add, self.histogram, counts))
             self.differing += at.size
             self.overflowed += at.size - _count(is_finite)
             self.flushed += _count(gotten == 0) if want.dtype.kind == "f" else 0

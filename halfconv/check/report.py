@@ -82,6 +82,7 @@ def _buffer(buffer: Buffer, result: Result) -> dict[str, Any]:
         "error": _finite(result.error),
         "worst": worst
         and {"index": worst.index, "expected": worst.expected, "actual": _finite(worst.actual)},
+        "histogram": result.difference and result.difference.histogram,
         "error_on_device": _finite(result.launch_error),
         "overflowed": int(result.overflowed),
         "flushed_to_zero": int(result.flushed),

@@ -9,7 +9,7 @@ from typing import Any
 from halfconv.analysis.accesses import Access
 from halfconv.analysis.cost import Cost, busy_seconds, estimate
 from halfconv.analysis.launches import launches_of
-from halfconv.analysis.patterns import Pattern, Patterns
+from halfconv.analysis.patterns import VERBS, Patterns, facts_of
 from halfconv.analysis.relations import Setting
 from halfconv.analysis.reuse import Reuse
 from halfconv.analysis.typical import with_hints
@@ -24,26 +24,15 @@ from halfconv.cli.costs import (
 from halfconv.cli.layouts import analyze_layouts
 from halfconv.cli.output import as_json, check_report_path, write_all
 from halfconv.conversion import read_program
-from halfconv.diagnostics import Diagnostic, Span, Unsupported, listed
+from halfconv.diagnostics import Diagnostic, Span, Unsupported
 from halfconv.frontend.program import Kernel, Program, read_source
 from halfconv.frontend.text import decode
-from halfconv.ir import nodes as ir
-from halfconv.ir.types import FLOAT, innermost
 from halfconv.plan import Options
 from halfconv.planner import Planner
 from halfconv.project import Source
 from halfconv.report import FORMAT
 from halfconv.selection import chosen_kernels
 
-_VERBS = {ir.Load: "load", ir.Store: "store", ir.Atomic: "atomic"}
-_KINDS = {
-    "uniform": "uniform (one element for the warp)",
-    "contiguous": "coalesced (stride 1)",
-    "reversed": "coalesced (stride -1)",
-    "strided": "uncoalesced (stride {stride})",
-    "irregular": "irregular (no fixed stride)",
-    "indirect": "indirect (data decides the index)",
-}
 _READERS = {
     "iterations": "iterations of a thread",
     "thread": "loads of a thread",
@@ -123,13 +112,13 @@ def _accesses(
             pattern, span, verb = (
                 patterns.of(access),
                 access.node.span or kernel.span,
-                _VERBS[type(access.node)],
+                VERBS[type(access.node)],
             )
             # An access through a pointer that may stand for several buffers counts for the first.
             share = shares.pop(id(access.node), None)
             seconds = busy_seconds(share, cost, gpu) if share else 0.0
             print(f"  {span}: {verb} {access.buffer.name}[{pattern.index}]")
-            print(f"         {'; '.join(_facts(access, pattern))}")
+            print(f"         {'; '.join(facts_of(access, pattern))}")
             print(f"         {said_of_share(share, seconds, cost)}")
             if pattern.reuses:
                 print(f"         read by {'; '.join(map(_said_of_reuse, pattern.reuses))}")
@@ -156,16 +145,3 @@ def _said_of_reuse(reuse: Reuse) -> str:
 def _line_of(access: Access, kernel: Kernel) -> tuple[str, int]:
     span = access.node.span or kernel.span
     return span.file, span.line
-
-
-def _facts(access: Access, pattern: Pattern) -> list[str]:
-    facts = [_KINDS[pattern.kind].format(stride=pattern.lane_stride)]
-    if pattern.kind == "contiguous":
-        conditional = f"aligned if {listed(pattern.aligned_if)} is a multiple of 8"
-        facts.append({True: "aligned", False: "not aligned", None: conditional}[pattern.aligned])
-    if pattern.sectors:
-        narrow = f" ({pattern.narrow_sectors} in half)" if innermost(access.buffer.type) == FLOAT else ""
-        facts.append(f"{pattern.sectors} sector{'s' * (pattern.sectors > 1)} per warp{narrow}")
-    if pattern.footprint:
-        facts.append(f"elements {pattern.footprint[0]} to {pattern.footprint[1]}")
-    return facts + pattern.reuse

@@ -12,7 +12,7 @@ from halfconv.check.report import element_name, report_of
 from halfconv.check.session import Outcome, Programs
 from halfconv.check.trace import Buffer
 from halfconv.check.verdict import Match
-from halfconv.cli.output import as_json, write_all
+from halfconv.cli.output import as_json, is_page, write_all
 from halfconv.cli.run import check_output, workplace
 from halfconv.plan import Options
 from halfconv.plan_file import check_fresh, read_plan
@@ -63,7 +63,12 @@ def show(outcome: Outcome, tolerance: float, report: str | None) -> None:
     for line in (*map(str, outcome.diagnostics), *(f"  | {line}" for line in outcome.log)):
         _say(line, sys.stderr)
     _say(_summary(outcome, tolerance), stream)
-    if report:
+    if report and is_page(report):
+        from halfconv.page.writing import page
+
+        findings = report_of(outcome, tolerance) | {"summary": _summary(outcome, tolerance)}
+        write_all({report: page([outcome.conversion], check=findings)})
+    elif report:
         write_all({report: as_json(report_of(outcome, tolerance))})
 
 

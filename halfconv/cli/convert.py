@@ -4,15 +4,19 @@ import difflib
 import io
 import os
 import sys
-from collections.abc import Sequence
-from typing import TextIO
+from argparse import Namespace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TextIO
 
 from halfconv.attempt import Attempt
+from halfconv.cli.arguments import options_in
 from halfconv.cli.layouts import layout_lines
-from halfconv.cli.output import as_json, check_report_path, header_beside, is_stream, write_all
+from halfconv.cli.output import as_json, check_report_path, header_beside, is_page, is_stream, write_all
 from halfconv.conversion import Conversion, convert_sources
 from halfconv.diagnostics import Error, Span, listed
 from halfconv.frontend.text import Text, decode, encode
+from halfconv.integrations.depfile import depfile_text
 from halfconv.passes.memory.changes import Change
 from halfconv.plan import Options
 from halfconv.plan_file import check_fresh, read_plan
@@ -20,35 +24,80 @@ from halfconv.project import Source, language_of
 from halfconv.report import report_of
 
 
-def convert(
-    sources: Sequence[Source],
-    options: Options,
-    output: str | None,
-    report: str | None,
-    diff: bool,
-    plan_path: str | None = None,
-) -> bool:
+@dataclass(frozen=True)
+class Request:
+    sources: Sequence[Source]
+    options: Options
+    output: str | None
+    outputs: Sequence[str]  # In place of `output`, one for each source.
+    plan: str | None
+    report: str | None
+    depfile: str | None
+    diff: bool
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.outputs and is_for_folder(self.sources, self.output)
+
+
+Results = list[tuple[str, Text, bytes]]  # Each file's destination, its original, and its content.
+
+
+def request_in(arguments: Namespace, sources: Sequence[Source]) -> Request:
+    outputs = arguments.outputs
+    if outputs and (arguments.output or len({*map(os.path.realpath, outputs)}) != len(sources)):
+        raise Error("bad-option", None, "--outputs takes another file for each IN, and there is then no -o")
+    paths = arguments.plan, arguments.report, arguments.depfile
+    return Request(sources, options_in(arguments), arguments.output, outputs, *paths, arguments.diff)
+
+
+def convert(request: Request) -> bool:
     """Returns whether every kernel was converted and validated."""
-    check_report_path(report, output, plan_path, *(source.path for source in sources))
-    is_folder = is_for_folder(sources, output)
-    plan = read_plan(plan_path) if plan_path else None
-    conversion = convert_sources(
-        *(_as_tuned(sources, plan.applied_to(options)) if plan else (sources, options))
-    )
-    if plan and plan_path:
-        check_fresh(plan, plan_path, sources, conversion.units)
+    output, report, depfile = request.output, request.report, request.depfile
+    for path in (report, depfile):
+        check_report_path(path, output, request.plan, *(source.path for source in request.sources))
+    conversion, results = carried_out(request)
     _say(conversion)
-    results = _results(conversion, output, is_folder)
-    files = {path: content for path, _, content in results} if output else {}
-    headers = host_headers(conversion, results) if output else {}
-    check_report_path(report, *files, *headers)
-    reports = {report: as_json(report_of(conversion) | {"headers": list(headers)})} if report else {}
-    write_all(files | headers | reports, make_folders=is_folder)
-    stream = sys.stderr if diff or "-" in (output, report) else sys.stdout
-    is_complete = show(conversion, results if diff else [], stream)
+    is_written = output or request.outputs
+    files = {path: content for path, _, content in results} if is_written else {}
+    headers = host_headers(conversion, results) if is_written else {}
+    read = conversion.files | set(filter(None, [request.plan])) if depfile or report else set()
+    check_report_path(report, *files, *headers, *read, depfile)
+    check_report_path(depfile, *files, *headers, *read)
+    lists = {depfile: depfile_text(list(files), read)} if depfile else {}
+    reports = {report: report_content(report, conversion, {"headers": list(headers)})} if report else {}
+    write_all(files | headers | reports | lists, make_folders=request.is_folder or bool(request.outputs))
+    stream = sys.stderr if request.diff or "-" in (output, report, depfile) else sys.stdout
+    is_complete = show(conversion, results if request.diff else [], stream)
     for path in headers:
         print(f"for the host: {path}", file=stream)
     return is_complete
+
+
+def carried_out(request: Request) -> tuple[Conversion, Results]:
+    """It prints and writes nothing."""
+    sources, options, is_folder = request.sources, request.options, request.is_folder
+    plan = read_plan(request.plan) if request.plan else None
+    conversion = convert_sources(
+        *(_as_tuned(sources, plan.applied_to(options)) if plan else (sources, options))
+    )
+    if plan and request.plan:
+        check_fresh(plan, request.plan, sources, conversion.units)
+    if not request.outputs:
+        return conversion, _results(conversion, request.output, is_folder)
+    _check_not_inputs(request.outputs, conversion)
+    units = {unit.text.name: unit for unit in conversion.units}
+    pairs = zip(request.outputs, (units[source.path] for source in sources), strict=True)
+    return conversion, [(to, unit.text, conversion.file_in(os.path.dirname(to), unit)) for to, unit in pairs]
+
+
+def report_content(path: str, conversion: Conversion, more: dict[str, Any]) -> bytes:
+    """`more` are further keys of the JSON."""
+    if not is_page(path):
+        return as_json(report_of(conversion) | more)
+    from halfconv.page.writing import page
+
+    return page([conversion])
 
 
 def _as_tuned(sources: Sequence[Source], options: Options) -> tuple[Sequence[Source], Options]:
@@ -78,7 +127,7 @@ def _say(conversion: Conversion) -> None:
         print(diagnostic, file=sys.stderr)
 
 
-def show(conversion: Conversion, diffs: Sequence[tuple[str, Text, bytes]], stream: TextIO) -> bool:
+def show(conversion: Conversion, diffs: Results, stream: TextIO) -> bool:
     """Prints the diffs and the summary. Returns whether every kernel was converted and validated."""
     for path, original, content in diffs:
         before, after = ([decode(line) for line in io.BytesIO(text)] for text in (original.content, content))
@@ -96,25 +145,28 @@ def show(conversion: Conversion, diffs: Sequence[tuple[str, Text, bytes]], strea
 
 
 def originals_of(conversion: Conversion) -> set[str]:
-    return {file for unit in conversion.units for file in unit.texts}
+    return {file for unit in conversion.units for file in unit.files}
 
 
-def _results(conversion: Conversion, output: str | None, is_folder: bool) -> list[tuple[str, Text, bytes]]:
-    """Each file's destination, its original, and its content."""
+def _check_not_inputs(paths: Iterable[str], conversion: Conversion) -> None:
+    originals = originals_of(conversion)
+    for path in (path for path in paths if os.path.realpath(path) in originals):
+        raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")
+
+
+def _results(conversion: Conversion, output: str | None, is_folder: bool) -> Results:
     if not is_folder:
         original = conversion.units[0].text
         return [(output or original.name, original, conversion.one_file())]
-    tree, originals = conversion.tree(), originals_of(conversion)
-    for path in (os.path.join(output, path) for path in tree.files) if output else ():
-        if os.path.realpath(path) in originals:
-            raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")
+    tree = conversion.tree()
+    _check_not_inputs([os.path.join(output, path) for path in tree.files] if output else [], conversion)
     return [
         (os.path.join(output, path) if output else tree.originals[path].name, tree.originals[path], content)
         for path, content in tree.files.items()
     ]
 
 
-def host_headers(conversion: Conversion, results: Sequence[tuple[str, Text, bytes]]) -> dict[str, bytes]:
+def host_headers(conversion: Conversion, results: Results) -> dict[str, bytes]:
     """The C header of each OpenCL file, by its destination."""
     units = {unit.text.name: unit for unit in conversion.units}
     return {

@@ -11,6 +11,12 @@ from typing import Any
 from halfconv.diagnostics import Error, Span
 from halfconv.files import replacing
 
+DONE, FINDING, UNUSABLE, SIGNALLED = 0, 1, 2, 128
+
+
+def is_page(report: str | None) -> bool:
+    return (report or "").lower().endswith((".html", ".htm"))
+
 
 def as_json(report: dict[str, Any]) -> bytes:
     return (json.dumps(report, indent=2, allow_nan=False) + "\n").encode()
@@ -20,7 +26,9 @@ def check_report_path(report: str | None, *sources: str | None) -> None:
     for source in filter(None, sources):
         if report and Path(report).resolve() == Path(source).resolve():
             raise Error(
-                "bad-option", Span(report), "the report would overwrite this source file; name another"
+                "bad-option",
+                Span(report),
+                "this would overwrite a file that is read or written; name another",
             )
 
 

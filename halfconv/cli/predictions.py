@@ -6,10 +6,10 @@ from typing import Any
 from halfconv.models.prediction import Prediction, least_energy
 from halfconv.models.profile import Profile
 from halfconv.prediction.forecast import Version
+from halfconv.units import quantity
 
 _VERSIONS = ("original", "converted")
 _SOURCES = {"datasheet": "from its datasheet", "measured": "from a measured profile"}
-_PREFIXES = ((1, ""), (1e-3, "m"), (1e-6, "u"))
 
 
 def gpu_as_json(
@@ -80,11 +80,3 @@ def _said_of_sweep(sweeps: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
     marks = {"least_energy": "* the least energy", "throttled": "! past the power limit"}
     if said := [text for key, text in marks.items() if any(one[key] for one in every)]:
         yield f"    {'; '.join(said)}"
-
-
-def quantity(value: float | None, unit: str) -> str:
-    if value is None:
-        return "unknown"
-    scale, prefix = next((pair for pair in _PREFIXES if value >= pair[0]), _PREFIXES[-1])
-    value /= scale
-    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {prefix}{unit}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from halfconv.cli.convert import converted, host_headers, originals_of, show
+from halfconv.cli.convert import converted, host_headers, originals_of, report_content, show
 from halfconv.cli.output import as_json, check_report_path, naming, write_all
 from halfconv.cli.run import check_output
 from halfconv.diagnostics import Diagnostic, Error, Span, listed
@@ -20,7 +20,7 @@ from halfconv.files import replacing
 from halfconv.plan import Options
 from halfconv.programs.process import terminable
 from halfconv.project import Source, language_of, sources_in_tree
-from halfconv.report import FORMAT, report_of
+from halfconv.report import FORMAT
 from halfconv.sweep.reading import Reading
 from halfconv.sweep.tally import Tally, tally
 from halfconv.sweep.tree import HOST_SUFFIXES, Tree, read_tree
@@ -204,7 +204,7 @@ def convert_tree(request: Request, output: str | None, diff: bool) -> bool:
         _copy(path, destination)
     if request.report:
         unusable = {"unusable": first.report()["unusable"], "headers": list(headers)}
-        written[request.report] = as_json(report_of(conversion) | unusable | _notes(files))
+        written[request.report] = report_content(request.report, conversion, unusable | _notes(files))
     write_all(written, make_folders=True)
     stream = sys.stderr if diff or request.report == "-" else sys.stdout
     is_complete = show(conversion, results if diff else [], stream)

@@ -1,19 +1,20 @@
 """The words and JSON for a search's trials and its result."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from halfconv import report
 from halfconv.choices import BufferChoice, Choices
-from halfconv.cli.predictions import quantity
+from halfconv.cli.output import as_json, is_page
 from halfconv.conversion import Conversion
 from halfconv.diagnostics import listed
 from halfconv.models.profile import Profile
 from halfconv.tune.quality import Metric
 from halfconv.tune.session import Tuned
 from halfconv.tune.trials import Trial
+from halfconv.units import quantity
 
 _MOST_NAMED = 6
 
@@ -100,11 +101,13 @@ def report_of(tuned: Tuned, metric: Metric, conversion: Conversion | None) -> di
         "reason": tuned.obstacle,
         "metric": "command" if metric.command else metric.name,
         "times": "measured" if trials.subject.measured else "predicted",
+        "tolerance": trials.tolerance,
         "original_seconds": trials.baseline,
         "non_finite_in_original": trials.subject.non_finite,
         "buffers": [
             {"names": one.names, "bytes": one.size, "range": one.seen, "uploads": len(one.uploads)}
             | {"downloads": len(one.downloads), "parameters": one.parameters}
+            | {"reason": tuned.reasons.get(one.label)}
             for one in trials.subject.groups
         ],
         "winner": winner and _trial(winner),
@@ -112,6 +115,14 @@ def report_of(tuned: Tuned, metric: Metric, conversion: Conversion | None) -> di
         "trials": [_trial(one) for one in trials.made.values()],
     }
     return (report.report_of(conversion) if conversion else {"format": report.FORMAT}) | {"tuning": tuning}
+
+
+def report_content(path: str, report: dict[str, Any], conversions: Sequence[Conversion]) -> bytes:
+    if not is_page(path):
+        return as_json(report)
+    from halfconv.page.writing import page
+
+    return page(conversions, tuning=report["tuning"])
 
 
 def _trial(trial: Trial) -> dict[str, Any]:
@@ -123,5 +134,6 @@ def _trial(trial: Trial) -> dict[str, Any]:
         "fault": trial.verdict.fault or None,
         "seconds": trial.seconds,
         "cached": trial.was_cached,
+        "histograms": trial.verdict.histograms,
         "choices": asdict(trial.choices),
     }

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from halfconv.choices import Choices
+from halfconv.choices import NOTHING
 from halfconv.cli.convert import files_of, is_for_folder
-from halfconv.cli.output import as_json, check_report_path, is_stream, write_all
+from halfconv.cli.output import check_report_path, is_stream, write_all
 from halfconv.cli.run import check_output, workplace
-from halfconv.cli.trials import report_of, said_of_trial, summary
+from halfconv.cli.trials import report_content, report_of, said_of_trial, summary
 from halfconv.conversion import Conversion
 from halfconv.diagnostics import Error
 from halfconv.plan import Options
@@ -22,8 +22,6 @@ from halfconv.tune.quality import Metric
 from halfconv.tune.search import Storage
 from halfconv.tune.session import Sets, Tuned, tuned
 from halfconv.tune.trials import Trial
-
-NOTHING = Choices("half", (), ())
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,8 @@ def tune(sources: Sequence[Source], options: Options, request: Request) -> None:
     result, conversion = _tuned(sources, options, request)
     files = files_of(conversion, output, is_folder)
     files |= {plan: plan_of(conversion.options, sources, conversion.units).as_json()} if plan else {}
-    files |= {report: as_json(report_of(result, request.metric, conversion))} if report else {}
+    findings = report_of(result, request.metric, conversion) if report else {}
+    files |= {report: report_content(report, findings, [conversion])} if report else {}
     write_all(files, make_folders=is_folder)
     print("\n".join(summary(result, request.metric, options.profile)), file=stream)
     if plan:

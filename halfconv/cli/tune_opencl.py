@@ -6,14 +6,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
+from halfconv.choices import NOTHING
 from halfconv.cli.output import as_json, check_report_path, write_all
 from halfconv.cli.run import check_output, report_of_ending, workplace
-from halfconv.cli.trials import report_of, summary
+from halfconv.cli.trials import report_content, report_of, summary
 from halfconv.cli.tune import Request, progress
 from halfconv.diagnostics import Diagnostic, Error, Span
 from halfconv.interposing.replaying import Replay
 from halfconv.interposing.running import NOT_LOADED, Interposer, Mode
-from halfconv.interposing.sources import NOTHING
 from halfconv.interposing.trace import Trace
 from halfconv.plan import Options
 from halfconv.plan_file import PlanFile, Settings, read_plan
@@ -42,8 +42,10 @@ def tune(words: Sequence[str], options: Options, request: Request) -> None:
         findings = report_of(result, request.metric, None) | {"device_name": subject.device}
     settings = Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
     subjects = tuple(dict.fromkeys(command.subjects.values()))
-    plan = PlanFile(result.winner.choices if result.winner else NOTHING, settings, subjects)
-    write_all({output: plan.as_json()} | ({report: as_json(findings)} if report else {}))
+    plan = PlanFile(choices := result.winner.choices if result.winner else NOTHING, settings, subjects)
+    conversions = [command.converted(build, choices) for build in command.subjects]
+    reports = {report: report_content(report, findings, conversions)} if report else {}
+    write_all({output: plan.as_json()} | reports)
     use = "replay it with `halfconv run --plan`" if result.winner else "it changes nothing"
     stream = sys.stderr if "-" in (output, report) else sys.stdout
     print("\n".join([*lines, f"the plan is in {output}; {use}"]), file=stream)

@@ -53,11 +53,14 @@ def _instead_of(file: str, text: Text, line: Directive, new: str) -> Edit:
     return replacing(file, line.start, line.start + len(text.code[line.start : line.end].rstrip()), new)
 
 
-def pasted(unit: Unit, edits: Sequence[Edit]) -> bytes:
-    """The unit's file, with each header that changes in place of its `#include`."""
+def pasted(unit: Unit, edits: Sequence[Edit], folder: str | None = None) -> bytes:
+    """The unit's file, with each header that changes in place of its `#include`.
+
+    It finds the other headers from `folder`, or else from where the original is.
+    """
     in_file = by_file(edits)
     inlined = _with_includers(set(in_file), [unit]) - {unit.file}
-    home = os.path.realpath(os.path.dirname(unit.text.name))
+    home = os.path.realpath(os.path.dirname(unit.text.name) if folder is None else folder)
     entered = {(os.path.realpath(file), line) for file, line in unit.parsed.entered}
 
     def found_from_home(line: Directive) -> str | None:
@@ -77,7 +80,7 @@ def pasted(unit: Unit, edits: Sequence[Edit]) -> bytes:
                 one.place.file == file and one.place.start == line.start for one in unit.includes
             ):
                 new = f"// {MARK} {line.rest} stands above."
-            elif inside and line.rest.startswith('"') and found_from_home(line) != header:
+            elif (inside or folder is not None) and line.rest[:1] == '"' and found_from_home(line) != header:
                 new = f'#include "{os.path.relpath(header, home)}"'
             else:
                 continue

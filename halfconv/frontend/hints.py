@@ -1,22 +1,18 @@
 """What users state about a kernel, in `#pragma halfconv` or in `halfconv.toml`."""
 
-import re
-import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
+from halfconv.configuration import configuration_of, read_configuration
 from halfconv.diagnostics import Error, Span, listed
 from halfconv.frontend.formula import Formula, Number
 from halfconv.frontend.macros import Macros
-from halfconv.frontend.text import decode
 from halfconv.ir.nodes import Symbol
 from halfconv.ir.types import Pointer
 
-CONFIGURATION = "halfconv.toml"
 _USAGE = {
     "size": "size(buffer, elements)",
     "range": "range(name, least, greatest)",
@@ -111,28 +107,22 @@ def parse_pragma(text: str, span: Span) -> list[Clause]:
     ]
 
 
-def read_configuration(source: Path) -> dict[str, list[Clause]]:
-    """The clauses for each kernel name, from the nearest `halfconv.toml` at or above `source`."""
-    candidates = (folder / CONFIGURATION for folder in source.absolute().parents)
-    path = next((candidate for candidate in candidates if candidate.is_file()), None)
+def configured_clauses(source: str) -> dict[str, list[Clause]]:
+    """For each kernel name, from the nearest `halfconv.toml` at or above `source`."""
+    path = configuration_of(source)
     if path is None:
         return {}
-    try:
-        text = decode(path.read_bytes()).removeprefix("\ufeff")
-        settings = tomllib.loads(text)
-    except (OSError, tomllib.TOMLDecodeError) as error:
-        at = re.search(r"line (\d+), column (\d+)", str(error))
-        raise Error("bad-hint", Span(str(path), *map(int, at.groups() if at else ())), str(error)) from None
+    configuration = read_configuration(path)
+    found = {}
+    for name, table in configuration.kernels.items():
+        for key in (key for key in table if key not in _USAGE):  # Also for a kernel of another file.
+            raise _unknown(key, configuration.span_of(key))
+        found[name] = list(_clauses(table, configuration.span_of(name)))
+    return found
 
-    def span_of(word: str) -> Span:
-        return Span(str(path), text.count("\n", 0, max(text.find(word), 0)) + 1)
 
-    kernels = settings.pop("kernels", {})
-    for key in settings:
-        raise Error("bad-hint", span_of(key), f"unknown key `{key}`; hints go under [kernels.NAME]")
-    if not isinstance(kernels, dict) or not all(isinstance(table, dict) for table in kernels.values()):
-        raise Error("bad-hint", span_of("kernels"), "hints go in tables named [kernels.NAME]")
-    return {name: list(_clauses(table, span_of(name))) for name, table in kernels.items()}
+def _unknown(name: str, span: Span) -> Error:
+    return Error("bad-hint", span, f"unknown hint `{name}`; the hints are {listed(list(_USAGE))}")
 
 
 def _clauses(table: dict[str, Any], span: Span) -> Iterator[Clause]:
@@ -212,5 +202,5 @@ def gather(
             case name, _ if name in _USAGE:
                 raise Error("bad-hint", span, f"wrong arguments for {name}; write {_USAGE[name]}")
             case name, _:
-                raise Error("bad-hint", span, f"unknown hint `{name}`; the hints are {listed(list(_USAGE))}")
+                raise _unknown(name, span)
     return hints

@@ -62,6 +62,7 @@ class Unit(Protocol):
 
     macros: Macros
     declarations: list[Cursor]
+    is_converted: bool
 
     def text_of(self, file: str) -> Text: ...
     def function(self, definition: Cursor) -> ir.Function: ...

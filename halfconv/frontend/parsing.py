@@ -12,6 +12,8 @@ from halfconv.limits import MAX_FILE_BYTES
 # `-D` options become this header, so that their macros have a place like any other.
 DEFINITIONS = "/halfconv/command-line.h"
 _SPACED_LAUNCH = re.compile(rb"(?<!operator)<<([ \t]+)<([^;]*?)>>([ \t]*)>(?=\s*\()")
+# A build may name its toolkit with -I. Those headers are not the user's, and come after halfconv's own.
+_IN_TOOLKIT = "crt/host_defines.h", "cub/cub.cuh", "thrust/version.h"
 _AS_NVCC = ("-D__NVCC__", "-D__CUDACC_VER_MAJOR__=13", "-D__CUDACC_VER_MINOR__=0")
 
 
@@ -27,9 +29,11 @@ def parse(
 ) -> tuple[TranslationUnit, bytes]:
     """Also gives the text of the header that stands for the `-D` options."""
     is_cuda = language == "cuda"
+    toolkits = [one for one in include_dirs if any(os.path.isfile(f"{one}/{name}") for name in _IN_TOOLKIT)]
     defines = [*defines, *(argument[2:] for argument in extra_args if re.match("-D.", argument))]
     arguments = [*_AS_NVCC * is_cuda, "-include", DEFINITIONS, *(f"-I{folder}" for folder in include_dirs)]
     arguments += [argument for argument in extra_args if not re.match("-D.", argument)]
+    arguments += [word for folder in toolkits for word in ("-isystem", folder)]  # This overrides their -I.
     definitions = encode("".join(map(_definition, defines)))
     # Visual Studio writes `<< <grid, block>> >`, which nvcc accepts. Closing the gaps moves no other byte.
     content = _SPACED_LAUNCH.sub(lambda gaps: b"<<<%s%s>>>%s" % gaps.groups(), content)

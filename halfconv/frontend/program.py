@@ -30,7 +30,7 @@ from halfconv.frontend.templates import Template
 from halfconv.frontend.text import Text, identifiers
 from halfconv.frontend.translation_unit import TranslationUnit
 from halfconv.ir.nodes import Function, Symbol
-from halfconv.ir.types import DOUBLE, FLOAT
+from halfconv.ir.types import BFLOAT16, DOUBLE, FLOAT, HALF
 from halfconv.ir.verify import verify
 from halfconv.limits import budget
 from halfconv.plan import ENTRY_ENDING
@@ -56,11 +56,16 @@ class Program:
         extra_args: Sequence[str] = (),
         doubles: bool = False,
         language: str = "cuda",
+        is_converted: bool = True,
     ) -> None:
-        """`doubles` also reads the instantiations of templates that have only buffers of doubles."""
+        """`doubles` also reads the instantiations of templates that have only buffers of doubles.
+
+        Unless it `is_converted`, kernels that are in 16 bits already are read too.
+        """
         check_is_text(path, content)
         self.path, self.arch, self.language = path, arch, language
-        self._elements, options = (FLOAT, DOUBLE)[: 1 + doubles], (include_dirs, defines, extra_args)
+        self.is_converted, options = is_converted, (include_dirs, defines, extra_args)
+        self._elements = (FLOAT, DOUBLE)[: 1 + doubles] if is_converted else (FLOAT, DOUBLE, HALF, BFLOAT16)
         self.source = Source(path, tuple(include_dirs), tuple(defines), tuple(extra_args))
         self.for_arch = cache(lambda other: Program(path, content, other, *options, doubles, language))
         self.standard = tuple(argument for argument in extra_args if argument.startswith("-std=c++"))[-1:]
@@ -76,7 +81,7 @@ class Program:
         guesses = {
             template: guesses_for(self, template, instances)
             for template, instances in self._templates.items()
-            if template.is_definition and not self._is_converted(template)
+            if template.is_definition and not self._is_generated(template)
         }
         again = partial(parse, path, content, arch, include_dirs, defines, extra_args)
         guessed = with_guesses(unit, guesses, self.dependencies, lambda appended: again(appended)[0])
@@ -100,7 +105,7 @@ class Program:
             if cursor.kind == "FUNCTION_DECL" and cursor.is_kernel and cursor.template:
                 self._templates.setdefault(cursor.template, []).append(cursor)
 
-    def _is_converted(self, template: Cursor) -> bool:
+    def _is_generated(self, template: Cursor) -> bool:
         """Whether it is an original, an entry or a helper in a file that halfconv wrote."""
         scope, name = template.qualified_name.removesuffix(template.name), template.name
         launchers = {f"{scope}halfconv_launch_{one}" for one in (name, re.sub(ENTRY_ENDING, "", name))}

@@ -1,20 +1,18 @@
 """Gives each kernel the hints that its pragmas and `halfconv.toml` state."""
 
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from halfconv.diagnostics import Error
 from halfconv.frontend.clang import Place
 from halfconv.frontend.constants import Source
-from halfconv.frontend.hints import Clause, gather, parse_pragma, read_configuration
+from halfconv.frontend.hints import Clause, configured_clauses, gather, parse_pragma
 from halfconv.frontend.kernels import Kernel
 from halfconv.frontend.text import identifiers
 
 
 def attach_hints(source: Source, path: str, kernels: Sequence[Kernel]) -> None:
     files = dict.fromkeys([path, *(kernel.place.file for kernel in kernels)])
-    configured = {file: read_configuration(Path(os.path.abspath(file))) for file in files}
+    configured = {file: configured_clauses(file) for file in files}
     stated: dict[int, list[Clause]] = {id(kernel): [] for kernel in kernels}
     for file in files:
         for kernel, clauses in _pragmas(source, file, kernels):

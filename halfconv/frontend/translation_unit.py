@@ -172,6 +172,10 @@ def _parsed(path: str, texts: dict[str, bytes], flags: list[str]) -> Any:
     return index.parse(path, flags, list(texts.items()), options=_RECORD_MACROS | _KEEP_GOING)
 
 
+def own_folders() -> list[Path]:
+    return [_RESOURCES, cuda_root(), OWN_HEADERS]
+
+
 def _arguments(arch: str) -> list[str]:
     cuda = cuda_root() / "include"
     folders = [_RESOURCES / "include" / "cuda_wrappers", cuda, cuda / "cccl", OWN_HEADERS]

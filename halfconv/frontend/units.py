@@ -9,7 +9,7 @@ from pathlib import Path
 from halfconv.frontend.clang import Place
 from halfconv.frontend.program import DEFINITIONS, Program
 from halfconv.frontend.text import Directive, Text
-from halfconv.frontend.translation_unit import TranslationUnit
+from halfconv.frontend.translation_unit import TranslationUnit, own_folders
 
 _FOR_HOST_COMPILER = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 
@@ -52,6 +52,14 @@ class Unit:
             if os.path.isfile(name)
         ]
         return {os.path.realpath(text.name): text for text in texts} | {self.file: self.text}
+
+    @property
+    def files(self) -> set[str]:
+        """All that clang read for it, but for the headers that come with halfconv."""
+        headers = {*self.parsed.entered.values(), *(header for _, header in self.parsed.includes)}
+        found = {*self.texts, *map(os.path.realpath, headers)}
+        own = tuple(os.path.realpath(folder) + os.sep for folder in own_folders())
+        return {path for path in found if os.path.isfile(path) and not path.startswith(own)}
 
     @cached_property
     def read_only(self) -> set[str]:

@@ -11,11 +11,11 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from halfconv.choices import Choices
+from halfconv.choices import NOTHING, Choices
 from halfconv.interposing.answers import Answer, format_words
 from halfconv.interposing.libraries import build_launchers, build_layer
 from halfconv.interposing.numbering import runs_in
-from halfconv.interposing.sources import NOTHING, Build
+from halfconv.interposing.sources import Build
 from halfconv.interposing.trace import Trace, read_trace
 from halfconv.programs.compilers import BuildError
 from halfconv.programs.process import Ending, Process

@@ -12,7 +12,6 @@ from halfconv.plan import Options
 from halfconv.plan_file import Subject, digest_of
 from halfconv.project import Source
 
-NOTHING = Choices("half", (), ())
 _WITH_VALUES = "-D", "-I", "-U", "-include"
 # The other options change how the text is compiled, and not what it says.
 _MEANINGFUL = "-cl-std=", "-cl-single-precision-constant", "-cl-fast-relaxed-math", "-cl-finite-math-only"

@@ -71,7 +71,7 @@ def run_passes(function: Function, plan: Plan, stated: Stated) -> Entries:
 
 
 def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
-    narrowed = _narrowest(function, plan, stated)
+    narrowed = narrowest(function, plan, stated)
     # The rest changes no precision, so both entries share every decision about it.
     if plan.mapping:
         mapped, guards = mapper_for(function, plan, stated).mapped(plan.mapping)
@@ -94,7 +94,7 @@ def _two_entries(function: Function, plan: Plan, stated: Stated) -> Entries:
 
 def scalar_form(function: Function, plan: Plan, stated: Stated) -> Function:
     """What would be packed, with the author's own threads."""
-    return _in_registers(_narrowest(function, plan, stated).fast, plan)
+    return _in_registers(narrowest(function, plan, stated).fast, plan)
 
 
 class Mapper:
@@ -123,7 +123,7 @@ class Mapper:
         if is_apart not in self._prepared:
             own = restricted(self.function, self.positions) if is_apart else Restricted(self.function, (), ())
             renamed = dict(zip(self.function.parameters, own.function.parameters, strict=True))
-            narrowed = _narrowest(own.function, self.plan, self.stated.of(renamed))
+            narrowed = narrowest(own.function, self.plan, self.stated.of(renamed))
             self._prepared[is_apart] = own, narrowed, positions_of(with_sums_held(narrowed.fast))
         own, narrowed, positions = self._prepared[is_apart]
         if self.lifted:
@@ -158,7 +158,7 @@ def mapper_for(function: Function, plan: Plan, stated: Stated) -> Mapper:
 _mapper_once = lru_cache(REMEMBERED)(Mapper)
 
 
-def _narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
+def narrowest(function: Function, plan: Plan, stated: Stated) -> Narrowed:
     return _narrowest_once(function, plan.of_precision, stated)
 
 

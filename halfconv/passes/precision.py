@@ -6,7 +6,7 @@ A scalar argument may be one that half cannot hold. Each that is rounded becomes
 scalar entry does its arithmetic in float when a guard fails.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -44,6 +44,9 @@ class Narrowed:
     fast: Function  # Right if every guard is a value that the format holds.
     safe: Function  # Right for any arguments.
     guards: tuple[Expr, ...]
+    source: Function  # As it was before, but for doubles.
+    rounding: Rounding | None = None  # Of `source`, unless all arithmetic is float.
+    chosen: Set[Hashable] = frozenset()  # As `place` gives them.
 
 
 def narrow_precision(
@@ -68,7 +71,7 @@ def narrow_precision(
     storage = _Storage(buffers, narrowed, plan.stored)
     in_float = finish(_Rewriter(plan.narrow, storage, symbols, set(), None).function(function))
     if plan.arith == "float":
-        return Narrowed(in_float, in_float, ())
+        return Narrowed(in_float, in_float, (), function)
     wide = (buffers.read | buffers.written) - narrowed
     kept = keep | {buffer for buffer in wide if narrowed and buffer.space == "parameter"}
     if plan.stored == FLOAT:  # Doubles that are stored as float are no nearer to half.
@@ -83,10 +86,10 @@ def narrow_precision(
     if chosen:
         fast = replace(fast, assumes=tuple(dict.fromkeys((*fast.assumes, *rounding.allowance.assumes))))
     if not rewriter.guards:
-        return Narrowed(fast, fast, ())
+        return Narrowed(fast, fast, (), function, rounding, chosen)
     tests: list[Expr] = [ir.Helper("fits", (guard,), type=BOOL) for guard in rewriter.guards]
     safe = _either(reduce(ir.conjunction, tests), fast.body, in_float.body)
-    return Narrowed(fast, replace(fast, body=safe), tuple(rewriter.guards))
+    return Narrowed(fast, replace(fast, body=safe), tuple(rewriter.guards), function, rounding, chosen)
 
 
 def _narrowed_symbol(symbol: Symbol, stored: Scalar) -> Symbol:

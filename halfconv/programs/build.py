@@ -56,7 +56,7 @@ def build(
     host_tool("g++")
     folder.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix="build-", dir=folder.absolute()))
-    flags = [_parsed([*source.extra_args, *compile_flags]) for source in sources]
+    flags = [_parsed([*source.nvcc_args, *source.extra_args, *compile_flags]) for source in sources]
     target = _target(device, arch, [word for one in flags for word in one.architectures])
     objects = _compile(nvcc, sources, flags, target, work)
     path = work / "bin" / re.sub(r"[^\w-]", "_", Path(sources[0].path).stem)

@@ -16,7 +16,7 @@ from halfconv.project import Source, language_of
 
 HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx", ".c++", ".C")
 _KERNEL_SUFFIXES = (".cu", ".cl")
-_HEADER_SUFFIXES = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tcc", ".tpp")
+HEADER_SUFFIXES = (".cuh", ".h", ".hh", ".hpp", ".hxx", ".inc", ".inl", ".ipp", ".tcc", ".tpp")
 _BUILD_NAMES = re.compile(r"_?build|cmake-build-.*|CMakeFiles|node_modules|__pycache__")
 _BUILD_MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "pyvenv.cfg", "conda-meta", "meson-private")
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*([<"])([^">\r\n\0]+)[">]', re.MULTILINE)
@@ -88,7 +88,7 @@ def read_tree(paths: Sequence[str], output: str | None = None) -> Tree:
             tree.add(path)
     for path in (*named, *sorted(tree.files, key=os.path.islink)):
         if path not in named:
-            if not path.endswith((*_KERNEL_SUFFIXES, *HOST_SUFFIXES, *_HEADER_SUFFIXES)):
+            if not path.endswith((*_KERNEL_SUFFIXES, *HOST_SUFFIXES, *HEADER_SUFFIXES)):
                 continue
             if not (path.endswith(_KERNEL_SUFFIXES) or tree.scan(path).has_kernels):
                 continue
@@ -101,6 +101,11 @@ def read_tree(paths: Sequence[str], output: str | None = None) -> Tree:
             chosen.setdefault(os.path.realpath(path), path)
     tree.sources = sorted(chosen.values())
     return tree
+
+
+def files_under(root: str) -> Iterator[str]:
+    """But for those that are hidden, or in a build folder."""
+    return _walk(root, Tree(), None)
 
 
 def _walk(root: str, tree: Tree, output: str | None) -> Iterator[str]:

@@ -26,7 +26,7 @@ from halfconv.plan_file import subjects_of
 from halfconv.project import Source
 from halfconv.tune.forecasts import KernelTimes
 from halfconv.tune.groups import Group, joined
-from halfconv.tune.quality import Metric, Results
+from halfconv.tune.quality import Metric, Results, histograms
 from halfconv.tune.subject import Forecast, Verdict
 
 REPEATS = 10
@@ -178,11 +178,11 @@ class Arrays:
             kernel = LoadedKernel(
                 self._converted(choices), self._file.kernel.label, self._file.options.device
             )
-            pairs = zip(self._calls, self._expected, strict=True)
-            error = max(
-                self._metric.error(want, self._results(kernel, call, want.arrays)) for call, want in pairs
-            )
-            return Verdict(error, "", self._seconds(kernel, choices))
+            error = 0.0
+            for call, want in zip(self._calls, self._expected, strict=True):
+                got = self._results(kernel, call, want.arrays)
+                error = max(error, self._metric.error(want, got))
+            return Verdict(error, "", self._seconds(kernel, choices), histograms(want, got))
         except Error as failure:
             if failure.diagnostic.name not in ("kernel-fault", "cannot-load"):
                 raise

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from halfconv.choices import Choices
+from halfconv.choices import NOTHING, Choices
 from halfconv.conversion import Conversion
 from halfconv.devices import cache
 from halfconv.diagnostics import Error
@@ -24,23 +24,21 @@ from halfconv.frontend.program import Kernel
 from halfconv.interposing.answers import Answer, answer_of, narrowed_in
 from halfconv.interposing.replaying import converter_stamp
 from halfconv.interposing.running import NOT_LOADED, Interposer, Mode, Run
-from halfconv.interposing.sources import NOTHING, Build
+from halfconv.interposing.sources import Build
 from halfconv.models.transfers import Way, assumed_ways
 from halfconv.plan import Options
 from halfconv.plan_file import Subject
 from halfconv.tune.forecasts import KernelTimes
 from halfconv.tune.groups import Group
 from halfconv.tune.opencl_profile import Profile
-from halfconv.tune.quality import Metric, Results
+from halfconv.tune.quality import Metric, Results, histograms
 from halfconv.tune.stopwatch import Times, quietest, share_of, total
 from halfconv.tune.subject import Forecast, Verdict
 
 REPEATS = 5
 _HOPELESS = 1.5  # Times the original's time, after which two runs are enough.
-_PATIENCE, _BUILDING_SECONDS = (
-    20,
-    60,
-)  # With no --timeout, a trial gets so many times the original's, and more.
+# With no --timeout, a trial gets so many times the original's, and so many seconds more.
+_PATIENCE, _BUILDING_SECONDS = 20, 60
 _METHODS = "plain", "loop", "threads"  # Those that the layer has.
 
 
@@ -234,7 +232,7 @@ class Interposed:
                 candidates.append(after)
                 if turn and min(map(total, candidates)) > _HOPELESS * max(map(total, originals)):
                     break
-        return Verdict(verdict.error, "", sum(self._original[0].values()) * share_of(originals, candidates))
+        return replace(verdict, seconds=sum(self._original[0].values()) * share_of(originals, candidates))
 
     def _judged(self, choices: Choices) -> tuple[Verdict, Times]:
         worst, times = 0.0, list[tuple[str, float]]()
@@ -243,11 +241,11 @@ class Interposed:
             try:
                 if fault := _fault(run):
                     return Verdict(math.inf, fault), []
-                worst = max(worst, self._metric.error(expected, self._results(at, run)))
+                worst = max(worst, self._metric.error(expected, actual := self._results(at, run)))
                 times += run.trace.times
             finally:
                 shutil.rmtree(run.folder)
-        return Verdict(worst), times
+        return Verdict(worst, histograms=histograms(expected, actual)), times
 
     def _timed(self, choices: Choices) -> Times | None:
         runs = [self._run(at, Mode.TIMED, choices) for at in range(len(self._sets))]

@@ -120,7 +120,9 @@ class Program:
                 worst = max(worst, self._error(outcome))
                 if faults := [one.message for one in outcome.diagnostics if one.severity == "error"]:
                     return Verdict(worst, faults[0].partition("; ")[0])
-            return Verdict(worst, "", self._seconds(runs, choices))
+            results = outcome.match.comparison.results.items() if outcome.match else ()
+            counts = {buffer.name: one.difference.histogram for buffer, one in results if one.difference}
+            return Verdict(worst, "", self._seconds(runs, choices), counts)
         finally:
             for folder in (executable.path.parents[1], *(run.folder for run in runs)):
                 shutil.rmtree(folder)

@@ -5,7 +5,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +55,16 @@ class Metric:
         errors = np.abs(gotten - wanted)
         # An element counts for 1 at most, or one near zero would decide the mean.
         return float(np.mean(errors / np.maximum(np.maximum(np.abs(wanted), errors), 1e-300)))
+
+
+def histograms(expected: Results, actual: Results) -> dict[str, Sequence[int]]:
+    """Of each buffer of floats. A name with a number in brackets is that of an earlier download."""
+    pairs = ((name, want, actual.arrays.get(name)) for name, want in expected.arrays.items())
+    return {
+        name: difference(want.tobytes(), got.tobytes(), want.dtype).histogram
+        for name, want, got in pairs
+        if got is not None and got.shape == want.shape and want.dtype.kind == "f" and " (" not in name
+    }
 
 
 def _by_command(command: str, expected: Results, actual: Results) -> float:

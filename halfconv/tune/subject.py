@@ -1,7 +1,7 @@
 """What the search needs of the thing that it tunes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from halfconv.choices import Choices
@@ -25,6 +25,7 @@ class Verdict:
     error: float  # By the user's metric.
     fault: str = ""  # Whatever fails it besides, such as a crash or a changed exit status.
     seconds: float | None = None  # Of transfers, conversions and kernels, if they were measured.
+    histograms: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By buffer, on the last set.
 
 
 class Subject(Protocol):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from halfconv.validate.arrays import Array
+from halfconv.validate.histogram import histogram
 
 SENTINEL = 9000  # Values beyond this, such as -9999 and -1e9, may be markers and not results.
 
@@ -25,6 +26,7 @@ class Comparison:
     new_inf: int
     flushed_to_zero: int
     lost_updates: int  # Elements that the original changed and the conversion left as they were.
+    histogram: tuple[int, ...] = ()
 
     def problem(self, tolerance: float) -> str | None:
         if self.new_nan or self.new_inf:
@@ -73,6 +75,7 @@ def compare(
         new_inf=new_inf,
         flushed_to_zero=int(((got == 0) & (want != 0)).sum()),
         lost_updates=int((moved & ~followed).sum()) if is_read else 0,
+        histogram=tuple(histogram(want, got)),
     )
 
 

@@ -25,7 +25,8 @@ _MOVES = ir.Convert, ir.Declare, ir.Assign, ir.Store
 class OpenCL(Unions):
     def function(self) -> ir.Function:
         function = super().function()
-        _check_no_half_arithmetic(function)
+        if self.unit.is_converted:
+            _check_no_half_arithmetic(function)
         function = replace(function, body=with_floats_exchanged(rewrite_body(function.body, _respelled)))
         if not self.is_kernel:
             return function

@@ -1,0 +1,1 @@
+"""Finds what is slow or unsafe in kernels as they are written."""
