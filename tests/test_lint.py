@@ -76,9 +76,9 @@ def test_a_file_that_cannot_be_used_does_not_hide_the_others(lint):
 def test_headers_are_found_in_the_repository_and_reported_once(lint):
     for folder in (".git", "include", "src"):
         Path(folder).mkdir()
-    Path("include/k.cuh").write_text(STRIDED.replace("float", "real"))
-    Path("src/a.cu").write_text('typedef float real;\n#include "k.cuh"\n')
+    Path("include/k.cu").write_text(STRIDED.replace("float", "real"))
+    Path("src/a.cu").write_text('typedef float real;\n#include "k.cu"\n')
     shutil.copy("src/a.cu", "src/b.cu")
-    for words in (["src/a.cu", "src/b.cu", "include/k.cuh"], ["."]):
+    for words in (["src/a.cu", "src/b.cu", "include/k.cu"], ["."]):
         status, _, said = lint(*words)
         assert status == 1 and said.count("[uncoalesced-access]") == 1 and said.count("[not-linted]") == 1

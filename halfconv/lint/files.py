@@ -36,7 +36,7 @@ class Linter:
             cause = error.diagnostic
             if cause.span is None:
                 raise
-            if cause.name == "ill-formed-input" and source.path.endswith(HEADER_SUFFIXES):
+            if cause.name == "ill-formed-input" and self._is_included(source):
                 message = (
                     f"it does not compile by itself, and is linted where it is included ({cause.message})"
                 )
@@ -46,6 +46,13 @@ class Linter:
         heard = (one for one in found if one.span and not is_silenced(one, program.text_of(one.span.file)))
         by_line = {(_line_of(one), one.name, one.message): _named(one, source) for one in heard}
         return sorted(by_line.values(), key=lambda one: one.span or Span(""))
+
+    def _is_included(self, source: Source) -> bool:
+        if source.path.endswith(HEADER_SUFFIXES):
+            return True
+        tree = self._tree(self._folders or _repository_of(source.path))
+        headers = (tree.with_headers(replace(source, path=other))[1] for other in tree.sources)
+        return any(os.path.realpath(source.path) in one for one in headers)
 
     def _read(self, source: Source) -> Program:
         content, roots = read_source(source.path), self._folders or _repository_of(source.path)

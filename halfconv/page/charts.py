@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 from halfconv.analysis.cost import Cost
@@ -12,7 +13,7 @@ from halfconv.page.kernels import KernelView
 from halfconv.validate.histogram import LEAST_EXPONENT, PER_DECADE
 
 LEFT, RIGHT, TOP, BOTTOM = 62, 540, 16, 262
-_MOST_TICKS = 8
+_MOST_TICKS, _LETTER = 8, 6  # The second is a width.
 _PRODUCTS_IN_MMA = 2048
 
 
@@ -47,6 +48,25 @@ class Plot:
     lines: list[tuple[str, str, list[tuple[float, float]]]] = field(default_factory=list)  # Style and label.
     points: list[Point] = field(default_factory=list)
 
+    @property
+    def named(self) -> list[Point]:
+        """Those whose labels have room. What was chosen comes first."""
+        found: list[Point] = []
+        for point in sorted(
+            (one for one in self.points if one.label), key=lambda one: one.style != "converted"
+        ):
+            gaps = (
+                (self.x.at(one.x) - self.x.at(point.x), self.y.at(one.y) - self.y.at(point.y), one)
+                for one in found
+            )
+            if all(
+                abs(up) > _LETTER * 2
+                or abs(across) > _LETTER * (2 + len(max(one.label, point.label, key=len)))
+                for across, up, one in gaps
+            ):
+                found.append(point)
+        return found
+
 
 def _decades(values: Iterable[float]) -> list[tuple[float, str]]:
     exponents = [math.log10(one) for one in values]
@@ -67,14 +87,14 @@ def roofline(views: Sequence[KernelView], gpu: Hardware) -> Plot | None:
     peaks = {"float": issued / gpu.single_cycles, "half2": 2 * issued / gpu.half2_cycles}
     bandwidth, tracks = gpu.dram_bytes_per_second / 1e9, list[list[Point]]()
     for view in views:
-        if not view.before or not (count := _operations(view.before)):
+        if not view.before or not (operations := _operations(view.before)):
             continue
-        if view.after and view.after.work.mma:
+        if view.after and view.attempt.plan and view.attempt.plan.mapping == "tensor":
             peaks["tensor cores"] = _PRODUCTS_IN_MMA * issued / WARP / gpu.mma_cycles
         name, track = view.attempt.kernel.label, list[Point]()
         for style, cost in (("original", view.before), ("converted", view.after)):
             if cost and cost.dram_bytes:
-                x, y = count / cost.dram_bytes, count / cost.seconds / 1e9
+                x, y = operations / cost.dram_bytes, operations / cost.seconds / 1e9
                 track.append(Point(x, y, style, "", f"{name}, {style}: bound by {cost.bound}"))
         tracks += [[*track[:-1], track[-1]._replace(label=name)]] if track else []
     points = [point for track in tracks for point in track]
@@ -106,14 +126,13 @@ def trade_off(tuning: Mapping[str, Any]) -> Plot | None:
     errors = [one for one in (tolerance, *(point.x for point in points)) if 0 < one < math.inf] or [1e-2]
     across = _decades([min(errors) / 10, max(errors)])
     across[0] = across[0][0], "0"
+    speeds = [point.y for point in points]
+    low, high = min(speeds), max(speeds)
     step = next(
-        one
-        for one in (0.25, 0.5, 1, 2, 5, 10, 1e2, 1e4)
-        if max(p.y for p in points) < one * 5.8 or one == 1e4
+        one * 10.0**power for power in count(-2) for one in (1, 2, 5) if high - low < 5 * one * 10.0**power
     )
-    up = [
-        (at * step, f"{at * step:g}x") for at in range(math.ceil(max(p.y for p in points) / step + 0.2) + 1)
-    ]
+    steps = range(max(math.floor(low / step - 0.3), 0), math.ceil(high / step + 0.3) + 1)
+    up = [(at * step, f"{at * step:g}x") for at in steps]
     y_axis = Axis(f"speed over the original's, {tuning['times']}", up, BOTTOM, TOP, False)
     plot = Plot(Axis("error, measured", across, LEFT, RIGHT), y_axis, points=points)
     plot.lines.append(("limit", "tolerance", [(tolerance, 0), (tolerance, up[-1][0])]))
@@ -129,13 +148,15 @@ class Bar(NamedTuple):
 
 def bars(counts: Sequence[int], tolerance: float) -> list[Bar]:
     found = []
-    for at, count in enumerate(counts):
+    for at, elements in enumerate(counts):
         low, high = (10 ** (LEAST_EXPONENT + (at - step) / PER_DECADE) for step in (2, 1))
         span = "exact" if not at else f"under {high:.0e}" if at == 1 else f"{low:.0e} to {high:.0e}"
         span = "off by 1 or more, or not finite" if at == len(counts) - 1 else span
         exponent, is_between = divmod(at - 2, PER_DECADE)
         label = "" if at < 2 or is_between else f"1e{exponent + LEAST_EXPONENT}".replace("1e0", "1")
         found.append(
-            Bar(count / max(*counts, 1), at > 1 and low >= tolerance * 0.999, f"{count:,} {span}", label)
+            Bar(
+                elements / max(*counts, 1), at > 1 and low >= tolerance * 0.999, f"{elements:,} {span}", label
+            )
         )
     return found

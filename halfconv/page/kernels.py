@@ -2,9 +2,11 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from halfconv.analysis.cost import Cost, estimate
+from halfconv.analysis.launches import launches_of
 from halfconv.analysis.patterns import VERBS, Patterns, facts_of
 from halfconv.analysis.relations import Setting
 from halfconv.attempt import Attempt
@@ -14,6 +16,7 @@ from halfconv.estimates import converted_cost
 from halfconv.limits import budget
 from halfconv.page.listing import Line, Stretch, lines_of, side_by_side
 from halfconv.page.values import Value, values_of
+from halfconv.plan import Options
 from halfconv.planner import Planner
 
 
@@ -39,7 +42,7 @@ class KernelView:
     unanalysed: str | None = None
 
 
-def view_of(attempt: Attempt) -> KernelView:
+def view_of(attempt: Attempt, options: Options) -> KernelView:
     kernel, emitted, planner = attempt.kernel, attempt.emitted, attempt.planner
     text = attempt.program.text_of(kernel.place.file)
     source = text.content[kernel.place.start : kernel.place.end].decode(errors="replace")
@@ -52,11 +55,12 @@ def view_of(attempt: Attempt) -> KernelView:
         view.diff = side_by_side(view.original, lines_of(scalar), folds=False)
         for other in others:
             view.entries.append((re.findall(rf"\b({emitted.scalar_name}\w*)\(", other)[0], lines_of(other)))
+    launched = partial(launches_of, attempt.program, kernel)
     try:
         with budget(kernel.span):
             view.values = values_of(attempt)
-            if planner:
-                _estimate(view, planner)
+            if kernel.function:
+                _estimate(view, planner or Planner(kernel.function, kernel.hints, options, launched))
     except Exception as cause:
         view.unanalysed = as_refusal(cause, kernel.span).reason
     return view

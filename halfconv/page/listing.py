@@ -1,8 +1,9 @@
 """Source text in colour, and two texts side by side."""
 
+import re
 from dataclasses import dataclass
 from difflib import SequenceMatcher
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
 from typing import NamedTuple
 
 from markupsafe import Markup
@@ -11,12 +12,13 @@ from pygments.formatters import HtmlFormatter
 from pygments.lexers import CudaLexer
 
 _CONTEXT, _LONGEST_INSERTION = 3, 14  # In lines.
+_UNCOLOURED = re.compile(r'<span class="[wnpo]">([^<]*)</span>')
 
 
 class Line(NamedTuple):
     number: int
     html: Markup
-    words: tuple[str, ...]
+    key: str  # Lines match if they differ only in indentation, unless they are bare brackets.
 
 
 @dataclass(frozen=True)
@@ -29,16 +31,22 @@ class Stretch:
 def lines_of(text: str, first: int = 1) -> list[Line]:
     lexer = CudaLexer(stripnl=False)
     plain = text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
-    coloured = highlight(text, lexer, HtmlFormatter(nowrap=True)).split("\n")  # Pygments escapes it.
+    coloured = highlight(text, lexer, HtmlFormatter(nowrap=True))  # Pygments escapes it.
+    coloured = _UNCOLOURED.sub(r"\1", coloured).split("\n")
     pairs = enumerate(zip(coloured, plain, strict=False), first)
-    return [Line(number, Markup(html), tuple(line.split())) for number, (html, line) in pairs]
+    return [
+        Line(number, Markup(html), line.strip() if line.strip("{} \t") else line)
+        for number, (html, line) in pairs
+    ]
 
 
 def side_by_side(before: list[Line], after: list[Line], folds: bool) -> list[Stretch]:
-    matcher = SequenceMatcher(None, [one.words for one in before], [one.words for one in after])
+    matcher = SequenceMatcher(None, [one.key for one in before], [one.key for one in after])
     found = []
     for tag, start, end, first, last in matcher.get_opcodes():
-        rows = list(zip_longest(before[start:end], after[first:last]))
+        ours, theirs = before[start:end], after[first:last]
+        notes = list(takewhile(lambda one: one.key.startswith("//"), theirs)) if tag == "replace" else []
+        rows = list(zip_longest([*[None] * len(notes), *ours], theirs))
         if folds and tag == "equal" and len(rows) > 3 * _CONTEXT:
             middle = rows[_CONTEXT:-_CONTEXT]
             found += [

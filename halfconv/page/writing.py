@@ -30,7 +30,7 @@ def page(
     )
     environment.filters |= {"quantity": quantity, "basename": os.path.basename}
     options = conversions[0].options if conversions else Options()
-    views = [view_of(attempt) for one in conversions for attempt in one.attempts]
+    views = [view_of(attempt, one.options) for one in conversions for attempt in one.attempts]
     text = environment.get_template("page.html").render(
         version=__version__,
         names=[source.path for one in conversions for source in one.sources],
