@@ -65,6 +65,7 @@ class Options:
     fast_math: bool = False
     gpu: str | None = None
     choices: Choices | None = None  # Those of a plan file. They were measured, so nothing is validated.
+    partial: bool = False  # The program has other files, which are built as they are.
 
     @property
     def profile(self) -> Profile:

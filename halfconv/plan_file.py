@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -96,6 +97,9 @@ def read_plan(path: str) -> PlanFile:
 
 
 def _check(choices: Choices) -> None:
+    counts = Counter(path for one in choices.buffers for path in set(one.parameters))
+    for path in (path for path, count in counts.items() if count > 1):
+        raise Malformed(f"{path} has two lines, and a parameter has one format")
     for one in choices.buffers:
         name = listed(list(one.names))
         if one.format not in (one.original, choices.storage):
@@ -126,6 +130,9 @@ def check_fresh(plan: PlanFile, path: str, sources: Sequence[Source], units: Seq
         causes.insert(0, f"it was tuned with {was}, and this has {is_}")
     if causes:
         raise Error("stale-plan", Span(path), f"the plan is stale: {causes[0]}; run `halfconv tune` again")
+    names = {kernel.name for unit in units if unit.program for kernel in unit.program.kernels}
+    for kernel in (one for one in plan.choices.kernels if one.name not in names):
+        raise Error("bad-plan", Span(path), f"there is no kernel {kernel.name}; correct the plan")
 
 
 def subjects_of(units: Sequence[Unit]) -> tuple[Subject, ...]:

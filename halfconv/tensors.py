@@ -28,6 +28,8 @@ def as_array(value: Any) -> Any:
         return value
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
+        if value.is_conj() or value.is_neg():
+            raise ValueError("a tensor's memory must hold its values; call resolve_conj() or resolve_neg()")
         is_bfloat16 = value.dtype == torch.bfloat16  # Neither protocol gets it to NumPy.
         plain = value.detach().view(torch.int16) if is_bfloat16 else value.detach()
         stream = torch.cuda.current_stream(value.device).cuda_stream if value.is_cuda else None

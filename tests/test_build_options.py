@@ -137,7 +137,10 @@ def test_a_depfile_gives_back_awkward_names():
 
 
 def test_each_of_several_outputs_builds_where_it_is():
-    write(PROJECT | {"src/main.cpp": '#include "near.h"\nint main() {}\n'})
+    write(
+        PROJECT
+        | {"src/main.cpp": '#if !__has_include("near.h")\n#error\n#endif\n#include "near.h"\nint main() {}\n'}
+    )
     outputs = ["build/deep/k.cu", "build/main.cpp"]
     assert main(["src/k.cu", "src/main.cpp", "-Iinclude", "--no-check", "--outputs", *outputs]) == 0
     assert "saxpy_half" in Path(outputs[0]).read_text()
@@ -150,6 +153,7 @@ def test_each_of_several_outputs_builds_where_it_is():
     [
         "--outputs a.cu b.cu",
         "--outputs src/near.h",
+        "--outputs halfconv.toml",
         "--outputs a.cu -o b.cu",
         "-o a.cu --depfile src/near.h",
         "-o a.cu --depfile a.cu",
@@ -178,6 +182,30 @@ def test_an_unknown_key_in_a_configuration_above_is_an_error(capsys, text, place
     assert main(["a/b/k.cu", "-o", "out.cu", "--no-check"]) == 2
     said = capsys.readouterr().err
     assert f"halfconv.toml{place}" in said and cause in said
+
+
+SHARED = f"""{SAXPY}
+class Held {{ public: float *x; }};
+inline void whole(float *host) {{
+  float *own;
+  cudaMalloc(&own, 400);
+  cudaMemcpy(own, host, 400, cudaMemcpyHostToDevice);
+  saxpy<<<1, 128>>>(100, 2, own, own);
+}}
+"""
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_what_other_files_share_stays_as_it_is_under_partial(partial):
+    use = "Held held; cudaMalloc(&held.x, 400); saxpy<<<1, 128>>>(100, 2, held.x, held.x);"
+    write(
+        {"shared.h": SHARED, "k.cu": f'#include "shared.h"\nint main() {{ float a[100]; whole(a); {use} }}'}
+    )
+    assert main(["k.cu", "-o", "out.cu", "--no-check", *["--partial"] * partial]) == 0
+    output = Path("out.cu").read_text()
+    assert (SHARED[SHARED.index("inline") :].strip() in output) == ("whole_half(a)" in output) == partial
+    assert "class Held { public: float *x; };" in output or not partial
+    assert "__half *own" in output
 
 
 def test_conversions_at_once_share_an_empty_cache(tmp_path):

@@ -129,6 +129,9 @@ def test_setuptools(project):
     )
     build = sys.executable, "setup.py", "build_ext", "--inplace"
     example.builds_runs_and_rebuilds(build, sys.executable, "-c", script)
+    example.edit("app/scale.cu", "int scale_on", "__global__ void kept(int *x) {}\nint scale_on")
+    for _ in range(2):
+        assert "kept is kept" in example.do(*build, status=1)
 
 
 LIBRARY = """
@@ -166,6 +169,24 @@ def test_cmake_replays_a_plan_for_a_target_of_another_directory(project, generat
     assert "main.cpp.o" in again and "scale.cu.o" not in again
     example.edit("app/include/settings.h", "2.0f", "6.0f")
     assert "settings.h has changed" in example.do(*BUILD, status=1)
+
+
+@pytest.mark.slow
+def test_cmake_makes_headers_first_and_says_when_there_is_other_code(project):
+    example = project("cmake", "project")
+    (example.root / "app/include/settings.h").rename(example.folder / "settings.in")
+    (example.folder / "other.cpp").write_text("int other;")
+    more = """
+    add_custom_command(OUTPUT settings.h COMMAND sleep 2 COMMAND cp ../settings.in settings.h)
+    target_sources(app PRIVATE settings.h)
+    target_include_directories(app PRIVATE ${CMAKE_BINARY_DIR})
+    add_library(other other.cpp)
+    target_link_libraries(app other)
+    """
+    example.edit("cmake/CMakeLists.txt", "--strict)", f"--strict){more}")
+    configured(example, "Ninja")
+    assert "--partial" in example.do(*BUILD, "-j4", "--verbose")
+    assert example.run("build/app")[0] == IN_HALF
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`halfconv tune` and `--plan`, on real programs and arrays."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -8,7 +9,12 @@ import numpy as np
 import pytest
 from harness import INDEX, convert, relative_l2, run
 
+from halfconv import Error
+from halfconv.choices import BufferChoice, Choices, KernelChoice
 from halfconv.cli.main import main
+from halfconv.conversion import convert_sources
+from halfconv.plan import Options
+from halfconv.project import Source
 from halfconv.tune.quality import Metric, Results
 
 CASES = Path(__file__).with_name("cases")
@@ -84,7 +90,7 @@ def test_a_plan_replays_to_the_same_bytes_however_the_source_is_saved(tuned, tmp
     [
         ("k < 3", "k < 4", [], "the kernel step has changed"),
         ("1e7f", "1e9f", [], "the source has changed"),
-        ("", "", ["-DN=1"], "tuned with no -D, and this has -DN=1"),
+        ("", "", ["-Dbytes=size"], "tuned with no -D, and this has -Dbytes=size"),
     ],
 )
 def test_a_stale_plan_is_refused_with_the_cause(tuned, tmp_path, capsys, old, new, words, cause):
@@ -102,6 +108,8 @@ def test_a_stale_plan_is_refused_with_the_cause(tuned, tmp_path, capsys, old, ne
         ('"format": 1', '"format": 2', "`format`"),
         ('"exponent": 16', '"exponnet": 16', "exponnet"),
         ("{", "", "JSON"),
+        ('"step.tiny"', '"step.tiny", "step.huge"', "step.huge has two lines"),
+        ('{"name": "step"', '{"name": "stop"', "there is no kernel stop"),
     ],
 )
 def test_a_damaged_plan_is_named(tuned, tmp_path, capsys, old, new, cause):
@@ -159,7 +167,87 @@ def test_each_metric():
     assert Metric("mean").error(want, Results({"y": np.float32([np.inf, 1, 0, 0])})) == np.inf
     script = "import sys, numpy; print('error', numpy.load(sys.argv[2] + '/y.npy')[1])"
     assert Metric(command=f'"{sys.executable}" -c "{script}"').error(want, got) == 1.5
-    assert Metric(command="false").error(want, got) == np.inf
+    assert Metric(command='sh -c \'cmp "$0/stdout" "$1/stdout"\'').error(want, got) == np.inf
+    for command, cause in [("false", "against itself"), ("sh -c 'echo error: 35%'", "as a number")]:
+        with pytest.raises(Error, match=cause):
+            Metric(command=command).error(want, got)
+
+
+def test_verdicts_do_not_outlast_an_edit_to_the_users_metric(tmp_path):
+    (script := tmp_path / "compare.py").write_text("print(0)")
+    metric = Metric(command=f"python '{script}'")
+    before = metric.fingerprint
+    os.utime(script, (0, 0))
+    assert metric.fingerprint != before
+
+
+PATHS = f"""
+#include <stdio.h>
+__global__ void grow(const float *x, float *y) {{ {INDEX} y[i] = 1e5f * x[i]; }}
+__global__ void twice(const float *a, float *b) {{ {INDEX} b[i] = 2 * a[i]; }}
+int main(int count, char **) {{
+  static float host[1 << 16];
+  float *x, *y, *a, *b;
+  cudaMalloc(&x, sizeof host);
+  cudaMalloc(&y, sizeof host);
+  cudaMalloc(&a, sizeof host);
+  cudaMalloc(&b, sizeof host);
+  for (int batch = 0; batch < 2; batch++) {{
+    for (float &one : host) one = batch ? 1 : FIRST;
+    cudaMemcpy(x, host, sizeof host, cudaMemcpyHostToDevice);
+    cudaMemcpy(a, host, sizeof host, cudaMemcpyHostToDevice);
+    grow<<<256, 256>>>(x, y);
+    twice<<<256, 256>>>(a, b);
+    cudaMemcpy(host, y, sizeof host, cudaMemcpyDeviceToHost);
+    cudaMemcpy(host, b, sizeof host, cudaMemcpyDeviceToHost);
+  }}
+  if (count > 1) {{
+    float *between;
+    cudaMalloc(&between, sizeof host);
+    grow<<<256, 256>>>(x, between);
+    twice<<<256, 256>>>(between, b);
+  }}
+}}
+"""
+
+
+def test_a_buffer_that_a_plan_would_scale_in_two_ways_stays_float():
+    exponents = {"grow.x": 0, "grow.y": 5, "twice.a": 0, "twice.b": 0}
+    buffers = (BufferChoice((path[-1],), (path,), "float", "half", one) for path, one in exponents.items())
+    options = Options(choices=Choices("half", tuple(buffers), (KernelChoice("grow"), KernelChoice("twice"))))
+    conversion = convert_sources(
+        [Source("app.cu", defines=("FIRST=1",))], options, {"app.cu": PATHS.encode()}
+    )
+    formats = {one.name: one.format for one in conversion.buffers}
+    assert formats == {"x": "half", "y": "float", "a": "float", "b": "half", "between": "float"}
+
+
+@pytest.mark.slow
+def test_what_no_run_used_stays_float_and_every_batch_is_judged(tmp_path, capfd):
+    (source := tmp_path / "app.cu").write_text(PATHS)
+    words = "-DFIRST=1e-12f", "--metric", "worst", "--storage", "half"
+    assert main(["tune", str(source), "-o", str(tmp_path / "out.cu"), *CPU, *words]) == 0
+    printed, said = capfd.readouterr()
+    assert "no run used between" in printed and "error 1.0e+00, fails" in said
+    assert {format_ for format_, _ in stored(tmp_path / "out.plan.json").values()} <= {"float"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "k.cu --no-check -o gain.h",
+        "analyze k.cu --report gain.h",
+        "tune k.cu -o out.cu --plan gain.h",
+        "tune k.cu -o x.data --input x=x.data",
+    ],
+)
+def test_a_header_or_an_input_is_not_written_over(words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = {"k.cu": f'#include "gain.h"\n{KERNEL}', "gain.h": "// Mine.", "x.data": "Mine."}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    assert main(words.split()) == 2
+    assert {one.name: one.read_text() for one in tmp_path.iterdir()} == files
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ converted = custom_target(
   input: '../app/scale.cu',
   output: 'scale.cu',
   depfile: 'scale.d',
-  command: [find_program('halfconv'), '@INPUT@', flags, '--strict', '--depfile', '@DEPFILE@',
-            '--outputs', '@OUTPUT@'],
+  command: [find_program('halfconv'), '@INPUT@', flags, '--partial', '--strict',
+            '--depfile', '@DEPFILE@', '--outputs', '@OUTPUT@'],
 )
 
 executable('app', '../app/main.cpp', converted, cuda_args: flags)

@@ -2,6 +2,8 @@
 
 import argparse
 import math
+import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -40,7 +42,12 @@ def command_parser(command: str, description: str, compiler: str) -> argparse.Ar
     add("--device", choices=CHOICES["device"], default="auto", help="where kernels run")
     add("--tolerance", type=float, default=1e-2, help="the relative L2 error allowed per buffer (1e-2)")
     if command in ("check", "tune"):
-        add("--report", metavar="FILE", help="write the findings as JSON, or as a page if FILE ends in .html")
+        add(
+            "--report",
+            metavar="FILE",
+            type=report_path,
+            help="write the findings as JSON, or as a page if FILE ends in .html",
+        )
     elif command:
         add("--report", metavar="FILE.json", type=json_path, help="write the findings as JSON")
     if command not in ("run", "tune"):
@@ -70,12 +77,21 @@ def add_reading_options(parser: argparse.ArgumentParser, compiler: str) -> None:
     add("--arch", metavar="sm_NN", help="the architecture to parse and compile for")
 
 
+def report_path(word: str) -> str:
+    """A slip of the hand must not cost a header, which no command line names."""
+    if os.path.isfile(word) and re.search(
+        r"\.(cu|cuh|cl|c|cc|cpp|cxx|h|hh|hpp|hxx|inc|inl|py|npy|toml)$", word
+    ):
+        raise Error("bad-option", Span(word), "this would overwrite a source file; name another")
+    return word
+
+
 def json_path(word: str) -> str:
     if is_page(word):
         raise argparse.ArgumentTypeError(
             "a page is written by `halfconv IN`, `check` and `tune`; name a .json"
         )
-    return word
+    return report_path(word)
 
 
 def seconds(word: str) -> float:
@@ -138,6 +154,7 @@ def conversion_parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="OUT", help="the file to write; with several files, the folder")
     purpose = "in place of -o, a file for each IN, which finds its headers from where it is"
     add("--outputs", metavar="OUT", nargs="+", default=[], help=purpose)
+    add("--partial", action="store_true", help="the program has other files, which stay as they are")
     add("--depfile", metavar="FILE", help="list the files that were read, for Make or Ninja")
     add("--plan", metavar="FILE", help="convert as this plan of `halfconv tune` says")
     add("--no-check", dest="check", action="store_false", help="neither compile nor validate")
@@ -146,7 +163,7 @@ def conversion_parser() -> argparse.ArgumentParser:
     add("--replace", action="store_true", help="drop the originals of converted kernels")
     purpose = "write the findings as JSON, or as a page if FILE ends in .html"
     purpose += "; for a folder, or with no FILE, print totals and why kernels are kept"
-    add("--report", metavar="FILE", nargs="?", const="", help=purpose)
+    add("--report", metavar="FILE", type=report_path, nargs="?", const="", help=purpose)
     add(
         "-j",
         "--jobs",

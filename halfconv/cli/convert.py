@@ -149,14 +149,16 @@ def originals_of(conversion: Conversion) -> set[str]:
 
 
 def _check_not_inputs(paths: Iterable[str], conversion: Conversion) -> None:
-    originals = originals_of(conversion)
-    for path in (path for path in paths if os.path.realpath(path) in originals):
-        raise Error("unwritable-output", Span(path), "cannot write over this input; name another folder")
+    read = set(map(os.path.realpath, conversion.files))
+    for path in (path for path in paths if os.path.realpath(path) in read):
+        raise Error("unwritable-output", Span(path), "cannot write over this input; name another")
 
 
 def _results(conversion: Conversion, output: str | None, is_folder: bool) -> Results:
     if not is_folder:
         original = conversion.units[0].text
+        if output and os.path.realpath(output) != conversion.units[0].file:
+            _check_not_inputs([output], conversion)
         return [(output or original.name, original, conversion.one_file())]
     tree = conversion.tree()
     _check_not_inputs([os.path.join(output, path) for path in tree.files] if output else [], conversion)

@@ -19,6 +19,7 @@ from halfconv.cli.arguments import (
     json_path,
     options_in,
     program_sources_in,
+    report_path,
     seconds,
     sources_in,
     split,
@@ -85,7 +86,9 @@ def _analyze(words: list[str]) -> int:
 
 def _run(words: list[str]) -> int:
     parser = command_parser("run", "Builds a program and runs it on a GPU or on the CPU device.", "nvcc")
-    parser.add_argument("--profile", metavar="FILE.json", help="write each launch's counts (CPU device)")
+    parser.add_argument(
+        "--profile", metavar="FILE.json", type=report_path, help="write each launch's counts (CPU device)"
+    )
     parser.add_argument("--plan", metavar="FILE", help="with no IN, run the OpenCL program after -- as tuned")
     own, programs = split(words)
     arguments = parser.parse_intermixed_args(joined(own))
@@ -132,7 +135,7 @@ def _tune(words: list[str]) -> int:
         required=True,
         help="the file to write; with several files, the folder",
     )
-    add("--plan", metavar="FILE", help="where the plan goes (beside OUT, as .plan.json)")
+    add("--plan", metavar="FILE", type=report_path, help="where the plan goes (beside OUT, as .plan.json)")
     add(
         "--args",
         metavar="'ARGS'",
@@ -231,7 +234,7 @@ def _lint(words: list[str]) -> int:
     add_reading_options(parser, "clang")
     add("--ignore", metavar="RULE", action="append", default=[], help="leave out this rule; may repeat")
     add("--format", choices=("text", "sarif"), help="text, unless -o names a .sarif file")
-    add("-o", "--output", metavar="FILE", help="write the findings there")
+    add("-o", "--output", metavar="FILE", type=report_path, help="write the findings there")
     add("--report", metavar="FILE.json", type=json_path, help="also write them as JSON, or to a .sarif file")
     add("--device", choices=CHOICES["device"], default="auto", help=argparse.SUPPRESS)  # Nothing is run.
     arguments = parser.parse_intermixed_args(joined(words))

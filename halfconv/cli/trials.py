@@ -67,6 +67,8 @@ def summary(tuned: Tuned, metric: Metric, profile: Profile) -> Iterator[str]:
     yield f"\ntuned in {count}: {gain}, with an error of {winner.verdict.error:.1e} (measured)"
     if tuned.confirmation:
         yield f"confirmed on the last set, unseen by the search: error {tuned.confirmation.verdict.error:.1e}"
+    elif tuned.unconfirmed:
+        yield f"not confirmed, for on the last set {tuned.unconfirmed}"
     else:
         yield "to confirm it on data that the search does not see, add another set with --args"
 

@@ -51,6 +51,10 @@ def tune(sources: Sequence[Source], options: Options, request: Request) -> None:
     check_report_path(plan, output)
     if any(Path(output).resolve() == Path(source.path).resolve() for source in sources):
         raise Error("bad-option", None, "the plan is for the original, which OUT would replace; name another")
+    for path in (output, plan, report):
+        check_report_path(
+            path, *filter(os.path.isfile, (word.rpartition("=")[2] for one in request.sets for word in one))
+        )
     stream = sys.stderr if "-" in (output, report, plan) else sys.stdout
     result, conversion = _tuned(sources, options, request)
     files = files_of(conversion, output, is_folder)

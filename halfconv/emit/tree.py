@@ -67,6 +67,14 @@ def pasted(unit: Unit, edits: Sequence[Edit], folder: str | None = None) -> byte
         path = find_header(line, (home, *unit.include_dirs))
         return path and os.path.realpath(path)
 
+    def with_tests_moved(text: Text, moved: bytes) -> bytes:
+        def moved_test(test: re.Match[bytes]) -> bytes:
+            beside = os.path.realpath(os.path.join(os.path.dirname(text.name), os.fsdecode(test[2])))
+            return test[1] + os.fsencode(os.path.relpath(beside, home)) if os.path.isfile(beside) else test[0]
+
+        is_at_home = os.path.realpath(os.path.dirname(text.name)) == home
+        return moved if is_at_home else re.sub(rb'(\b__has_include\s*\(\s*")([^"\n]+)', moved_test, moved)
+
     def content(file: str, inside: tuple[str, ...]) -> bytes:
         text, more = unit.texts[file], list[Edit]()
         taken = [edit.place for edit in in_file.get(file, ())]
@@ -86,9 +94,8 @@ def pasted(unit: Unit, edits: Sequence[Edit], folder: str | None = None) -> byte
                 continue
             more.append(_instead_of(file, text, line, new))
         once = (line for line in text.directives if inside and (line.word, line.rest) == ("pragma", "once"))
-        return applied(
-            text, [*in_file.get(file, ()), *more, *(_instead_of(file, text, line, "") for line in once)]
-        )
+        more += (_instead_of(file, text, line, "") for line in once)
+        return with_tests_moved(text, applied(text, [*in_file.get(file, ()), *more]))
 
     return content(unit.file, ())
 

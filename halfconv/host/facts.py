@@ -37,6 +37,7 @@ class Routine:
     is_generic: bool  # Whether its text is a template's, which is never changed.
     instances: list["Instance"] = field(default_factory=list)
     is_called_from_afar: bool = False  # It is a template's instance, and a caller has only its prototype.
+    is_shared: bool = False  # Files that are not converted define it too, so its text is never changed.
     outermost: "Instance | None" = None  # The one that has no caller of its own.
 
 

@@ -13,13 +13,14 @@ from halfconv.host.guards import Guards, is_in_header
 from halfconv.host.reader import FUNCTIONS, Reader
 from halfconv.host.shapes import RECORDS, Struct
 from halfconv.host.words import Words
+from halfconv.plan import Options
 
 MOST_INSTANCES = 200  # Of one function. Further calls share one, whose buffers stay float.
 MOST_DEPTH = 40
 
 
-def read_host_code(units: Sequence[Unit], kernels: Sequence[Kernel], with_doubles: bool) -> Facts:
-    return _Flow(units, with_doubles).read(kernels)
+def read_host_code(units: Sequence[Unit], kernels: Sequence[Kernel], options: Options) -> Facts:
+    return _Flow(units, options.narrow_double).read(kernels, options.partial)
 
 
 def _is_device_function(cursor: Cursor) -> bool:
@@ -68,7 +69,7 @@ class _Flow:
         self.stack: list[Routine] = []
         self._known: set[tuple[Place, str]] = set()
 
-    def read(self, kernels: Sequence[Kernel]) -> Facts:
+    def read(self, kernels: Sequence[Kernel], is_partial: bool) -> Facts:
         self.facts.kernels = {
             self.facts.key(one): (kernel, one) for kernel in kernels for one in kernel.cursors
         }
@@ -83,12 +84,15 @@ class _Flow:
                 self._outermost(routine)
         for definition, struct in list(self.classes.values()):
             self._read_fields(definition, struct)
-        unseen = self._unseen_code()
+        unseen = self._unseen_code() or ("the rest of the program" if is_partial else None)
         while exposed := [
             (r, why) for r in list(self.routines.values()) if (why := self._exposure(r, unseen))
         ]:
             for routine, why in exposed:
                 self._expose(routine, why)
+        for routine in self.routines.values() if is_partial else ():
+            is_visible = not routine.definition.is_internal
+            routine.is_shared = is_visible and is_in_header(self.words, self.units, routine.definition)
         Guards(self.facts, self.units, unseen).apply(self.classes.values(), self.on_device)
         return self.facts
 

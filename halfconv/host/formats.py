@@ -80,6 +80,7 @@ class Formats:
             if self.has(site.cell, "single") and self.has(site.cell, "double"):
                 self._widen(site.cell, Reason("it is used as floats and as doubles", site.cursor.span))
         self._spread_pins()
+        self._check_scales()
         settled = -1
         while settled != len(self.wide):
             settled = len(self.wide)
@@ -168,6 +169,17 @@ class Formats:
                 pending += [
                     (other, is_exact, reason) for other in (computed_from if is_exact else copied)[cell]
                 ]
+
+    def _check_scales(self) -> None:
+        """The host and every kernel that takes a buffer must take it over the same power of two."""
+        for launch, cells in self.bound.items() if self._choices else ():
+            offer = self.offers.get(launch.kernel)
+            for path in offer.plan.narrowed if offer and offer.plan else ():
+                assert offer and offer.plan
+                choice = self.choice_of(cells[path]) if path in cells else None
+                if path in cells and offer.plan.scales.get(path, 0) != (choice.exponent if choice else 0):
+                    text = f"the plan scales {path} of {launch.cursor.name} otherwise than its other uses"
+                    self._widen(cells[path], Reason(text, launch.cursor.span))
 
     def _settle_kernel(self, key: str, launches: list[Launch]) -> None:
         offer, name = self.offers.get(key), launches[0].cursor.name

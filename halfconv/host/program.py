@@ -52,7 +52,7 @@ class Settled:
 
 class HostCode:
     def __init__(self, units: Sequence[Unit], kernels: Sequence[Kernel], options: Options) -> None:
-        self.facts, self.storage = read_host_code(units, kernels, options.narrow_double), options.storage
+        self.facts, self.storage = read_host_code(units, kernels, options), options.storage
         self.limits = Limits(
             {file for unit in units for file in unit.read_only},
             {file for unit in units if not unit.is_cuda for file in unit.texts},

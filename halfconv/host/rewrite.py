@@ -184,12 +184,13 @@ class Rewrite:
         wishes = {instance: self._wish_of(instance) for instance in self._in_text[place]}
         routine = next(iter(wishes)).routine
         bound = [wish for one, wish in wishes.items() if one.is_exposed or not one.routine.is_copyable]
-        if len({wish.edits for wish in bound} | ({()} if routine.is_generic else set())) > 1:
+        keeps_text = routine.is_generic or routine.is_shared
+        if len({wish.edits for wish in bound} | ({()} if keeps_text else set())) > 1:
             text = f"{routine.definition.name} may also serve other buffers, and cannot be copied"
             self._blame((wish for wish in bound if wish.edits), text)
             return
         # The original's name goes to the callers that cannot be given another, or else that need no change.
-        if not routine.is_generic:
+        if not keeps_text:
             self._in_place[place] = min(bound or wishes.values(), key=lambda wish: bool(wish.edits)).edits
         names: dict[Edits, str] = {}
         for instance, wish in wishes.items():

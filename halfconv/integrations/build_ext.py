@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from halfconv import __version__
 from halfconv.files import write_atomically
 from halfconv.integrations.depfile import files_in
 
@@ -32,14 +33,17 @@ class BuildExtMixin:
         entries = [{"directory": os.getcwd(), "file": one, "arguments": compiler} for one in sources]
         database, depfile = folder / "compile_commands.json", folder / "converted.d"
         words = [*sources, "-p", str(database), f"--depfile={depfile}", *map(str, self.halfconv_options)]
+        words += ["--partial"] * (len(sources) < len(extension.sources))
         words += ["--outputs", *outputs.values()]
         # The command goes into the database too, so that other options convert again.
-        content = json.dumps([entry | {"halfconv": words} for entry in entries], indent=2).encode()
+        content = json.dumps(
+            [entry | {"halfconv": [__version__, *words]} for entry in entries], indent=2
+        ).encode()
         if not database.exists() or database.read_bytes() != content:
             folder.mkdir(parents=True, exist_ok=True)
             write_atomically(database, content)
         if self.force or _is_outdated(depfile, list(outputs.values())):
-            _convert(words)
+            _convert(words, depfile)
         converted = copy.copy(extension)
         converted.sources = [outputs.get(source, source) for source in map(os.fspath, extension.sources)]
         super().build_extension(converted)  # type: ignore[misc]
@@ -64,9 +68,10 @@ def _is_outdated(depfile: Path, outputs: Sequence[str]) -> bool:
         return True
 
 
-def _convert(words: Sequence[str]) -> None:
+def _convert(words: Sequence[str], depfile: Path) -> None:
     """In a process of its own, since extensions may be built in threads."""
     from setuptools.errors import CompileError
 
     if status := subprocess.run([sys.executable, "-P", "-m", "halfconv", *words]).returncode:
+        depfile.unlink(missing_ok=True)  # Under --strict the outputs are written, and must not count.
         raise CompileError(f"halfconv exited with status {status}; its messages are above")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from halfconv.analysis.accesses import Access, element_bytes, find_accesses
 from halfconv.analysis.cost import estimate
 from halfconv.analysis.launches import launches_of
-from halfconv.analysis.patterns import plain_text
+from halfconv.analysis.patterns import ACCESS_BYTES, plain_text
 from halfconv.analysis.polynomial import constant_value
 from halfconv.analysis.relations import SECTOR_BYTES
 from halfconv.analysis.shares import Share
@@ -49,12 +49,13 @@ def uncoalesced(program: Program, kernel: Kernel) -> Iterator[Diagnostic]:
 
 
 def _width(access: Access) -> int:
-    """The bytes that a thread takes together: all of a vector's."""
+    """The bytes that a thread takes together: all of a vector's, if one access can."""
     base = access.node.base
     vector = base.base.type if isinstance(base, ir.Row) else None
     element = getattr(vector, "element", None)
     lanes = element.length if element and getattr(element, "vector", None) else 1
-    return min(element_bytes(base.type) * lanes, 16)
+    size = element_bytes(base.type)
+    return size * lanes if size * lanes <= ACCESS_BYTES else size
 
 
 def _may_scatter(access: Access) -> bool:
@@ -69,7 +70,7 @@ def _may_scatter(access: Access) -> bool:
 
 
 def scalar_half(kernel: Kernel, functions: Functions) -> Iterator[Diagnostic]:
-    """Of independent threads that each take the next element, unless a packed kernel is launched beside."""
+    """Of independent threads that each take the next element, unless a packed kernel may run instead."""
     function = kernel.function
     assert function
     if meets(function.body) or contains(function.body, ir.Atomic):
@@ -80,7 +81,7 @@ def scalar_half(kernel: Kernel, functions: Functions) -> Iterator[Diagnostic]:
     is_plain = all(one.reach == 1 and not isinstance(one.node.base, ir.Row) for one in walked)
     if (
         not is_plain
-        or any(stride not in (0, 1) for stride in strides)
+        or any(one.writes and one not in walked for one in narrow)
         or not any(one.writes for one in walked)
     ):
         return
@@ -88,13 +89,20 @@ def scalar_half(kernel: Kernel, functions: Functions) -> Iterator[Diagnostic]:
     if any(counter not in one.index.all_atoms for one in narrow for counter in one.counters if one in walked):
         return
     stored = next(one for one in walked if one.writes)
-    if any(len(one.counters) > len(stored.counters) for one in walked) or any(
+    if any(len(one.counters) > len(stored.counters) for one in narrow) or any(
         map(ir.has_effects, find(function.body, ir.Foreign))
     ):
         return
-    siblings = (one for caller in functions.callers(kernel.cursor) for one in functions.callees(caller))
-    if any(one.cursor.is_kernel and one.has_wide_pointers for one in siblings):
-        return
+    for caller in functions.callers(kernel.cursor):
+        branches = (one for one in caller.nodes if one.kind == "IF_STMT")
+        chosen = {
+            one.referenced for branch in branches for one in branch.walk() if one.kind == "DECL_REF_EXPR"
+        }
+        packed = {
+            one.cursor for one in functions.callees(caller) if one.cursor.is_kernel and one.has_wide_pointers
+        }
+        if packed and chosen & {*packed, *kernel.cursors}:
+            return
     names = listed(list(dict.fromkeys(one.buffer.name for one in walked)))
     message = f"each thread takes one element of {names}, which gains little over float"
     advice = "take two as half2, or eight in 16 bytes"

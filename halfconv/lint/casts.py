@@ -3,6 +3,7 @@
 That faults at an odd element, and loses or overruns the last element of an odd length.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 from halfconv.diagnostics import Diagnostic
@@ -14,6 +15,7 @@ from halfconv.lint.functions import (
     CASTS,
     Function,
     Functions,
+    callee_of,
     is_pair,
     operation,
     pointee,
@@ -32,6 +34,8 @@ def unguarded_casts(function: Function, functions: Functions) -> Iterator[Diagno
             continue
         wide, source = pointee(node.type), _uncast(node.expressions[-1])
         narrow = pointee(source.type)
+        if node.kind == "CXX_REINTERPRET_CAST_EXPR" and source.kind == "ARRAY_SUBSCRIPT_EXPR" and not wide:
+            wide, narrow = node.type, source.type  # To a reference.
         if not (wide and is_pair(wide) and narrow and is_narrow(narrow)):
             continue
         callers = functions.callers(function.cursor)
@@ -49,7 +53,9 @@ def unguarded_casts(function: Function, functions: Functions) -> Iterator[Diagno
 def _hazard(source: Cursor, function: Function, callers: Sequence[Function]) -> str | None:
     base, offsets = _taken_apart(source, function)
     odd = [one for one in offsets if not _is_even(one, function, _DEEPEST)]
-    is_tested_outside = any(map(_tested_for_parity, callers))
+    passed = (one for each in (function, *callers) for one in each.nodes if callee_of(one))
+    given = {named for call in passed for one in call.arguments for named in variables_in(one)}
+    is_tested_outside = any(_tested_for_parity(one) & given for one in callers)
     tested = _tested_for_parity(function)
     if odd:
         named = {name for one in odd for name in variables_in(one) | variables_in(function.value_of(one))}
@@ -60,8 +66,11 @@ def _hazard(source: Cursor, function: Function, callers: Sequence[Function]) -> 
     is_own = isinstance(base.type, Array) or (
         (named_base := variable(base)) and "[" in named_base.layers.around
     )
-    if is_own or tested or is_tested_outside or _has_tail(function):
+    if is_own or tested or is_tested_outside or _has_tail(function, variable(base)):
         return None
+    is_fixed = offsets and not any(is_integer(one.type) for one in function.cursor.arguments)
+    if is_fixed or re.search(r"\bstatic_assert\s*\([^;]*(%|[^&]&[^&])", function.text(function.cursor)):
+        return None  # Its lengths are constants.
     if not function.is_on_device and not any(map(_halves, function.nodes)):
         return None
     cause = f"nothing tests that {function.text(base)} is aligned, or that its length is even"
@@ -82,8 +91,12 @@ def _taken_apart(pointer: Cursor, function: Function) -> tuple[Cursor, list[Curs
     """What it starts from, and each number of elements that is added."""
     pointer = function.value_of(pointer)
     name, operands = operation(pointer)
-    if name == "&" and len(operands) == 1 and stripped(operands[0]).kind == "ARRAY_SUBSCRIPT_EXPR":
-        name, operands = "+", stripped(operands[0]).expressions
+    element = stripped(operands[0]) if name == "&" and len(operands) == 1 else pointer
+    if element.kind == "ARRAY_SUBSCRIPT_EXPR" and is_narrow(element.type):
+        name, operands = "+", element.expressions
+    if named := variable(pointer):
+        changes = map(operation, function.updates.get(named, ()))
+        return pointer, [sides[1] for op, sides in changes if op in ("+=", "-=")]
     if name not in ("+", "-") or len(operands) != 2:
         return pointer, []
     address, offset = sorted(operands, key=lambda one: is_integer(one.type))
@@ -157,16 +170,18 @@ def _is_compared(value: Cursor, function: Function) -> bool:
     )
 
 
-def _has_tail(function: Function) -> bool:
-    """Whether it tests for a pair's second element, or also takes its buffers one element at a time."""
+def _has_tail(function: Function, buffer: Cursor | None) -> bool:
+    """Whether it tests for a pair's second element, or also takes that buffer one element at a time."""
     for node in function.nodes:
         name, operands = operation(node)
-        sums = (operation(stripped(one)) for one in operands if name in COMPARISONS)
-        if any(op in ("+", "-") and len(terms) == 2 and terms[1].constant in (1, 2) for op, terms in sums):
-            return True
+        for op, terms in (operation(stripped(one)) for one in operands if name in COMPARISONS):
+            is_next = op in ("+", "-") and len(terms) == 2 and terms[1].constant in (1, 2)
+            if is_next and not _halves(function.value_of(terms[0])):
+                return True
         if node.kind == "ARRAY_SUBSCRIPT_EXPR" and is_narrow(node.type):
-            is_address = operation(next(one for one in function.around(node) if one.kind != "PAREN_EXPR"))[0]
-            if is_address != "&" and not isinstance(stripped(node.expressions[0]).type, Array):
+            user = next(one for one in function.around(node) if one.kind != "PAREN_EXPR")
+            is_element = operation(user)[0] != "&" and user.kind != "CXX_REINTERPRET_CAST_EXPR"
+            if is_element and variable(_taken_apart(node, function)[0]) == buffer:
                 return True
     return False
 

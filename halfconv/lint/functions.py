@@ -69,6 +69,17 @@ def variables_in(cursor: Cursor) -> set[Cursor]:
     return {found for one in cursor.walk() if one.kind == "DECL_REF_EXPR" and (found := variable(one))}
 
 
+def callee_of(call: Cursor) -> Cursor | None:
+    """If it is one of the user's functions, with a parameter for each argument."""
+    callee = call.referenced if call.kind == "CALL_EXPR" else None
+    is_own = callee and callee.kind in _CALLABLES and callee.is_users and callee.is_definition
+    return callee if callee and is_own and len(callee.arguments) == len(call.arguments) else None
+
+
+def results_of(function: Cursor) -> list[Cursor]:
+    return [value for one in function.walk() if one.kind == "RETURN_STMT" for value in one.expressions]
+
+
 def is_assignment(op: str) -> bool:
     return re.fullmatch(r"([-+*/%&|^]|<<|>>)?=|x?(\+\+|--)x?", op) is not None
 
@@ -77,7 +88,7 @@ class Function:
     """A definition. A variable at namespace scope counts as one too."""
 
     def __init__(self, cursor: Cursor, program: Program) -> None:
-        self.cursor, self._program = cursor, program
+        self.cursor, self.program = cursor, program
         self.nodes = list(cursor.walk())
 
     @cached_property
@@ -110,7 +121,7 @@ class Function:
 
     def text(self, cursor: Cursor) -> str:
         at = cursor.place
-        code = self._program.text_of(at.file).code[at.start : at.end] if at.file else b""
+        code = self.program.text_of(at.file).code[at.start : at.end] if at.file else b""
         return " ".join(decode(code).split()) or cursor.name
 
     @property
@@ -148,7 +159,9 @@ class Functions:
 
     @property
     def all(self) -> list[Function]:
-        return list(self._found.values())
+        """A template that is instantiated is judged by its instantiations, whose constants are known."""
+        instantiated = {one.template for one in self._found if one.kind in _CALLABLES}
+        return [function for cursor, function in self._found.items() if cursor not in instantiated]
 
     def callees(self, function: Function) -> list[Function]:
         return [self._found[one] for one in self._callees[function.cursor] if one in self._found]

@@ -118,7 +118,7 @@ class _Arithmetic:
             elif isinstance(symbol.type, Array):
                 kind, reason = (
                     f"{'shared' if symbol.space == 'shared' else 'local'} array",
-                    "it holds computed values",
+                    "an array is narrowed only if it holds copies of narrowed data",
                 )
                 if symbol.span in narrow_arrays:
                     format_, reason = self._plan.storage, "it holds only copies of narrowed data"

@@ -36,6 +36,9 @@ def page(
         names=[source.path for one in conversions for source in one.sources],
         options=options,
         views=views,
+        has_host_code=any(
+            b"<<<" in text.code for one in conversions for unit in one.units for text in unit.texts.values()
+        ),
         buffers=[buffer for one in conversions for buffer in one.buffers],
         files=[pair for one in conversions for pair in _files(one)],
         diagnostics=[diagnostic for one in conversions for diagnostic in one.diagnostics],

@@ -160,7 +160,7 @@ class Arrays:
         digest = hashlib.sha256()
         for value in (value for call in self._calls for value in call.arguments.values()):
             digest.update(np.asarray(value).tobytes())
-        given = self._file.sources, self._file.options, self._metric, self._original.device.name
+        given = self._file.sources, self._file.options, self._metric.fingerprint, self._original.device.name
         return repr((subjects_of(self._file.plain.units), given, digest.hexdigest()))
 
     def forecast(self, choices: Choices | None) -> Forecast:

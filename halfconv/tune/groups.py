@@ -28,6 +28,7 @@ class Group:
     seen: tuple[float, float] | None  # The least and the greatest finite value, if any was seen.
     uploads: tuple[int, ...] = field(default=(), repr=False)
     downloads: tuple[int, ...] = field(default=(), repr=False)
+    unused: tuple[str, ...] = ()  # Those that no run used, so that nothing is known of their data.
 
     @property
     def label(self) -> str:
@@ -39,7 +40,7 @@ class Group:
 
     def exponent(self, storage: Format) -> int | None:
         """None if its range rules that format out."""
-        if self.seen is None or _BYTES[storage] >= _BYTES[self.original]:
+        if self.seen is None or self.unused or _BYTES[storage] >= _BYTES[self.original]:
             return None
         if storage != "half":
             return 0 if not self.largest or _LEAST_FLOAT < self.largest < _GREATEST_FLOAT / HEADROOM else None
@@ -104,4 +105,5 @@ def _merged(groups: Sequence[Group]) -> Group:
         (min(ends), max(ends)) if ends else None,
         tuple(size for one in groups for size in one.uploads),
         tuple(size for one in groups for size in one.downloads),
+        tuple(dict.fromkeys(name for one in groups for name in one.unused)),
     )

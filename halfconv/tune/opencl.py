@@ -142,7 +142,14 @@ class Interposed:
         for launch in (one for trace in self._traces for one in trace.launches):
             digest.update(repr(replace(launch, build=None)).encode())
         subjects = [command.subjects[one] for one in self._builds]
-        given = command.words, self._sets, command.options, command.timeout, self._metric, self.groups
+        given = (
+            command.words,
+            self._sets,
+            command.options,
+            command.timeout,
+            self._metric.fingerprint,
+            self.groups,
+        )
         return repr((subjects, given, self.device, digest.hexdigest(), converter_stamp()))
 
     @cached_property

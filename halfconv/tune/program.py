@@ -59,7 +59,7 @@ class Program:
         self._traces = [one.run.trace for one in self._references]
         launches = launches_in(self._traces, self._references[0].setting.kernels)
         self._times = KernelTimes(launches, profiled.options.profile.hardware)
-        self.groups: Sequence[Group] = groups_in(self._traces)
+        self.groups: Sequence[Group] = groups_in(self._traces, profiled.plain.buffers)
         self.ways: Sequence[Way] = profiled.options.profile.transfers or assumed_ways()
 
     @property
@@ -89,7 +89,7 @@ class Program:
         for results in (results_of(one.run) for one in self._references):
             for values in results.arrays.values():
                 digest.update(values.tobytes())
-        given = profiled.sources, profiled.options, self._sets, self._metric, profiled.timeout
+        given = profiled.sources, profiled.options, self._sets, self._metric.fingerprint, profiled.timeout
         return repr((subjects_of(profiled.plain.units), given, profiled.programs.device, digest.hexdigest()))
 
     def forecast(self, choices: Choices | None) -> Forecast:
@@ -131,9 +131,11 @@ class Program:
         match = outcome.match
         if not match or match.was_cut_short:
             return math.inf
-        if self._metric == Metric():  # This looks at every download, and not only the last.
+        if self._metric == Metric():
             return max((one.error or 0 for one in match.comparison.results.values()), default=0)
-        return self._metric.error(results_of(match.original), results_of(match.other))
+        steering = {buffer for buffer, one in match.comparison.results.items() if one.is_progress}
+        runs = match.original, match.other
+        return self._metric.error(*(results_of(*pair, steering) for pair in (runs, runs[::-1])))
 
     def _seconds(self, runs: Sequence[Run], choices: Choices | None) -> float | None:
         """A helper converts between its calls, where the recorder does not see, so copies go by the table."""

@@ -1,8 +1,10 @@
 """How far a trial's results are from the original's."""
 
 import math
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -33,6 +35,12 @@ class Metric:
     def __str__(self) -> str:
         names = {"l2": "relative L2", "mean": "mean relative error", "worst": "worst element"}
         return "your command's figure" if self.command else names[self.name]
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the script that a command names."""
+        files = (Path(shutil.which(word) or word) for word in _words(self.command or ""))
+        return repr((self, [one.stat().st_mtime_ns for one in files if os.path.isfile(one)]))
 
     def error(self, expected: Results, actual: Results) -> float:
         """Of the worst buffer. It is infinite for a new NaN or infinity, or a result that is missing."""
@@ -77,16 +85,34 @@ def _by_command(command: str, expected: Results, actual: Results) -> float:
             for name, values in results.arrays.items():
                 np.save(folder / (re.sub(r"[^\w.]+", "_", name) + ".npy"), values)
         try:
-            words = [*shlex.split(command), *map(str, folders)]
+            words = [*_words(command), *map(str, folders)]
             done = subprocess.run(
                 words, stdout=subprocess.PIPE, stdin=subprocess.DEVNULL, timeout=COMMAND_SECONDS
             )
         except subprocess.TimeoutExpired:
             return math.inf
-        except (OSError, ValueError) as error:
+        except OSError as error:
             raise Error("bad-option", None, f"cannot run the command of --compare: {error}") from None
+    if done.returncode and actual is expected:
+        raise Error("bad-option", None, "the command of --compare fails even for the original against itself")
+    if done.returncode:
+        _by_command(command, expected, expected)
+        return math.inf
+    line = done.stdout.decode(errors="replace").strip().rpartition("\n")[2]
     try:
-        figure = abs(float(done.stdout.split()[-1]))
-    except (ValueError, IndexError):
+        figure = abs(float("".join(line.split()[-1:])))
+    except ValueError:
+        if re.search(r"\d", line):
+            message = (
+                f"the command of --compare prints {line!r}; its last word must be the error, as a number"
+            )
+            raise Error("bad-option", None, message) from None
         figure = 0.0
-    return math.inf if done.returncode or math.isnan(figure) else figure
+    return math.inf if math.isnan(figure) else figure
+
+
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise Error("bad-option", None, f"cannot read the command of --compare: {error}") from None

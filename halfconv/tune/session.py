@@ -1,8 +1,9 @@
 """One tuning from start to end: search, and confirm the winner on data that the search did not see."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from halfconv.diagnostics import listed
 from halfconv.tune.search import Search, Storage
 from halfconv.tune.subject import Subject
 from halfconv.tune.trials import Trial, Trials
@@ -18,6 +19,7 @@ class Tuned:
     obstacle: str | None = None  # Why there was no search.
     confirmation: Trial | None = None  # Of the winner, on the set that was held back.
     refuted: Trial | None = None  # An earlier winner that failed there, after which all sets were searched.
+    unconfirmed: str | None = None  # Why the set that was held back shows nothing.
 
 
 def tuned(
@@ -32,6 +34,8 @@ def tuned(
     if len(sets) == 1 or not first.winner:
         return first
     unseen = subject_for(sets[-1:])
+    if unseen.obstacle:
+        return replace(first, unconfirmed=unseen.obstacle)
     verdict = unseen.run(first.winner.choices)
     passed = not verdict.fault and verdict.error <= tolerance
     trial = Trial(first.winner.choices, verdict, first.winner.seconds, passed, False)
@@ -49,4 +53,7 @@ def _searched(
         return Tuned(trials, None, obstacle=subject.obstacle)
     search = Search(trials, storages)
     winner = search.best()
-    return Tuned(trials, winner, {group.label: reason for group, reason in search.reasons.items()})
+    reasons = {group.label: reason for group, reason in search.reasons.items()}
+    for group in (one for one in subject.groups if one.unused):
+        reasons[group.label] = f"no run used {listed(list(group.unused))}; add --args that do"
+    return Tuned(trials, winner, reasons)

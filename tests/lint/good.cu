@@ -96,3 +96,13 @@ __global__ void silenced(float *x, __half *y, int n) {
   y[INDEX] = 1e9f;
   x[INDEX * n + 1] = 0; /* NOLINT */
 }
+
+template <int R> __global__ void blur(const __half *x, __half2 *y, int n) {
+  static_assert(R % 2 == 0, "");
+  __half2 sum = {}, few[4] = {};
+  for (int k = 0; k <= R; ++k) sum += ((const __half2 *)(x + R * blockIdx.y))[INDEX + k];
+  for (int k = 0; k < n && k < 3; ++k) sum += y[k];
+  for (__half2 one : few) sum += one;
+  if (sum == few[0]) y[INDEX] = sum;
+}
+template __global__ void blur<2>(const __half *, __half2 *, int);

@@ -19,3 +19,8 @@ __kernel void pairs(__global half *x, int offset) {
 }
 
 __kernel void good(__global half *x) { vstore_half8(vload_half8(get_global_id(0), x) * 2, get_global_id(0), x); }
+
+__kernel void by_lanes(__global half2 *x) {
+  half2 value = x[get_global_id(0)];
+  x[get_global_id(0)] = value > (half2)0 ? value : 1e-8h;  // constant-out-of-range
+}

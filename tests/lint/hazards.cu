@@ -105,3 +105,35 @@ __global__ void haxpy(int n, __half a, const __half *x, __half *y) {
 __global__ void strides_by_the_grid(const __half *x, __half *y, int n) {
   for (int i = INDEX; i < n; i += gridDim.x * blockDim.x) y[i] = x[i] * x[i] + y[i];  // scalar-half
 }
+
+struct Particle { float x, y, z, w, dx, dy, dz, mass; };
+__global__ void structs(Particle *particles) { particles[INDEX].x = 0; }  // uncoalesced-access
+
+__device__ void add_to(__half &sum, __half term) { sum = __hadd(sum, term); }
+__device__ __half plus(__half a, __half b) { return a + b; }
+__device__ bool is_above(__half2 a, __half2 b) { return a > b; }  // half2-branch
+__device__ void indirectly(const __half2 *x, const int *ends, __half a, __half b, __half c, __half2 d, int n) {
+  float epsilon = 1e-12f;
+  for (int i = 0; i < n; ++i) {
+    add_to(a, x[i].x);    // half-accumulator
+    b = plus(b, x[i].y);  // half-accumulator
+    if (ends[i]) c = 0;
+    c = is_above(x[i], d) ? c + x[i].x : c;  // half-accumulator
+    const float2 wide = __half22float2(d);
+    d = __floats2half2_rn(wide.x + 1, epsilon * 0 + wide.y);  // half-accumulator
+  }
+  a = epsilon;  // constant-out-of-range
+}
+
+__global__ void moved(__half *x, const __half *gain, __half *y, int n) {
+  x += blockIdx.y * n;
+  ((__half2 *)x)[INDEX] = __half2();                 // unguarded-half2-cast
+  reinterpret_cast<__half2 &>(y[INDEX]) = __half2(); // unguarded-half2-cast
+  ((__half2 *)y)[INDEX] = __half2half2(gain[0]);     // unguarded-half2-cast
+}
+void steps(__half *x, int n) {
+  for (int step = 0; step < 1000; ++step)
+    if (step % 100) moved<<<1, 32>>>(x, x, x, n);
+}
+
+__global__ void bias(__half *x, const __half *b, int n) { x[INDEX] += b[INDEX % n]; }  // scalar-half

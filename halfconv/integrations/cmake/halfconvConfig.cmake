@@ -44,7 +44,7 @@ function(halfconv_convert)
 endfunction()
 
 function(_halfconv_replace_sources target)
-  foreach(name SOURCES SOURCE_DIR BINARY_DIR HALFCONV_OPTIONS HALFCONV_PLAN HALFCONV_SOURCES)
+  foreach(name SOURCES SOURCE_DIR BINARY_DIR TYPE LINK_LIBRARIES HALFCONV_OPTIONS HALFCONV_PLAN HALFCONV_SOURCES)
     get_property(its_${name} TARGET ${target} PROPERTY ${name})
   endforeach()
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/halfconv/${target}")
@@ -52,10 +52,20 @@ function(_halfconv_replace_sources target)
   set(inputs)
   set(outputs)
   set(sources)
+  set(headers)
+  set(partial --partial)  # Unless it is a program, and all of its code is converted.
+  if(its_TYPE STREQUAL "EXECUTABLE")
+    _halfconv_links_code(partial ${its_LINK_LIBRARIES})
+  endif()
   foreach(source IN LISTS its_SOURCES)
     _halfconv_locate(input language "${source}")
     if(NOT language OR (its_HALFCONV_SOURCES AND NOT input IN_LIST its_HALFCONV_SOURCES))
       list(APPEND sources "${source}")
+      if(language OR source MATCHES "\\$<|\\.o$")
+        set(partial --partial)
+      elseif(input MATCHES "\\.(cuh|h|hh|hpp|hxx|inc|inl)$")
+        list(APPEND headers "${input}")  # The build may make it.
+      endif()
     elseif(NOT input IN_LIST inputs)
       _halfconv_stand_in(output "${input}")
       list(APPEND inputs "${input}")
@@ -75,6 +85,10 @@ function(_halfconv_replace_sources target)
     message(FATAL_ERROR "halfconv_convert: ${target} has no CUDA source, or CUDA is not an enabled language.")
   endif()
 
+  if(NOT its_BINARY_DIR STREQUAL CMAKE_CURRENT_BINARY_DIR)
+    set(headers)  # This directory has no rule to make them.
+  endif()
+
   # An output that comes out the same keeps its date, and is not compiled again.
   set(fresh)
   set(copies)
@@ -86,9 +100,9 @@ function(_halfconv_replace_sources target)
     OUTPUT ${fresh}
     BYPRODUCTS ${outputs}
     COMMAND "${HALFCONV_EXECUTABLE}" ${inputs} -p "${CMAKE_BINARY_DIR}" "--depfile=${folder}/converted.d"
-            ${its_HALFCONV_OPTIONS} ${fresh}
+            ${partial} ${its_HALFCONV_OPTIONS} ${fresh}
     ${copies}
-    DEPENDS ${inputs} ${its_HALFCONV_PLAN} "${HALFCONV_EXECUTABLE}"
+    DEPENDS ${inputs} ${headers} ${its_HALFCONV_PLAN} "${HALFCONV_EXECUTABLE}"
     DEPFILE "${folder}/converted.d"
     WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
     COMMENT "Converting ${target} with halfconv"
@@ -107,9 +121,35 @@ function(_halfconv_replace_sources target)
   set_property(TARGET ${target} PROPERTY SOURCES ${sources})
 endfunction()
 
+# Gives --partial if any of the libraries is built here, and so may include the target's headers.
+function(_halfconv_links_code variable)
+  set(pending ${ARGN})
+  set(seen)
+  while(pending)
+    list(POP_FRONT pending library)
+    if(library MATCHES "\\$<")
+      set(${variable} --partial PARENT_SCOPE)
+      return()
+    elseif(TARGET "${library}" AND NOT library IN_LIST seen)
+      list(APPEND seen "${library}")
+      foreach(name IMPORTED TYPE INTERFACE_SOURCES INTERFACE_LINK_LIBRARIES)
+        get_property(${name} TARGET "${library}" PROPERTY ${name})
+      endforeach()
+      if(NOT IMPORTED AND (INTERFACE_SOURCES OR NOT TYPE STREQUAL "INTERFACE_LIBRARY"))
+        set(${variable} --partial PARENT_SCOPE)
+        return()
+      elseif(NOT IMPORTED)
+        list(APPEND pending ${INTERFACE_LINK_LIBRARIES})
+      endif()
+    endif()
+  endwhile()
+  set(${variable} "" PARENT_SCOPE)
+endfunction()
+
 # Gives a source's full path, and its language if that is one to convert.
 function(_halfconv_locate path_variable language_variable source)
   set(${language_variable} "" PARENT_SCOPE)
+  set(${path_variable} "" PARENT_SCOPE)
   if(source MATCHES "\\$<|>$")
     if(source MATCHES "\\.cu>*$")
       message(WARNING "halfconv_convert: ${source} is in a generator expression, and is left as it is.")
@@ -129,8 +169,8 @@ function(_halfconv_locate path_variable language_variable source)
   endif()
   if(language MATCHES "^(C|CXX|CUDA)$" AND NOT is_header)
     set(${language_variable} "${language}" PARENT_SCOPE)
-    set(${path_variable} "${path}" PARENT_SCOPE)
   endif()
+  set(${path_variable} "${path}" PARENT_SCOPE)
 endfunction()
 
 # Names the converted file, and gives it the properties of its original.
