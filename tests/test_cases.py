@@ -28,7 +28,7 @@ def run(program, profile):
     return done, [sum(one[key] for one in launches) for key in ("threads", "global_accesses", "global_bytes")]
 
 
-QUICK = {"saxpy_odd", "dot_overflow", "index_as_float", "offset_pointer", "slow_drift", "softmax_warp"}
+QUICK = {"saxpy_odd", "dot_overflow", "offset_pointer", "slow_drift"}
 
 
 @pytest.mark.parametrize("name", mostly_slow(sorted(path.stem for path in CASES.glob("*.cu")), QUICK))

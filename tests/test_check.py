@@ -56,7 +56,9 @@ def piped(content):
 @pytest.fixture(scope="module")
 def built():
     with scratch() as folder:
-        yield Programs([Source(str(SCENARIOS))], Options(device="cpu", check=False), folder), folder
+        programs = Programs([Source(str(SCENARIOS))], Options(device="cpu", check=False), folder)
+        assert programs._converted.path.exists()  # Built now, so that no test seems to leave it behind.
+        yield programs, folder
 
 
 @pytest.fixture

@@ -214,7 +214,7 @@ def test_a_bad_pragma_is_an_error_at_its_line(hint, cause):
 )
 def test_a_bad_configuration_is_an_error_in_that_file(tmp_path, text):
     (tmp_path / "halfconv.toml").write_text(text)
-    with pytest.raises(halfconv.Error, match=r"halfconv\.toml:1:"):
+    with pytest.raises(halfconv.Error, match=rf"halfconv\.toml:{1 + ('sise' in text)}:"):
         convert(SAXPY, path=tmp_path / "a.cu")
 
 

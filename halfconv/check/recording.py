@@ -158,7 +158,8 @@ class Recorder:
             self._identify(source, (self._thread, stack.frames), Buffer("device", source.size, stack.frames))
         start = source.offset_of(address)
         origin, offset = (source, start) if source.buffer else source.staged or (source, start)
-        offset += start * (origin is not source)
+        if origin is not source and source.format:  # Narrowed for the bus, and sent in pieces.
+            offset += start
         if origin.buffer:
             self._downloads.add(origin, offset, source, start, shape, stack.site(), self._thread)
 

@@ -54,7 +54,7 @@ def _hazard(source: Cursor, function: Function, callers: Sequence[Function]) -> 
     base, offsets = _taken_apart(source, function)
     odd = [one for one in offsets if not _is_even(one, function, _DEEPEST)]
     passed = (one for each in (function, *callers) for one in each.nodes if callee_of(one))
-    given = {named for call in passed for one in call.arguments for named in variables_in(one)}
+    given = {named for call in passed for named in variables_in(call)}
     is_tested_outside = any(_tested_for_parity(one) & given for one in callers)
     tested = _tested_for_parity(function)
     if odd:
