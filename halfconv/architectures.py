@@ -1,6 +1,5 @@
 """Converts a kernel whose `#if __CUDA_ARCH__` branches differ once for each of them, with one plan."""
 
-import operator
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,12 +10,12 @@ from halfconv.emit.checks import by_gpu
 from halfconv.emit.kernel import Emitted, emit_kernel
 from halfconv.frontend.conditionals import Conditional
 from halfconv.frontend.program import Kernel, Program
+from halfconv.ir.nodes import COMPARE
 from halfconv.passes.pipeline import run_passes
 from halfconv.plan import ARCHITECTURES, Options, Plan
 from halfconv.planner import Planner
 
 _COMPARISON = re.compile(r"__CUDA_ARCH__\s*(<=|>=|==|!=|<|>)\s*(\d+)")
-_OPERATORS = {"<": operator.lt, ">": operator.gt, "<=": operator.le, ">=": operator.ge}
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ def _decide_alike(tests: Iterable[Conditional], *archs: str) -> bool:
         if "__CUDA_ARCH__" in re.sub(r"defined\W*\w+", "", _COMPARISON.sub("", test.condition)):
             return first // 100 == second // 100  # Each generation is tried.
         for op, number in _COMPARISON.findall(test.condition):
-            compare = _OPERATORS.get(op, operator.eq)
+            compare = COMPARE.get(op, COMPARE["=="])
             if compare(first, int(number)) != compare(second, int(number)):
                 return False
     return True

@@ -2,6 +2,7 @@
 
 import re
 from configparser import ConfigParser
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,19 @@ def test_a_wheel_would_hold_every_package():
     setup.read(PACKAGE.parent / "setup.cfg")
     folders = {source.parent.relative_to(PACKAGE.parent) for source in PACKAGE.glob("**/*.py")}
     assert {".".join(folder.parts) for folder in folders} <= set(setup["options"]["packages"].split())
+
+
+def test_no_modules_import_each_other():
+    paths = {
+        ".".join(one.relative_to(PACKAGE.parent).with_suffix("").parts): one
+        for one in PACKAGE.glob("**/*.py")
+    }
+    imports = {name: set() for name in paths}
+    for name, path in paths.items():
+        for module, names in re.findall(r"from (halfconv[\w.]*) import (.*)", path.read_text()):
+            imports[name] |= paths.keys() & {
+                module,
+                *(f"{module}.{one}" for one in re.findall(r"\w+", names)),
+            }
+        imports[name].discard(name)  # A worker is started by importing its own module.
+    assert len(list(TopologicalSorter(imports).static_order())) == len(paths)

@@ -6,6 +6,7 @@ from typing import Any
 
 from halfconv.analysis.relations import Dim3
 from halfconv.ir import nodes as ir
+from halfconv.ir.nodes import COMPARE
 from halfconv.ir.types import is_floating
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
@@ -15,12 +16,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "<<": operator.lshift,
     ">>": operator.rshift,
     "&": operator.and_,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
+    **COMPARE,
 }
 
 

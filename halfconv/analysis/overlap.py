@@ -9,7 +9,14 @@ import islpy as isl
 
 from halfconv.analysis.aliasing import Place, Site, is_arithmetic
 from halfconv.analysis.inductions import step_of
-from halfconv.analysis.polynomial import Monomial, Polynomial, constant_value, launched_form, variable_atom
+from halfconv.analysis.polynomial import (
+    Monomial,
+    Polynomial,
+    constant_value,
+    launched_form,
+    local_form,
+    variable_atom,
+)
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Expr, Symbol
 from halfconv.ir.traverse import (
@@ -39,6 +46,15 @@ class Counter:
     @property
     def stride(self) -> int | None:
         return launched_form(self.step).constant
+
+    @property
+    def values(self) -> range | None:
+        """Those that it takes in this build, if they are constants."""
+        header = self.first, self.last, self.step
+        first, last, step = (local_form(one).substituted(constant_value).constant for one in header)
+        if first is None or last is None or not step:
+            return None
+        return range(first, last + (1 if self.rises else -1), step)
 
     @property
     def ends(self) -> tuple[Expr, Expr]:

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from halfconv.diagnostics import Error, Span
+from halfconv.ir.nodes import COMPARE
 
 Number = int | float
 
@@ -23,8 +24,8 @@ def divide(a: Number, b: Number) -> Number:
 _BINARY: dict[str, Callable[[Any, Any], Number]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": divide},
     **{"%": lambda a, b: a - b * divide(a, b), ">>": operator.rshift, "<<": lambda a, b: a << min(b, 64)},
-    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
-    **{"==": operator.eq, "!=": operator.ne, "&": operator.and_, "|": operator.or_},
+    **COMPARE,
+    **{"&": operator.and_, "|": operator.or_},
 }
 _FUNCTIONS: dict[str, Callable[..., Number]] = {"min": min, "max": max, "sqrt": math.sqrt}
 

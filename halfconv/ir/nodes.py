@@ -6,8 +6,10 @@ by structure and symbols by identity; spans and the author's spelling take no pa
 Thread coordinates are logical: only the packing pass maps them to physical ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import eq, ge, gt, le, lt, ne
+from typing import Any
 from typing import Literal as Choice
 
 from halfconv.diagnostics import Span
@@ -313,6 +315,7 @@ ALL_AXES = "all"
 WARP = 32
 VOTES, REDUCTIONS = ("ballot", "any", "all"), ("plus", "less", "greater")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+COMPARE: dict[str, Callable[[Any, Any], Any]] = dict(zip(COMPARISONS, (lt, le, gt, ge, eq, ne), strict=True))
 NULL = Literal(0, text="nullptr", type=Pointer(VOID))
 TRUE, FALSE = Literal(1, type=BOOL), Literal(0, type=BOOL)
 

@@ -4,11 +4,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from halfconv.diagnostics import Diagnostic
+from halfconv.report import diagnostic_of
 from halfconv.sweep.reading import Reading, Row
 
 
@@ -54,8 +55,8 @@ class Tally:
                 {"reason": heading, "kernels": [_kept(row) for row in rows]}
                 for heading, rows in self.kept().items()
             ],
-            "unusable": [{"path": path, **_plain(error)} for path, error in self.unusable.items()],
-            "diagnostics": [_plain(diagnostic) for diagnostic in self.diagnostics],
+            "unusable": [{"path": path, **diagnostic_of(error)} for path, error in self.unusable.items()],
+            "diagnostics": [diagnostic_of(diagnostic) for diagnostic in self.diagnostics],
         }
 
 
@@ -108,10 +109,5 @@ def _heading(refusal: Diagnostic) -> str:
 def _kept(row: Row) -> dict[str, Any]:
     return {key: row.report[key] for key in ("name", "label", "file", "line")} | {
         "is_float": row.is_float,
-        "cause": row.refusal and _plain(row.refusal),
+        "cause": row.refusal and diagnostic_of(row.refusal),
     }
-
-
-def _plain(diagnostic: Diagnostic) -> dict[str, Any]:
-    place = asdict(diagnostic.span) if diagnostic.span else {}
-    return {"severity": diagnostic.severity, "name": diagnostic.name, "message": diagnostic.message, **place}

@@ -17,7 +17,6 @@ from halfconv.check.measure import difference
 from halfconv.diagnostics import Error
 from halfconv.validate.arrays import Array
 
-METRICS = ("l2", "mean", "worst")
 COMMAND_SECONDS = 600
 
 

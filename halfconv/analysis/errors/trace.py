@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from halfconv.analysis.buffers import Buffers
 from halfconv.analysis.overlap import counter_of
-from halfconv.analysis.polynomial import constant_value, local_form
+from halfconv.analysis.polynomial import local_form
 from halfconv.analysis.sums import summand_of
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Function, Stmt, Symbol
@@ -97,11 +97,9 @@ def counted(loop: ir.Loop) -> tuple[Symbol, range, list[ir.Literal]] | None:
     if counter is None or not isinstance(counter.symbol.type, Scalar):
         return None
     header = counter.first, counter.last, counter.step
-    first, last, step = (local_form(one).substituted(constant_value).constant for one in header)
-    if first is None or last is None or not step:
+    if (values := counter.values) is None:
         return None
-    values = range(first, last + (1 if counter.rises else -1), step)
-    ends = first, last, first + len(values) * step
+    ends = values.start, values.stop - (1 if counter.rises else -1), values.start + len(values) * values.step
     types = [one.type for one in find((*loop.start, loop.condition), Expr) if one is not loop.condition]
     if any(
         isinstance(one, Scalar) and not one.limits[0] <= min(ends) <= max(ends) <= one.limits[1]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfconv.analysis.traffic.sampling import Grid, Value
+from halfconv.ir.nodes import COMPARE
 from halfconv.ir.types import BOOL, Scalar, Type, bits_of, is_floating, is_integer
 
 NO, MAYBE, YES = np.int8(0), np.int8(1), np.int8(2)
@@ -42,14 +43,6 @@ _ON_INTEGERS: dict[tuple[str, int], Callable[..., Any]] = _OPERATIONS | {
     ("|", 2): operator.or_,
     ("^", 2): operator.xor,
 }
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 
 
 def constant(number: float, type_: Type) -> Value:
@@ -77,7 +70,7 @@ def compare(op: str, left: Value, right: Value, type_: Type) -> Value:
     a, b = left.data, right.data
     if isinstance(type_, Scalar) and (type_.kind, type_.bits) == ("unsigned", 64):
         a, b = a.astype(np.uint64), b.astype(np.uint64)
-    truth, guessed = _COMPARISONS[op](a, b).astype(np.int8) * YES, any_guessed(left, right)
+    truth, guessed = COMPARE[op](a, b).astype(np.int8) * YES, any_guessed(left, right)
     if type_ == BOOL:
         guessed = (a == MAYBE) | (b == MAYBE)
     return Value(truth if guessed is False else np.where(guessed, MAYBE, truth))

@@ -107,10 +107,6 @@ class Module:
         """A pointer to a function is null: any kernel that calls through one is refused anyway."""
         return self.address(name.text) + name.offset if name.text in self.library.ptx.variables else 0
 
-    def unload(self) -> None:
-        while self._addresses:
-            self.memory.free(self._addresses.popitem()[1])
-
     def launch(
         self,
         entry: str,

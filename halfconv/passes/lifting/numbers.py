@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from halfconv.ir import nodes as ir
-from halfconv.ir.nodes import Expr, Symbol
+from halfconv.ir.nodes import COMPARE, Expr, Symbol
 from halfconv.ir.traverse import operands
 from halfconv.ir.types import BOOL, Scalar, is_floating
 
@@ -33,12 +33,7 @@ _OPERATIONS: dict[tuple[str | None, int], Callable[..., Any]] = {
     ("^", 2): operator.xor,
     ("&&", 2): np.logical_and,
     ("||", 2): np.logical_or,
-    ("<", 2): operator.lt,
-    ("<=", 2): operator.le,
-    (">", 2): operator.gt,
-    (">=", 2): operator.ge,
-    ("==", 2): operator.eq,
-    ("!=", 2): operator.ne,
+    **{(op, 2): test for op, test in COMPARE.items()},
     ("min", 2): np.minimum,
     ("max", 2): np.maximum,
 }

@@ -6,7 +6,6 @@ for (c = 0; c < 2; c++) sum += p[2 * i + c];        ->        sum += p[2 * i]; s
 from dataclasses import replace
 
 from halfconv.analysis.overlap import counter_of, simplified
-from halfconv.analysis.polynomial import constant_value, local_form
 from halfconv.ir import nodes as ir
 from halfconv.ir.nodes import Body, Expr, Node, Symbol
 from halfconv.ir.traverse import (
@@ -34,11 +33,10 @@ def unrolled(loop: ir.Loop, below_zero: bool = False) -> tuple[Body, list[ir.Lit
     if counter is None or not _is_plain(loop, counter.symbol):
         return None
     header = counter.first, counter.last, counter.step
-    first, last, step = (local_form(one).substituted(constant_value).constant for one in header)
-    if first is None or last is None or not step:
+    if (values := counter.values) is None:
         return None
-    values = range(first, last + (1 if counter.rises else -1), step)
-    end, literals = first + len(values) * step, list(find(header, ir.Literal))
+    first, last = values.start, values.stop - (1 if counter.rises else -1)
+    end, literals = values.start + len(values) * values.step, list(find(header, ir.Literal))
     is_short = 2 <= len(values) <= MOST_TRIPS and len(values) * sum(1 for _ in walk(loop.body)) <= MOST_NODES
     is_signed = all(one.type == INT for one in (ir.read(counter.symbol), *operands(loop.condition)))
     if (
