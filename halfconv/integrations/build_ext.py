@@ -1,6 +1,5 @@
 """Converts an extension's CUDA sources before another `build_ext` compiles them."""
 
-import copy
 import json
 import os
 import subprocess
@@ -23,41 +22,51 @@ class BuildExtMixin:
 
     halfconv_options: Sequence[str] = ()
 
-    def build_extension(self: Any, extension: Any) -> None:
-        sources = [source for source in map(os.fspath, extension.sources) if source.endswith(".cu")]
-        if not sources:
-            return super().build_extension(extension)  # type: ignore[misc, no-any-return]
-        folder = Path(self.build_temp, "halfconv", extension.name).absolute()
-        outputs = {source: str(folder / str(at) / Path(source).name) for at, source in enumerate(sources)}
-        compiler = _compiler_words(extension, self.compiler)
-        entries = [{"directory": os.getcwd(), "file": one, "arguments": compiler} for one in sources]
-        database, depfile = folder / "compile_commands.json", folder / "converted.d"
-        words = [*sources, "-p", str(database), f"--depfile={depfile}", *map(str, self.halfconv_options)]
-        words += ["--partial"] * (len(sources) < len(extension.sources))
-        words += ["--outputs", *outputs.values()]
-        # The command goes into the database too, so that other options convert again.
-        content = json.dumps(
-            [entry | {"halfconv": [__version__, *words]} for entry in entries], indent=2
-        ).encode()
-        if not database.exists() or database.read_bytes() != content:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(database, content)
-        if self.force or _is_outdated(depfile, list(outputs.values())):
-            _convert(words, depfile)
-        converted = copy.copy(extension)
-        converted.sources = [outputs.get(source, source) for source in map(os.fspath, extension.sources)]
-        super().build_extension(converted)  # type: ignore[misc]
-        return None
+    def run(self: Any) -> None:
+        """Not `build_extension`, which a command that calls nvcc itself may never reach."""
+        originals = [(extension, extension.sources) for extension in self.extensions or ()]
+        try:
+            for extension, _ in originals:
+                extension.sources = _converted_sources(extension, self)
+            super().run()  # type: ignore[misc]
+        finally:
+            for extension, sources in originals:
+                extension.sources = sources
 
 
-def _compiler_words(extension: Any, compiler: Any) -> list[str]:
+def _converted_sources(extension: Any, command: Any) -> list[str]:
+    every = list(map(os.fspath, extension.sources))
+    if not (sources := [source for source in every if source.endswith(".cu")]):
+        return every
+    folder = Path(command.build_temp, "halfconv", extension.name)
+    outputs = {source: str(folder / str(at) / Path(source).name) for at, source in enumerate(sources)}
+    database, depfile = folder / "compile_commands.json", folder / "converted.d"
+    words = [*sources, "-p", str(database), f"--depfile={depfile}", *map(str, command.halfconv_options)]
+    words += [*["--partial"] * (len(sources) < len(every)), "--outputs", *outputs.values()]
+    # The command goes into the database too, so that other options convert again.
+    entry = {
+        "directory": os.getcwd(),
+        "arguments": _nvcc_words(extension, command),
+        "halfconv": [__version__, *words],
+    }
+    content = json.dumps([entry | {"file": source} for source in sources], indent=2).encode()
+    if not database.exists() or database.read_bytes() != content:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(database, content)
+    if command.force or _is_outdated(depfile, list(outputs.values())):
+        _convert(words, depfile)
+    return [outputs.get(source, source) for source in every]
+
+
+def _nvcc_words(extension: Any, command: Any) -> list[str]:
     """PyTorch's extensions have a list of arguments for each compiler."""
+    words = [f"-I{folder}" for folder in (*extension.include_dirs, *command.include_dirs)]
+    for name, value in (*(command.define or ()), *extension.define_macros):
+        words.append(f"-D{name}" if value is None else f"-D{name}={value}")
+    words += (f"-U{name}" for name in (*(command.undef or ()), *extension.undef_macros))
     extra = extension.extra_compile_args
-    words = ["nvcc", *(extra.get("nvcc", []) if isinstance(extra, dict) else extra)]
-    plain = [f"-I{folder}" for folder in (*extension.include_dirs, *compiler.include_dirs)]
-    for name, *value in (*compiler.macros, *extension.define_macros, *zip(extension.undef_macros)):
-        plain.append(f"-U{name}" if not value else f"-D{name}" + f"={value[0]}" * (value[0] is not None))
-    return [words[0], *(word.replace(",", "\\,") for word in plain), *words[1:]]
+    extra = extra.get("nvcc", []) if isinstance(extra, dict) else extra
+    return ["nvcc", *(word.replace(",", "\\,") for word in words), *extra]
 
 
 def _is_outdated(depfile: Path, outputs: Sequence[str]) -> bool:
@@ -69,7 +78,7 @@ def _is_outdated(depfile: Path, outputs: Sequence[str]) -> bool:
 
 
 def _convert(words: Sequence[str], depfile: Path) -> None:
-    """In a process of its own, since extensions may be built in threads."""
+    """In a process of its own, whose messages and exit status are the command's."""
     from setuptools.errors import CompileError
 
     if status := subprocess.run([sys.executable, "-P", "-m", "halfconv", *words]).returncode:
