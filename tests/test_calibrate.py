@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -27,6 +28,8 @@ def test_a_calibrated_device_is_what_predict_then_uses(opencl, tmp_path, monkeyp
     report = json.loads((tmp_path / "all.json").read_text())
     assert {one["precision"] for one in report["launches"]} == {"float", "half", "packed"}
     assert all(one["seconds"] > 0 and one["watts"] is None for one in report["launches"])
+    ways = json.loads(Path(report["profile"]).read_text())["transfers"]
+    assert len(ways) == 6 and all(0 < one["seconds"][0] < one["seconds"][-1] for one in ways)
     (tmp_path / "in.cl").write_text(OPENCL_SAXPY)
     assert main(["predict", "in.cl", "--report", "predicted.json"]) == 0
     predicted = json.loads((tmp_path / "predicted.json").read_text())

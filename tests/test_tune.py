@@ -255,3 +255,24 @@ def test_a_header_or_an_input_is_not_written_over(words, tmp_path, monkeypatch):
 def test_a_tuned_case_passes_its_own_check(name, tmp_path):
     assert main(["tune", str(CASES / f"{name}.cu"), "-o", str(tmp_path / "out.cu"), *CPU]) == 0
     assert main(["run", str(tmp_path / "out.cu"), f"-I{CASES}", *CPU]) == 0
+
+
+@pytest.mark.slow
+def test_one_line_may_allocate_buffers_of_several_scales_through_a_wrapper(tmp_path):
+    (source := tmp_path / "app.cu").write_text(f"""
+    __global__ void product(const float *a, const float *b, float *c) {{ {INDEX} c[i] = a[i] * b[i]; }}
+    static float host[1 << 17];
+    static float *filled(float value) {{
+      float *device;
+      for (float &one : host) one = value;
+      cudaMalloc(&device, sizeof host);
+      cudaMemcpy(device, host, sizeof host, cudaMemcpyHostToDevice);
+      return device;
+    }}
+    int main() {{
+      float *a = filled(3e5f), *b = filled(1.5f), *c = filled(0);
+      product<<<512, 256>>>(a, b, c);
+      cudaMemcpy(host, c, sizeof host, cudaMemcpyDeviceToHost);
+    }}""")
+    assert main(["tune", str(source), "-o", str(tmp_path / "out.cu"), *CPU]) == 0
+    assert stored(tmp_path / "out.plan.json") == {"a": ("half", 6), "b": ("half", 0), "c": ("half", 6)}

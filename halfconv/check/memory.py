@@ -1,6 +1,7 @@
 """A running program's allocations: which buffer each is, and what is in it."""
 
 import bisect
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -17,6 +18,7 @@ from halfconv.ir.types import FORMATS
 from halfconv.passes.memory import layouts
 
 Place = str | tuple[int, tuple[Frame, ...]]  # A variable's name, or a host thread and its calls.
+_COPY = re.compile(r"_half_?\d*$")
 Places = dict[Place, list[Buffer]]  # The buffers that each place in a program allocates, in order.
 _NARROW = {"half": np.float16, "bfloat16": ml_dtypes.bfloat16, "float": np.float32}
 _BYTES = {name: type_.bits // 8 for name, type_ in FORMATS.items()}
@@ -66,9 +68,11 @@ class Pairing:
         self._unpaired = dict(originals or {})
         self._paired: Places = {}
         self._narrow: set[Buffer] = set()
+        self._originals_of_copies: dict[Place, Place] = {}
 
     def buffer(self, place: Place, new: Buffer, live: set[Buffer]) -> tuple[Buffer, bool]:
         """The buffer, which is `new` if no run has had it yet, and whether this run narrows it."""
+        place = self._standing_for(place)
         known = self.places.setdefault(place, [])
         if free := next((buffer for buffer in known if buffer not in live), None):
             return free, free in self._narrow
@@ -82,6 +86,16 @@ class Pairing:
             self._narrow.add(buffer)
         known.append(buffer)
         return buffer, buffer in self._narrow
+
+    def _standing_for(self, place: Place) -> Place:
+        """One line may call a wrapper twice, and once converted call two copies of it."""
+        if place not in self._originals_of_copies:
+            waiting = (key for key, known in self.places.items() if len(known) < len(self._paired[key]))
+            alike = (key for key in waiting if _differ_by_copies(key, place))
+            self._originals_of_copies[place] = min(
+                alike, key=lambda key: len(self.places[key]), default=place
+            )
+        return self._originals_of_copies[place]
 
     def _pair(self, place: Place, new: Buffer) -> list[Buffer]:
         if isinstance(place, str):  # A variable's name.
@@ -102,6 +116,13 @@ class Pairing:
     def _is_narrowed(self, original: Buffer, new: Buffer) -> bool:
         narrow = _BYTES[self._storage]
         return original.size // (narrow * _ratio(original, self._storage)) * narrow == new.size
+
+
+def _differ_by_copies(one: Place, other: Place) -> bool:
+    if isinstance(one, str) or isinstance(other, str) or (one[0], len(one[1])) != (other[0], len(other[1])):
+        return False
+    differing = ((a.function, b.function) for a, b in zip(one[1], other[1], strict=True) if a != b)
+    return all(a != b and _COPY.sub("", a) == _COPY.sub("", b) for a, b in differing)
 
 
 def _ratio(buffer: Buffer, storage: str) -> int:

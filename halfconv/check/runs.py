@@ -19,7 +19,8 @@ from halfconv.programs import process
 from halfconv.programs.build import Executable, shared_library
 
 # Lines for the call stacks, and no frame left out of them. Device code is compiled as it would be anyway.
-COMPILE_FLAGS = ("-Xcompiler=-g1,-fno-optimize-sibling-calls",)
+# With DWARF 5, addr2line 2.40 names the wrong file for a function whose code is all from the first one.
+COMPILE_FLAGS = ("-Xcompiler=-gdwarf-4,-g1,-fno-optimize-sibling-calls",)
 
 
 @dataclass(frozen=True)

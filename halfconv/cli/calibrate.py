@@ -14,6 +14,7 @@ from halfconv.cli.run import check_output, workplace
 from halfconv.conversion import open_device_or_fail
 from halfconv.devices.interface import Device, DeviceError
 from halfconv.diagnostics import Diagnostic, Error
+from halfconv.interposing import inspection
 from halfconv.models.calibration import Fit, fit
 from halfconv.models.profiles import save_profile
 from halfconv.models.transfers import Way
@@ -34,7 +35,7 @@ def calibrate(
         opened, language, sensor, quick, lambda job: print(f"  {job}", file=stream, flush=True)
     )
     measured = list(measurer.measure())
-    transfers = _transfers(quick) if language == "cuda" else ()
+    transfers = _transfers(language, opened.kind, quick)
     probes, samples = ([one.sample for one in measured if one.is_probe == kind] for kind in (True, False))
     fitted = fit(samples, starting_profile(opened.identify(), sensor, [*probes, *samples]), probes)
     profile = replace(fitted.profile, name=name or fitted.profile.name, transfers=transfers)
@@ -45,9 +46,19 @@ def calibrate(
             f"{model} {error:.0%}" for model, error in sorted(errors.items(), key=lambda pair: pair[1])
         )
         print(f"  {what}: {said or 'not measured'}", file=stream)
+    for way in transfers:
+        rate = way.sizes[-1] / way.seconds[-1] / 1e9
+        print(f"  {way.direction}, {way.method}: {rate:.1f} GB of floats a second", file=stream)
     print(f"saved {saved}; use it with `halfconv predict IN --gpu '{output or saved.stem}'`", file=stream)
     if report:
-        write_all({report: as_json(_report(profile.name, language, str(saved), fitted, measured))})
+        write_all(
+            {
+                report: as_json(
+                    _report(profile.name, language, str(saved), fitted, measured)
+                    | {"transfers": list(map(asdict, transfers))}
+                )
+            }
+        )
 
 
 def _open(kind: str, language: str | None) -> tuple[str, Device]:
@@ -78,9 +89,11 @@ def _sensor(device: Device) -> Sensor | None:
         return None
 
 
-def _transfers(quick: bool) -> tuple[Way, ...]:
+def _transfers(language: str, kind: str, quick: bool) -> tuple[Way, ...]:
     try:
         with workplace() as folder:
+            if language == "opencl":
+                return inspection.inspected(kind, folder)
             return inspected("gpu", folder, SIZES[:3] if quick else SIZES)
     except Error as cause:
         message = f"the profile will lack the times of copies: {cause.diagnostic.message}"

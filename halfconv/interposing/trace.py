@@ -2,10 +2,13 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from halfconv.interposing.sources import Build
+from halfconv.models.transfers import Way
 
 
 @dataclass
@@ -44,6 +47,13 @@ class Trace:
     obstacle: str | None = None  # Why the layer stopped following the program.
     failed: str | None = None  # Why an original kernel ran in the place of a converted one.
     stale: str | None = None  # Why the layer ended the program.
+
+    @property
+    def measured_ways(self) -> tuple[Way, ...]:
+        points: Iterable[Any] = (
+            (*key, *zip(*sorted(one.items()), strict=True)) for key, one in self.ways.items()
+        )
+        return tuple(Way(*one) for one in points)
 
 
 def read_trace(folder: Path, builds: list[Build]) -> Trace:

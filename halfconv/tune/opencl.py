@@ -8,7 +8,7 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache as once
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -162,9 +162,7 @@ class Interposed:
             runs = [times for _ in range(REPEATS) if (times := self._timed(NOTHING))]
             if not runs:
                 raise Error("original-failed", None, "the original fails when it is run again")
-            ways = [
-                [*key, *zip(*sorted(one.items()), strict=True)] for key, one in self._traces[0].ways.items()
-            ]
+            ways = list(map(astuple, self._traces[0].measured_ways))
             cache.write(path, stored := json.dumps([quietest(runs), ways]).encode())
         seconds, ways = json.loads(stored)
         return seconds, [Way(direction, method, tuple(x), tuple(y)) for direction, method, x, y in ways]
