@@ -276,3 +276,20 @@ def test_one_line_may_allocate_buffers_of_several_scales_through_a_wrapper(tmp_p
     }}""")
     assert main(["tune", str(source), "-o", str(tmp_path / "out.cu"), *CPU]) == 0
     assert stored(tmp_path / "out.plan.json") == {"a": ("half", 6), "b": ("half", 0), "c": ("half", 6)}
+
+
+@pytest.mark.slow
+def test_a_winner_that_loses_most_updates_says_so(tmp_path, capfd):
+    (source := tmp_path / "app.cu").write_text(f"""
+    __global__ void push(float *x) {{ {INDEX} x[i] += i % 4 ? 1e-5f : 0.125f; }}
+    int main() {{
+      static float host[1 << 18];
+      float *x;
+      for (float &one : host) one = 1;
+      cudaMalloc(&x, sizeof host);
+      cudaMemcpy(x, host, sizeof host, cudaMemcpyHostToDevice);
+      for (int step = 0; step < 3; step++) push<<<1024, 256>>>(x);
+      cudaMemcpy(host, x, sizeof host, cudaMemcpyDeviceToHost);
+    }}""")
+    assert main(["tune", str(source), "-o", str(tmp_path / "out.cu"), *CPU]) == 0
+    assert "but x loses" in capfd.readouterr().out

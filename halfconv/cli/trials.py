@@ -65,6 +65,7 @@ def summary(tuned: Tuned, metric: Metric, profile: Profile) -> Iterator[str]:
     gain = f"{tuned.trials.baseline / winner.seconds:.2f}x ({label})"
     count = f"{len(tuned.trials.made)} trial{'s' * (len(tuned.trials.made) > 1)}"
     yield f"\ntuned in {count}: {gain}, with an error of {winner.verdict.error:.1e} (measured)"
+    yield from (f"but {doubt}" for doubt in dict.fromkeys(winner.verdict.doubts))
     if tuned.confirmation:
         yield f"confirmed on the last set, unseen by the search: error {tuned.confirmation.verdict.error:.1e}"
     elif tuned.unconfirmed:
@@ -136,6 +137,7 @@ def _trial(trial: Trial) -> dict[str, Any]:
         "fault": trial.verdict.fault or None,
         "seconds": trial.seconds,
         "cached": trial.was_cached,
+        "doubts": trial.verdict.doubts,
         "histograms": trial.verdict.histograms,
         "choices": asdict(trial.choices),
     }

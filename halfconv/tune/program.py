@@ -4,7 +4,7 @@ import hashlib
 import math
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -109,7 +109,7 @@ class Program:
         except BuildError:
             return Verdict(math.inf, "it does not build")
         tolerance = self._profiled.options.tolerance if self._metric == Metric() else _ANY_ERROR
-        worst, runs = 0.0, list[Run]()
+        worst, runs, doubts = 0.0, list[Run](), list[str]()
         try:
             for reference in self._references:
                 outcome = programs.compare(
@@ -118,11 +118,12 @@ class Program:
                 assert outcome.match
                 runs.append(outcome.match.other)
                 worst = max(worst, self._error(outcome))
+                doubts += _doubts(outcome)
                 if faults := [one.message for one in outcome.diagnostics if one.severity == "error"]:
                     return Verdict(worst, faults[0].partition("; ")[0])
             results = outcome.match.comparison.results.items() if outcome.match else ()
             counts = {buffer.name: one.difference.histogram for buffer, one in results if one.difference}
-            return Verdict(worst, "", self._seconds(runs, choices), counts)
+            return Verdict(worst, "", self._seconds(runs, choices), counts, doubts)
         finally:
             for folder in (executable.path.parents[1], *(run.folder for run in runs)):
                 shutil.rmtree(folder)
@@ -146,3 +147,10 @@ class Program:
             group.transfer_seconds(one, self.ways) for group, one in zip(self.groups, chosen, strict=True)
         )
         return sum(copies) + sum(launch.seconds for run in runs for launch in run.trace.launches)
+
+
+def _doubts(outcome: Outcome) -> Iterator[str]:
+    yield from (one.message.partition("; ")[0] for one in outcome.diagnostics if one.severity == "warning")
+    for buffer, result in outcome.match.comparison.results.items() if outcome.match else ():
+        for updates in (one for one in result.updates if 2 * one.lost > one.made):
+            yield f"{buffer.name} loses {updates.lost:,} of {updates.made:,} updates, so a longer run may drift"

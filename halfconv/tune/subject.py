@@ -26,6 +26,7 @@ class Verdict:
     fault: str = ""  # Whatever fails it besides, such as a crash or a changed exit status.
     seconds: float | None = None  # Of transfers, conversions and kernels, if they were measured.
     histograms: Mapping[str, Sequence[int]] = field(default_factory=dict)  # By buffer, on the last set.
+    doubts: Sequence[str] = ()  # What does not fail it, and may on other data.
 
 
 class Subject(Protocol):
