@@ -153,4 +153,4 @@ def _doubts(outcome: Outcome) -> Iterator[str]:
     yield from (one.message.partition("; ")[0] for one in outcome.diagnostics if one.severity == "warning")
     for buffer, result in outcome.match.comparison.results.items() if outcome.match else ():
         for updates in (one for one in result.updates if 2 * one.lost > one.made):
-            yield f"{buffer.name} loses {updates.lost:,} of {updates.made:,} updates, so a longer run may drift"
+            yield f"{buffer.name} loses {updates.lost:,} of {updates.made:,} updates, and may drift with time"
