@@ -101,6 +101,8 @@ function(_halfconv_replace_sources target)
     BYPRODUCTS ${outputs}
     COMMAND "${HALFCONV_EXECUTABLE}" ${inputs} -p "${CMAKE_BINARY_DIR}" "--depfile=${folder}/converted.d"
             ${partial} ${its_HALFCONV_OPTIONS} ${fresh}
+    COMMAND "${CMAKE_COMMAND}" "-DDEPFILE=${folder}/converted.d"
+            -P "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/first_rule.cmake"
     ${copies}
     DEPENDS ${inputs} ${headers} ${its_HALFCONV_PLAN} "${HALFCONV_EXECUTABLE}"
     DEPFILE "${folder}/converted.d"
