@@ -6,9 +6,12 @@ With no OpenCL runtime, a test that needs one is skipped. It fails if HALFCONV_R
 import gc
 import os
 import platform
+import re
+from collections import Counter
 
 import pytest
 
+from halfconv import attempt
 from halfconv.devices.interface import DeviceError
 from halfconv.devices.select import open_device
 from halfconv.frontend import translation_unit
@@ -16,6 +19,18 @@ from halfconv.frontend import translation_unit
 # As PYOPENCL_CTX names them. Intel's has half arithmetic, and exists only for x86-64.
 RUNTIMES = {"intel": "Intel(R) OpenCL"} if platform.machine() == "x86_64" else {}
 RUNTIMES["pocl"] = "Portable Computing Language"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every other case of a test that is marked `sampled` is slow."""
+    seen = Counter()
+    for item in (
+        one for one in items if one.get_closest_marker("sampled") and not one.get_closest_marker("slow")
+    ):
+        if seen[item.function] % 2:
+            item.add_marker(pytest.mark.slow)
+        seen[item.function] += 1
 
 
 def pytest_collection_finish():
@@ -30,6 +45,15 @@ def parsed_once(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.path.name != "test_limits.py":
             patch.setattr(translation_unit, "try_parsing", lambda *_: None)
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def gain_unasked(request):
+    """Predicting the gain takes a fifth of a conversion. Commands do, and the tests that look for it."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not re.search(r"no-gain|test_the_first_screen", request.path.read_text()):
+            patch.setattr(attempt, "want_of_gain", lambda *_: None)
         yield
 
 

@@ -24,6 +24,7 @@ def accesses(tmp_path, source, buffer):
     return [access for access in kernel["accesses"] if access["buffer"] == buffer]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("index", "kind", "stride", "footprint"),
     [

@@ -43,6 +43,7 @@ def test_the_emulator_is_not_calibrated(capsys):
     assert "[no-device]" in capsys.readouterr().err
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("language", ["cuda", "opencl"])
 def test_every_job_has_its_kernel(language):
     for file, jobs in (("probes.cu", PROBES), ("kernels.cu", KERNELS)):

@@ -31,6 +31,7 @@ def run(program, profile):
 QUICK = {"saxpy_odd", "dot_overflow", "offset_pointer", "slow_drift"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", mostly_slow(sorted(path.stem for path in CASES.glob("*.cu")), QUICK))
 def test_a_converted_program_is_right_or_loud(name, tmp_path):
     case = CASES / f"{name}.cu"

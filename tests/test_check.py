@@ -87,6 +87,7 @@ def fault(report):
     return tuple(report["first_fault"][key] for key in ("cause", "launch", "kernel", "buffer"))
 
 
+@pytest.mark.slow
 def test_an_overflow_is_named_and_the_advice_works(tmp_path, monkeypatch, capsys):
     folder = tmp_path / "it's a föl,der"
     (folder / "temporary").mkdir(parents=True)
@@ -109,6 +110,7 @@ def test_an_overflow_is_named_and_the_advice_works(tmp_path, monkeypatch, capsys
     assert "the program's own measure of error; shown, not judged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_stencil_that_loses_a_few_updates_passes_and_is_recorded(tmp_path):
     report = tmp_path / "report.json"
     words = ["--storage", "bfloat16", "--device", "cpu", "--report", str(report)]
@@ -258,6 +260,7 @@ def test_a_reader_that_has_left_does_not_cut_the_check_short(check, monkeypatch)
         assert check("drift 2")["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_loop_may_take_more_iterations_but_not_go_on_for_ever(check):
     report = check("converge 40")
     assert (report["status"], report["names"]) == ("passed", ["different-launches"])

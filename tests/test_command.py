@@ -180,6 +180,7 @@ def test_the_diff_applies_to_give_the_output():
     assert Path("in.cu").read_text() == Path("out.cu").read_text()
 
 
+@pytest.mark.slow
 def test_output_is_the_same_in_every_process_and_with_no_usable_cache():
     source = Path(__file__).parent / "golden" / "diffuse.cu"
     Path("file").touch()
@@ -189,6 +190,7 @@ def test_output_is_the_same_in_every_process_and_with_no_usable_cache():
     assert Path("a.cu").read_bytes() == Path("b.cu").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_damaged_cache_is_rebuilt():
     command("in.cu", "-o", "a.cu", "--no-check", HALFCONV_CACHE="cache")
     (header,) = Path("cache/headers").iterdir()

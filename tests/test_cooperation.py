@@ -141,6 +141,7 @@ def text_of(name):
     return converted(name in GROUPS).source.split(f"void {name}_kernel_half(")[1].split("\n}\n")[0]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*PLAIN, *GROUPS])
 def test_it_does_what_the_original_does(name):
     result, name = converted(name in GROUPS), f"{name}_kernel"
@@ -178,6 +179,7 @@ def test_groups_stay_only_where_they_are_named():
     assert "cg::thread_block_tile<32> warp = cg::tiled_partition<32>(block);" in text_of("tiles")
 
 
+@pytest.mark.slow
 def test_a_library_barrier_in_shared_memory_builds(tmp_path):
     body = (
         "__shared__ cuda::barrier<cuda::thread_scope_block> gate; if (t == 0) init(&gate, THREADS);"

@@ -47,6 +47,7 @@ def test_the_example_kernels_are_within_five_percent():
     assert [str(one) for one in found if abs(one.error) > 0.05] == []
 
 
+@pytest.mark.slow
 def test_what_the_compiler_merges_hoists_and_unrolls_is_within_five_percent():
     found = ragged((ROOT / "tests/awkward_accesses.cu").read_text(), False, memory="never", pack="never")
     assert [str(one) for one in found if abs(one.error) > 0.05 or not one.cost.exact] == []

@@ -30,6 +30,7 @@ BUGS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "name", mostly_slow(ROUNDS, {"barriers", "warps", "groups", "half-auto", "bfloat16"})
 )

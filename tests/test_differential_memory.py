@@ -37,6 +37,7 @@ def nests(seeds, language):
     return [fixed_nest(kind, seed, language) for kind in seeds for seed in seeds[kind]]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("language", "format_"), ROUNDS, ids=lambda one: getattr(one, "storage", one))
 def test_every_change_to_memory_access_gives_the_same_bits(request, language, format_):
     if language == "opencl":

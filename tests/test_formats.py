@@ -280,6 +280,7 @@ def vectors(storage="half", pack="always"):
     return convert(VECTORS, storage=storage, pack=pack)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("storage", ["half", "bfloat16"])
 @pytest.mark.parametrize(
     ("name", "members"),
@@ -427,6 +428,7 @@ OWN_FORMATS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("storage", ["half", "bfloat16"])
 @pytest.mark.parametrize("own", OWN_FORMATS)
 def test_the_authors_own_halves_keep_their_bits(own, storage):

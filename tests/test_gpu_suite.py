@@ -31,6 +31,7 @@ def results_in(folder):
     return results, {(record["step"], record["kernel"]): record for record in results["records"]}
 
 
+@pytest.mark.slow
 def test_rehearsal_runs_every_step_and_says_what_it_is(tmp_path):
     # Only the tests of the devices: that other test files import is not this test's concern.
     done = run(tmp_path, "--device", "cpu", "--kernels", "spmv_csr", "saxpy", PYTEST_ADDOPTS="tests/devices")

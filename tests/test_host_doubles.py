@@ -44,6 +44,7 @@ def command(folder, verb, source, *words):
     return subprocess.run(words, capture_output=True, text=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("storage", ["half", "float"])
 def test_check_compares_narrowed_doubles_with_the_originals(storage, tmp_path):
     words = ["--narrow-double", "--storage", storage, "--report", tmp_path / "report.json"]

@@ -257,6 +257,7 @@ def test_a_build_with_another_element_type_stops():
     assert "convert the program again" in done.stderr
 
 
+@pytest.mark.slow
 def test_two_programs_that_share_a_macro_and_their_names_are_kept_apart():
     use = USE.replace("cudaMalloc(&x, sizeof h)", "GRAB(x, sizeof h)")
     head = f'#include <stdio.h>\n#include "grab.h"\n{KERNEL}'

@@ -146,6 +146,7 @@ def test_every_kernel_has_a_workload_and_a_reference():
     assert sorted(WORKLOADS) == sorted(REFERENCES) == NAMES
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 def test_converts_and_validates(name):
     result = converted(name)
@@ -157,6 +158,7 @@ def test_converts_and_validates(name):
     assert kernel["width"] > 1 or name in NOT_PACKED
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("side", [SMALL_SIDE, LARGE_SIDE])
 def test_agrees_with_numpy(name, side):

@@ -172,6 +172,7 @@ BODIES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("arith", ["auto", "half"])
 @pytest.mark.parametrize("case", BODIES)
 def test_converted_code_computes_the_same(case, arith):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import pytest
 from harness import convert
 from layout_scenarios import DECLINED, MADE, PRELUDE, program
 
@@ -95,6 +96,7 @@ def test_what_is_not_understood_keeps_its_layout():
     assert "rearranged" not in result.source
 
 
+@pytest.mark.slow
 def test_a_time_loop_touches_fewer_sectors_whatever_the_macro_is(tmp_path):
     result = convert(particles(40), **EXACT)
     (before, many), (after, few) = (

@@ -63,6 +63,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_file_past_a_limit_is_refused(name):
     source, cause = REFUSED[name]
@@ -116,6 +117,7 @@ KEPT = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", KEPT)
 def test_a_kernel_past_a_limit_is_kept(name):
     source, reason = KEPT[name]
@@ -156,6 +158,7 @@ NESTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", mostly_slow(NESTS, NESTS.keys() - {"branches"}))
 def test_thirty_divergent_levels_are_packed(name):
     opening, closing = NESTS[name]

@@ -95,6 +95,7 @@ def check_rows(result):
         assert agrees(result, grid, 48, *data, rows, n)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("name", "pack"), [*((name, "never") for name in ROWS), *((name, "always") for name in list(ROWS)[1:5])]
 )
@@ -165,6 +166,7 @@ def by_plane(name):
     return f"{head} {{ {EXCHANGED[name]} }}"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", EXCHANGED)
 @pytest.mark.parametrize("options", [FLOAT, {}])
 def test_exchanged_axes_give_the_same_results(name, options, only):
@@ -313,6 +315,7 @@ def naive(name, below=""):
     return f"__global__ void k(const float *a, float *y, int m, int n) {{ {NAIVE[name][0]} }}{below}"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", NAIVE)
 def test_a_naive_kernel_gains_at_odd_sizes(name):
     result, data = convert(naive(name), **FLOAT), (integers(67 * 75, 1), integers(67 * 75, 2), 67, 75)

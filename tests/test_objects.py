@@ -182,6 +182,7 @@ def outputs(result):
     return run(result, blocks(N, 16), 16, uniform(4 * N), np.zeros(4 * N, np.float32), N)[1]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BODIES)
 def test_it_computes_what_the_original_does(name):
     exact = convert(source(name), storage="float", arith="float", pack="always")

@@ -144,6 +144,7 @@ def lowered(source, *options):
     return Program("k.cl", source.encode(), "sm_80", extra_args=options, language="opencl").kernels
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", CASES)
 def test_converted_code_gives_what_the_original_does(opencl, name):
     result, kept = converted()

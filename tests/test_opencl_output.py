@@ -123,6 +123,7 @@ def check_exact(source, **options):
         np.testing.assert_array_equal(results(result, x, y, offset=offset), expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SHAPES)
 def test_both_entries_equal_the_original_on_exact_values(opencl, name):
     check_exact(SHAPES[name], arith="half")

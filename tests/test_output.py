@@ -48,6 +48,7 @@ EVERY_HELPER = elementwise(
 )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_outputs_build_together_with_no_half_operators(tmp_path, arch):
     half = convert(EVERY_HELPER, arith="half", pack="always").source
@@ -101,6 +102,7 @@ int main() {
 """
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("asks_for_registers", [False, True])
 def test_the_generated_launcher_chooses_as_load_does(tmp_path, asks_for_registers):
     printing = SAXPY.replace("y[i] = a * x[i] + y[i];", '{ y[i] = a * x[i] + y[i]; printf("."); }')

@@ -67,6 +67,7 @@ def test_blocks_and_threads_keep_their_logical_numbers(block):
     np.testing.assert_array_equal(run(result, *arguments), run(original(result), *arguments))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("width", [3, 61, 64])
 def test_a_stencil_stays_in_bounds_on_rows_of_any_length(width):
     packed, scalar = convert(STENCIL, pack="always"), convert(STENCIL, pack="never")
@@ -161,6 +162,7 @@ def test_a_thread_that_walks_a_row_packs_its_iterations(n):
     assert n % 8 or counts.global_accesses == 7 * (4 * n // 8 + 2)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shift", [0, 1, 7, 8, -1, -8])
 def test_packed_iterations_keep_their_order_when_buffers_overlap(shift):
     results = []

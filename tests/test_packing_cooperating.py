@@ -122,6 +122,7 @@ def versions():
     }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", [*IN_BLOCKS, *IN_WARPS])
 def test_packed_and_scalar_agree(versions, name):
     for block in (24, 104) if name in IN_BLOCKS else (96,):
@@ -136,6 +137,7 @@ def test_a_block_that_is_not_whole_packs_takes_the_scalar_entry(versions):
     assert after(packed, "reversal", 21) == (after(scalar, "reversal", 21)[0], 63)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("m", "n", "k"), [(19, 37, 45), (32, 48, 64)])
 def test_a_tiled_product_is_packed_by_shrinking_its_block(m, n, k):
     packed, scalar = convert(TILES, pack="always"), convert(TILES, pack="never")
@@ -150,6 +152,7 @@ def test_a_tiled_product_is_packed_by_shrinking_its_block(m, n, k):
     assert n % 16 or counts.global_bytes == 16 * counts.global_accesses
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("cols", [203, 256])
 def test_a_softmax_of_one_warp_a_row_uses_wide_accesses(cols):
     packed, scalar = convert(SOFTMAX, pack="always"), convert(SOFTMAX, pack="never")
@@ -159,6 +162,7 @@ def test_a_softmax_of_one_warp_a_row_uses_wide_accesses(cols):
     assert cols % 8 or counts.global_bytes == 16 * counts.global_accesses
 
 
+@pytest.mark.slow
 def test_tiles_of_cooperative_groups_reduce_in_their_own_order():
     bodies = {
         "sum": "v = cg::reduce(cg::tiled_partition<32>(block), v, cg::plus<float>());",

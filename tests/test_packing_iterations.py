@@ -35,6 +35,7 @@ def memory_after(result, name, starts, n):
     return memory.tobytes(), total.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The recursion limit")
 def test_packed_iterations_give_the_same_bits():
     packed_kernels = []

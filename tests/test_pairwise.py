@@ -55,6 +55,7 @@ def compare(name, m, n, threads=None):
     assert relative_l2(arguments[-1], expected[-1]) < 2e-3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_thread_meets_every_element_once(name):
     assert entry(converted(name))["entry"] == "k_half_pairwise"

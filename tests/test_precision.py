@@ -19,6 +19,7 @@ def zeros(count=64):
     return np.zeros(count, np.float32)
 
 
+@pytest.mark.sampled
 @every_mode
 @pytest.mark.parametrize(
     "body",
@@ -234,6 +235,7 @@ def test_the_cut_leaves_a_lone_cheap_operation_in_float():
     assert not entry(convert(source))["half_arithmetic"]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("storage", ["half", "bfloat16"])
 @pytest.mark.parametrize(
     "function",

@@ -78,6 +78,7 @@ def test_a_billion_threads_are_counted_from_a_few_blocks():
     assert (packed["half2"], packed["single"], packed["global_bytes"]) == (4 << 22, 0, 6 << 30)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("n", "method", "error"), [(37, "counted", 0), (700, "sampled", 0.12)])
 def test_features_agree_with_a_whole_run(n, method, error):
     kernel = predict(sized(PRODUCT, f"value(n, {n})"), *PLAIN)

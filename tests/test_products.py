@@ -95,6 +95,7 @@ def plain_arguments(m, n, d, ld):
     return m, n, d, ld, integers((m - 1) * ld + d, 1), integers(d * n, 2), integers(m * n, 3)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize(
     "sizes", [(136, 200, 72, 80), (16, 16, 128, 128), (131, 133, 67, 67), (70, 64, 33, 40), (65, 130, 64, 64)]
@@ -158,6 +159,7 @@ def loop(term, header="int i = 0; i < d; ++i"):
     return f"for ({header}) {term};"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("source", "options", "reason"),
     [

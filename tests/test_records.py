@@ -225,6 +225,7 @@ BODIES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", BODIES)
 def test_members_behave_as_in_the_original(case):
     """All values are small integers, which every format holds."""
@@ -380,6 +381,7 @@ def test_a_kernel_in_a_header_is_emitted_from_its_own_text(tmp_path):
     assert verdict.status == "passed"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("declared", "defined"),
     [("%s", "%s"), ("%s", 'extern "C" { %s }'), ('extern "C" { %s }', 'extern "C" %s')],

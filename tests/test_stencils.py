@@ -60,6 +60,7 @@ STRIPS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", STRIPS)
 def test_strips_change_no_bits_at_any_row_length(name):
     results = both(STRIPS[name], "float" if "float" in name else "half")
@@ -115,6 +116,7 @@ BORDERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", BORDERS)
 def test_borders_and_odd_rows_change_no_bits_and_touch_less_than_float(name):
     results = both(BORDERS[name], memory="never")

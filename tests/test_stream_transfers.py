@@ -41,6 +41,7 @@ def assert_passes(*command):
     assert said == [[f"'{name}'", word] for name in ("pageable", "pinned") for word in ("has", "came")]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("narrow", [HALF, BFLOAT16], ids=lambda narrow: narrow.name)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_values_messages_and_errors(tmp_path, narrow, device):
@@ -59,6 +60,7 @@ def test_stream_order_when_work_is_done_late(tmp_path):
     assert_passes(tmp_path / "program")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("flags", [["-std=c++11"], ["-std=c++20", "-O3", "-rdc=true"]], ids=" ".join)
 def test_both_formats_build_together_under_strict_options(tmp_path, flags):
     (tmp_path / "all.cu").write_text(transfer_block(NAMES, BFLOAT16) + header(HALF) + CHECKS)

@@ -43,6 +43,7 @@ def assert_same(result, reference, *arguments, **settings):
         assert ours.tobytes() == theirs.tobytes()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_tiles_save_sectors_and_change_no_bits(tiled, case):
     result = tiled(case.source)
@@ -52,6 +53,7 @@ def test_tiles_save_sectors_and_change_no_bits(tiled, case):
     assert gain(result, *case.launch(256, 64, 32)) >= case.gain
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["product_nt", "upper_triangle", "softmax"])
 def test_large_tiles_packed_in_half_equal_the_plain_entry(tiled, name):
     case, half = CASES[name], {"storage": "half", "arith": "float"}

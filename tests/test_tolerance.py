@@ -36,6 +36,7 @@ def full(count, value):
     return np.full(count, np.float16(value), np.float32)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "body",
     [

@@ -120,6 +120,7 @@ def test_ties_and_their_neighbours_round_to_nearest_even(copies):
     assert_same_bits(copies.upload(values), rounded(values, copies.dtype))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("counts", [range(35), [PIECE - 1, PIECE, PIECE + 1, 2 * PIECE + 13]])
 def test_ragged_copies_at_any_alignment_touch_nothing_else(copies, counts):
     for count, offset in ((count, offset) for count in counts for offset in (0, 1, 4, 14)):

@@ -42,6 +42,7 @@ def compare(name, m, n, k, block):
     np.testing.assert_array_equal(arguments[-1], expected[-1])
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["branches", "dynamic"])
 def test_a_product_is_right_at_any_size(name):
     assert "in place of its own" in str(entry(converted(name)))

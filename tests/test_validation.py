@@ -136,6 +136,7 @@ def test_an_original_that_hangs_or_crashes_does_not_stop_its_neighbour(body):
     assert entry(result, "saxpy")["validation"]["status"] == "passed"
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "source",
     [

@@ -62,6 +62,7 @@ def check(result, sizes):
             np.testing.assert_array_equal(one, other)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", HELD)
 def test_a_row_in_registers_gives_the_same_results(name):
     result = spread(HELD[name])

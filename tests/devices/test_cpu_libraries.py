@@ -33,6 +33,7 @@ RELATIONS = {
 }
 
 
+@pytest.mark.sampled
 @narrow
 @pytest.mark.parametrize(("arch", "lanes"), [("sm_75", 1), ("sm_80", 2), ("sm_90", 1), ("sm_120", 2)])
 def test_unary_functions_of_every_number(dtype, arch, lanes):
@@ -143,6 +144,7 @@ def test_maths_library_keeps_its_error_bounds(dtype):
         assert ulps_apart(got, function(*inputs).astype(dtype)) <= bounds[dtype == DOUBLE], text
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [FLOAT, DOUBLE], ids=str)
 @pytest.mark.parametrize("options", [(), ("--use_fast_math",)], ids=["precise", "fast"])
 def test_the_rest_of_the_maths_library_satisfies_identities(dtype, options):
